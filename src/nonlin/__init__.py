@@ -1,0 +1,112 @@
+"""Neural-network activation functions, written once and compiled: fast, and accurate in the tails.
+
+>>> import nonlin as nl
+>>> nl.softmax([100, 1000, -500, 200])
+array([0., 1., 0., 0.])
+"""
+
+from nonlin.api.base import Activation
+from nonlin.api.gated import GatedActivation, gated
+from nonlin.api.rows import RowActivation
+from nonlin.catalogue.along_axis import log_softmax, logsumexp, softmax
+from nonlin.catalogue.exponential import celu, elu, exponential, selu, xielu
+from nonlin.catalogue.gates import clamped_swiglu, gated_mlp, geglu, geglu_tanh, glu, quick_geglu, reglu, swiglu
+from nonlin.catalogue.rectifiers import (
+    hard_shrink,
+    hard_sigmoid,
+    hard_swish,
+    hard_tanh,
+    identity,
+    leaky_relu,
+    prelu,
+    relu,
+    relu2,
+    relu6,
+    soft_shrink,
+    sparse_plus,
+    sparse_sigmoid,
+    step,
+    threshold,
+)
+from nonlin.catalogue.registry import activation
+from nonlin.catalogue.saturating import erf, laplace, normal_cdf, sigmoid, softcap, softsign, tanh, tanh_shrink
+from nonlin.catalogue.smooth import (
+    gelu,
+    gelu_10,
+    gelu_tanh,
+    log_sigmoid,
+    mish,
+    quick_gelu,
+    silu,
+    softplus,
+    sqrt_softplus,
+    squareplus,
+    swish,
+)
+from nonlin.catalogue.spellings import get, names
+from nonlin.graph.node import FormulaError
+from nonlin.runtime.threads import get_num_threads, set_num_threads
+
+__version__ = "0.1.0"
+__all__ = [
+    "Activation",
+    "FormulaError",
+    "GatedActivation",
+    "RowActivation",
+    "activation",
+    "celu",
+    "clamped_swiglu",
+    "elu",
+    "erf",
+    "exponential",
+    "gated",
+    "gated_mlp",
+    "geglu",
+    "geglu_tanh",
+    "gelu",
+    "gelu_10",
+    "gelu_tanh",
+    "get",
+    "get_num_threads",
+    "glu",
+    "hard_shrink",
+    "hard_sigmoid",
+    "hard_swish",
+    "hard_tanh",
+    "identity",
+    "laplace",
+    "leaky_relu",
+    "log_sigmoid",
+    "log_softmax",
+    "logsumexp",
+    "mish",
+    "names",
+    "normal_cdf",
+    "prelu",
+    "quick_geglu",
+    "quick_gelu",
+    "reglu",
+    "relu",
+    "relu2",
+    "relu6",
+    "selu",
+    "set_num_threads",
+    "sigmoid",
+    "silu",
+    "soft_shrink",
+    "softcap",
+    "softmax",
+    "softplus",
+    "softsign",
+    "sparse_plus",
+    "sparse_sigmoid",
+    "sqrt_softplus",
+    "squareplus",
+    "step",
+    "swiglu",
+    "swish",
+    "tanh",
+    "tanh_shrink",
+    "threshold",
+    "xielu",
+]

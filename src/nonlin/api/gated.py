@@ -1,0 +1,91 @@
+"""Gated activations, activation(gate)·up, and the feed-forward layer built on them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nonlin.api.base import Activation
+from nonlin.api.definition import Definition
+from nonlin.frontends import frontend_for
+from nonlin.frontends.base import Array, PackedLayout
+from nonlin.graph.node import placeholder, substitute
+from nonlin.graph.program import Program
+
+
+class GatedActivation(Activation):
+    """A function of a gate and an up projection, computed in one pass over memory."""
+
+    @property
+    def packed(self) -> Packed:
+        """The same function on one array whose last axis holds both inputs: `f.packed(x, layout="gate_first")`."""
+        return Packed(self)
+
+
+class Packed:
+    """A gated activation that takes both inputs from the last axis of one array, without a copy.
+
+    `layout` is "gate_first" (vLLM, Phi-3), "gate_last" (PyTorch's and JAX's glu) or "interleaved" (gpt-oss, with the
+    gate at even positions). It has no default, since libraries disagree.
+    """
+
+    def __init__(self, activation: GatedActivation) -> None:
+        self.activation = activation
+
+    def _resolve(self, x: Array, parameters: Mapping[str, Any]) -> tuple[Program, Sequence[Array]]:
+        program, operands, _ = self.activation.resolve((x, x), parameters)
+        return program, operands[2:]
+
+    def __call__(self, x: Any, *, layout: PackedLayout, out: Any = None, **parameters: Any) -> Any:
+        program, values = self._resolve(x, parameters)
+        return frontend_for((x, *values)).packed(program, x, values, layout, out)
+
+    def vjp(self, dy: Any, x: Any, *, layout: PackedLayout, **parameters: Any) -> Any:
+        """The gradient, as one array packed like `x`."""
+        program, values = self._resolve(x, parameters)
+        return frontend_for((dy, x, *values)).packed_gradient(program, dy, x, values, layout)
+
+    def jvp(self, dx: Any, x: Any, *, layout: PackedLayout, **parameters: Any) -> Any:
+        """The tangent of the result, from a tangent packed like `x`."""
+        frontend = frontend_for((dx, x))
+        return self.activation.jvp(frontend.split(dx, layout), *frontend.split(x, layout), **parameters)
+
+    def jacobian(self, x: Any, *, layout: PackedLayout, **parameters: Any) -> Any:
+        """The dense Jacobian: (..., 2n) gives (..., n, 2n)."""
+        frontend = frontend_for((x,))
+        parts = self.activation.jacobian(*frontend.split(x, layout), **parameters)
+        return frontend.join(parts[::-1] if layout == "gate_last" else parts, interleave=layout == "interleaved")
+
+
+def gated_definition(inner: Definition, name: str, doc: str, module: str) -> Definition:
+    x, *parameters = inner.program.inputs
+    if clash := {"gate", "up"} & set(inner.program.names[1:]):
+        raise ValueError(f"{inner.name} cannot be gated, since it has a parameter named {clash.pop()!r}: rename it")
+    gate, up = placeholder("gate"), placeholder("up")
+    (activated,) = substitute(inner.program.outputs, {x: gate})
+    program = Program(name, [gate, up, *parameters], [activated * up], short=inner.program.short)
+    inputs = [inspect.Parameter(argument, inspect.Parameter.POSITIONAL_OR_KEYWORD) for argument in ("gate", "up")]
+    others = [entry for entry in inner.signature.parameters.values() if entry.name != x.attr.name]
+    signature = inspect.Signature(inputs + [entry.replace(kind=max(entry.kind, inputs[0].kind)) for entry in others])
+    ulp = None if inner.ulp is None else inner.ulp + 2
+    return Definition(program, signature, inner.defaults, doc, module, inner.requires, ulp, inner.rounds_input, inner)
+
+
+def gated(activation: Activation) -> GatedActivation:
+    """The gated form of an elementwise activation: `gated(f)(gate, up)` is f(gate)·up, fused.
+
+    >>> import nonlin as nl
+    >>> nl.gated(nl.relu2)(3.0, 2.0)
+    18.0
+    """
+    if not isinstance(activation, Activation):
+        raise TypeError(f"gated takes an activation, not {type(activation).__name__}: wrap a formula in nl.activation")
+    inner = activation.definition
+    if len(activation.inputs) != 1 or inner.program.spans_rows:
+        raise ValueError(f"gated needs an elementwise activation of one input, which {inner.name} is not")
+    doc = f"{inner.name}(gate) * up."
+    definition = inner.program.cached(
+        "gated", lambda: gated_definition(inner, f"gated_{inner.name}", doc, inner.module)
+    )
+    return GatedActivation(definition, activation.bound)

@@ -1,0 +1,44 @@
+"""Dense Jacobians. Each of ours is a diagonal, with at most an outer product around it."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from nonlin.frontends.base import Array, Frontend
+from nonlin.graph.node import placeholder
+from nonlin.graph.ops import where
+from nonlin.graph.program import Program
+
+MAX_ENTRIES = 2**31
+
+
+def check_size(frontend: Frontend, program: Program, operands: Sequence[Array]) -> None:
+    shape = np.broadcast_shapes(*(tuple(frontend.as_array(operand).shape) for operand in operands))
+    if not shape:
+        raise ValueError(f"the Jacobian of {program.name} needs an input with at least one axis")
+    if (entries := math.prod(shape) * shape[-1]) > MAX_ENTRIES and not program.reduces:
+        raise ValueError(
+            f"the Jacobian of {program.name} on shape {shape} has {entries:,} entries, above the limit of 2³¹: "
+            "use vjp or jvp, which multiply by it without building it"
+        )
+
+
+@cache
+def _program(has_outer_product: bool) -> Program:
+    diagonal, on_diagonal = placeholder("diagonal"), placeholder("on_diagonal", "mask")
+    left, right = placeholder("left"), placeholder("right")
+    if has_outer_product:
+        return Program(
+            "jacobian", [diagonal, on_diagonal, left, right], [where(on_diagonal, diagonal, 0 - left * right)]
+        )
+    return Program("jacobian", [diagonal, on_diagonal], [where(on_diagonal, diagonal, 0)])
+
+
+def assemble(frontend: Frontend, diagonal: Array, *factors: Array) -> Array:
+    """The matrices with this diagonal. Elsewhere they are zero, or −left[i]·right[j] if those factors are given."""
+    operands = [diagonal[..., None, :], frontend.identity_mask(diagonal.shape[-1], diagonal)]
+    if factors:
+        operands += [factors[0][..., :, None], factors[1][..., None, :]]
+    return frontend.evaluate(_program(bool(factors)), operands)[0]

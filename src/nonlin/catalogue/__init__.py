@@ -1,0 +1,1 @@
+"""What we compute. Each activation is one short formula, with its documentation and its error bound."""

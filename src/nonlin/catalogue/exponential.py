@@ -1,0 +1,52 @@
+"""The exponential, and the units whose negative side is exponential."""
+
+from nonlin.catalogue.registry import built_in
+from nonlin.graph.derivatives import with_slopes
+from nonlin.graph.node import Node, Operand, number
+from nonlin.graph.ops import at_least, at_most, fma, times, where
+from nonlin.primitives.exponential import decay_m1, exp, expm1
+
+
+@built_in()
+def exponential(x: Node) -> Node:
+    """Exponential: exp(x)."""
+    return exp(x)
+
+
+@built_in()
+def elu(x: Node, alpha: Operand = 1) -> Node:
+    """Exponential linear unit: x if x > 0, else alpha * (exp(x) - 1).
+
+    From Clevert et al. (2015). The slope at 0 is alpha.
+    """
+    return where(x > 0, x, alpha * decay_m1(x))
+
+
+@built_in(rounds_input="alpha", requires=("alpha != 0",))
+def celu(x: Node, alpha: Operand = 1) -> Node:
+    """Continuously differentiable ELU: x if x > 0, else alpha * (exp(x / alpha) - 1).
+
+    From Barron (2017).
+    """
+    u = at_least(x / alpha, -1000)
+    return with_slopes(where(x > 0, x, alpha * expm1(u)), {x: where(x > 0, 1, exp(u))})
+
+
+@built_in()
+def selu(x: Node, alpha: Operand = 1.6732632423543772, scale: Operand = 1.0507009873554805) -> Node:
+    """Scaled ELU: scale * elu(x, alpha).
+
+    From Klambauer et al. (2017). The slope at 0 is scale * alpha.
+    """
+    return where(x > 0, times(scale, x), (number(scale) * alpha) * decay_m1(x))
+
+
+@built_in(rounds_input=True, requires=("eps <= 0",))
+def xielu(x: Node, alpha_p: Operand = 0.8, alpha_n: Operand = 0.8, beta: Operand = 0.5, eps: Operand = -1e-6) -> Node:
+    """Integral of an expanded ELU: alpha_p * x^2 + beta * x if x > 0, else alpha_n * (expm1(min(x, eps)) - x) + beta * x.
+
+    From Huang and Schlag (2024). The parameters are the coefficients themselves, with no softplus applied.
+    """
+    curve = decay_m1(at_most(x, eps))
+    negative = where(x < -1, fma(alpha_n, curve, times(number(beta) - alpha_n, x)), fma(alpha_n, curve - x, beta * x))
+    return where(x > 0, times(times(alpha_p, x) + beta, x), negative)

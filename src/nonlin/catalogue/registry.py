@@ -1,0 +1,58 @@
+"""The decorators that enter a formula in the catalogue, and the one that users call."""
+
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+from nonlin.api.base import Activation
+from nonlin.api.definition import Definition
+from nonlin.api.gated import GatedActivation, gated_definition
+from nonlin.primitives import numpy_functions as numpy_functions  # gives NumPy's functions their meaning in a formula
+
+PACKAGE = "nonlin"
+BUILT_INS: dict[str, Activation] = {}
+A = TypeVar("A", bound=Activation)
+
+
+def register(entry: A) -> A:
+    BUILT_INS[entry.__name__] = entry
+    return entry
+
+
+def built_in(
+    *,
+    ulp: float = 4,
+    rounds_input: bool | str = False,
+    requires: tuple[str, ...] = (),
+    parameters: Collection[str] = (),
+) -> Callable[[Callable[..., Any]], Activation]:
+    """Enter an elementwise formula. See `Definition` for the facts; `parameters` names those without a default."""
+
+    def decorate(formula: Callable[..., Any]) -> Activation:
+        facts = {"ulp": ulp, "rounds_input": rounds_input, "requires": requires, "module": PACKAGE}
+        return register(Activation(Definition.of(formula, formula.__name__, parameters=parameters, **facts)))
+
+    return decorate
+
+
+def built_in_gated(name: str, inner: Activation, doc: str) -> GatedActivation:
+    return register(GatedActivation(gated_definition(inner.definition, name, doc, PACKAGE)))
+
+
+def activation(formula: Callable[..., Any], *, name: str | None = None) -> Activation:
+    """Compile a NumPy formula into an activation, with exact derivatives, for every target.
+
+    Arguments without defaults are inputs, and the others are parameters. All of them broadcast.
+
+    >>> import numpy as np, nonlin as nl
+    >>> @nl.activation
+    ... def telu(x, beta=1.0):
+    ...     return x * np.tanh(np.exp(beta * x))
+    >>> round(telu(1.0), 6), round(telu.derivative(0.0), 6)
+    (0.991329, 0.761594)
+    """
+    if isinstance(formula, Activation):
+        return formula
+    if not callable(formula):
+        raise TypeError(f"activation takes a function, not {type(formula).__name__}: use nl.get to look up a name")
+    own_name = getattr(formula, "__name__", "<lambda>")
+    return Activation(Definition.of(formula, name or ("formula" if own_name == "<lambda>" else own_name)))

@@ -1,0 +1,44 @@
+"""Expand primitives by their recipes, leaving only operations that a target prints."""
+
+import math
+from collections.abc import Sequence
+
+from nonlin.graph.node import Node, const, make, walk
+from nonlin.graph.primitive import Machine
+
+_ANNOTATIONS = frozenset({"stated", "twin", "frozen", "named"})
+
+
+def lower(roots: Sequence[Node], machine: Machine, *, keep_names: bool = False) -> list[Node]:
+    """The roots with every primitive expanded, except those in `machine.native`."""
+    dropped = _ANNOTATIONS - {"named"} if keep_names else _ANNOTATIONS
+    lowered: dict[Node, Node] = {}
+
+    def needed(node: Node) -> Sequence[Node]:
+        return () if node in lowered else node.args[:1] if node.op in dropped else node.args
+
+    def visit(root: Node) -> Node:
+        for node in walk([root], needed):
+            if node not in lowered:
+                result = rebuild(node, [lowered[arg] for arg in needed(node)])
+                lowered[node] = lowered[result] = result
+        return lowered[root]
+
+    def rebuild(node: Node, args: list[Node]) -> Node:
+        if node.op in dropped:
+            return args[0]
+        if node.op == "call" and node.attr.name not in machine.native:
+            return visit(node.attr.recipe(machine, *args))
+        if node.op == "leftover":
+            return _leftover(args[0], machine)
+        return make(node.op, *args, attr=node.attr)
+
+    return [visit(root) for root in roots]
+
+
+def _leftover(x: Node, machine: Machine) -> Node:
+    if x.op == "const" and math.isfinite(rounded := machine.precision.round(x.attr)):
+        return const(x.attr - rounded)
+    if x.op == "input" and machine.wide_scalars and machine.precision.width < 64:
+        return make("leftover", x)
+    return const(0)

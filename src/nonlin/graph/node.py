@@ -1,0 +1,298 @@
+"""The one node type, and the exact simplifications made as nodes are built.
+
+A node is a number or a truth value for each element. Equal nodes are one object, so shared work is found by identity.
+
+| operations | meaning |
+|---|---|
+| input, const, truth | leaves; `attr` is an `Input`, a float or a bool |
+| add, sub, mul, div, neg, abs, sqrt, copysign, round | IEEE 754; `round` is to the nearest integer |
+| fma | a·b + c, rounded once if the machine can |
+| min, max | the first argument, unless the second is strictly beyond it: a NaN first argument survives |
+| lt, le, eq, ne, and, or, not, where | comparisons, logic and selection |
+| bits | `attr` is a list of (operator, integer) steps, applied to the bit pattern as an unsigned integer |
+| leftover | what rounding a Python number to the working precision lost |
+| row_sum, row_max | reductions along the row; `row_max` may ignore NaN |
+| call | the `Primitive` in `attr` |
+| stated, twin, frozen | the first argument, with other derivatives |
+| named, kept | the first argument, with a hint for a target |
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn, TypeAlias
+from weakref import WeakValueDictionary
+
+Role: TypeAlias = Literal["data", "parameter", "mask"]
+Operand: TypeAlias = "Node | float"
+
+COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
+REDUCTIONS = frozenset({"row_sum", "row_max"})
+_LOGICAL = frozenset({*COMPARISONS, "and", "or", "not", "truth"})
+_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+
+# What NumPy's functions mean on a node. The primitives fill this in.
+NUMPY_FUNCTIONS: dict[str, Callable[..., Node]] = {}
+
+
+class FormulaError(TypeError):
+    """A formula does something that cannot be compiled. The message says what to write instead."""
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """An argument of a formula. Only `data` decides the dtype of the result."""
+
+    name: str
+    role: Role = "data"
+
+
+def _operator(op: str, *, swap: bool = False) -> Callable[[Node, Operand], Node]:
+    def method(self: Node, other: Operand) -> Node:
+        convert = condition if op in ("and", "or") else number
+        first, second = convert(self), convert(other)
+        return make(op, second, first) if swap else make(op, first, second)
+
+    return method
+
+
+def _refusal(message: str) -> Callable[..., NoReturn]:
+    def method(*_: Any, **__: Any) -> NoReturn:
+        raise FormulaError(message)
+
+    return method
+
+
+class Node:
+    """A value inside a formula. Arithmetic on it builds the graph."""
+
+    __slots__ = ("__weakref__", "args", "attr", "op")
+
+    def __init__(self, op: str, args: tuple[Node, ...], attr: Any) -> None:
+        self.op, self.args, self.attr = op, args, attr
+
+    @property
+    def is_logical(self) -> bool:
+        return self.op in _LOGICAL or (self.op == "input" and self.attr.role == "mask")
+
+    def equals(self, value: float) -> bool:
+        """Whether this is that constant."""
+        return self.op == "const" and bool(self.attr == value)
+
+    def named(self, name: str) -> Node:
+        """The same value, with a name for generated source."""
+        return make("named", self, attr=name)
+
+    __hash__ = object.__hash__
+    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swap=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swap=True)
+    __and__, __rand__ = _operator("and"), _operator("and", swap=True)
+    __or__, __ror__ = _operator("or"), _operator("or", swap=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swap=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swap=True)
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+
+    def __neg__(self) -> Node:
+        return make("neg", number(self))
+
+    def __pos__(self) -> Node:
+        return number(self)
+
+    def __abs__(self) -> Node:
+        return make("abs", number(self))
+
+    def __invert__(self) -> Node:
+        return make("not", condition(self))
+
+    def __pow__(self, exponent: Operand) -> Node:
+        return NUMPY_FUNCTIONS["power"](self, exponent)
+
+    def __rpow__(self, base: Operand) -> Node:
+        return NUMPY_FUNCTIONS["power"](base, self)
+
+    __bool__ = _refusal(
+        "a formula runs on all elements at once, so it cannot branch on a value: write np.where(x > 0, a, b) for `if`, "
+        "& | ~ for `and` `or` `not`, and np.maximum or np.minimum for max or min"
+    )
+    __float__ = __int__ = __index__ = __round__ = __trunc__ = _refusal(
+        "an argument of a formula is not one Python number: write np.exp(x) for math.exp(x), nl.erf(x) for "
+        "math.erf(x), and so on; keep loop counts out of the arguments"
+    )
+    __getitem__ = __setitem__ = __iter__ = __len__ = __matmul__ = __rmatmul__ = _refusal(
+        "a formula sees one element at a time: write np.where(condition, a, b) for x[condition], and pass each "
+        "slice or matrix product as an argument"
+    )
+    __mod__ = __rmod__ = __floordiv__ = __rfloordiv__ = __xor__ = __rxor__ = _refusal(
+        "%, // and ^ are not available in a formula: write x ** 2 for a power, and np.sin or np.cos for a period"
+    )
+    __array__ = _refusal(
+        "an argument of a formula needs no conversion: drop np.asarray or np.array, and use it as it is"
+    )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"an argument of a formula has no .{name}: use arithmetic and NumPy's elementwise functions, such as "
+            "np.exp(x) and np.clip(x, low, high). The dtype and shape follow the caller's arrays"
+        )
+
+    def __array_ufunc__(self, function: Any, method: str, *args: Any, **options: Any) -> Node:
+        return _call_numpy(
+            function.__name__ if method == "__call__" else f"{function.__name__}.{method}", args, options
+        )
+
+    def __array_function__(self, function: Any, types: Any, args: Sequence[Any], options: dict[str, Any]) -> Node:
+        return _call_numpy(function.__name__, args, options)
+
+    def __repr__(self) -> str:
+        return f"<{self.op}{'' if self.attr is None else f' {self.attr}'}>"
+
+
+def _call_numpy(name: str, args: Sequence[Any], options: dict[str, Any]) -> Node:
+    if name not in NUMPY_FUNCTIONS:
+        raise FormulaError(
+            f"{name} is not available in a formula. Write it with arithmetic, any elementwise activation, nl.erf, "
+            f"nl.normal_cdf, or NumPy's {', '.join(sorted(NUMPY_FUNCTIONS))}"
+        )
+    if "out" in options or "where" in options or "dtype" in options:
+        raise FormulaError(f"np.{name} takes no out=, where= or dtype= in a formula: use its result, and np.where")
+    return NUMPY_FUNCTIONS[name](*args, **options)
+
+
+_interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+_budget: ContextVar[tuple[Iterator[int], Exception] | None] = ContextVar("budget", default=None)
+
+
+@contextmanager
+def node_budget(count: int, error: Exception) -> Iterator[None]:
+    """Raise `error` once this thread has built `count` more nodes."""
+    token = _budget.set((iter(range(count)), error))
+    try:
+        yield
+    finally:
+        _budget.reset(token)
+
+
+def make(op: str, *args: Node, attr: Any = None) -> Node:
+    """The node for an operation, simplified only in ways that keep its value in every precision."""
+    simpler = _simplify(op, args) if args else None
+    if simpler is not None:
+        return simpler
+    if args and (budget := _budget.get()) and next(budget[0], None) is None:
+        raise budget[1]
+    key = (op, attr.hex() if op == "const" else attr, *map(id, args))
+    return _interned.setdefault(key, Node(op, args, attr))
+
+
+def const(value: float) -> Node:
+    return make("const", attr=float(value))
+
+
+def placeholder(name: str, role: Role = "data") -> Node:
+    return make("input", attr=Input(name, role))
+
+
+def number(value: Any) -> Node:
+    """`value` as a numeric node. A condition counts as 0 or 1."""
+    if isinstance(value, Node):
+        return make("where", value, const(1), const(0)) if value.is_logical else value
+    scalar = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(scalar, numbers.Real):
+        raise FormulaError(
+            f"a formula cannot hold a {type(value).__name__}: it works on real numbers. Pass an array as an argument"
+        )
+    return const(float(scalar))
+
+
+def condition(value: Any) -> Node:
+    """`value` as a logical node. A number is true unless it is zero."""
+    return value if isinstance(value, Node) and value.is_logical else make("ne", number(value), const(0))
+
+
+def to_single(value: float) -> float:
+    """`value` rounded to float32."""
+    overflows = abs(value) >= 2.0**128 - 2.0**103
+    return math.copysign(math.inf, value) if overflows else float(struct.unpack("f", struct.pack("f", value))[0])
+
+
+def _simplify(op: str, args: tuple[Node, ...]) -> Node | None:
+    first, last = args[0], args[-1]
+    if all(arg.op == "const" for arg in args) and (folded := _fold(op, [arg.attr for arg in args])) is not None:
+        return folded
+    match op:
+        case "mul" | "div" if last.equals(1):
+            return first
+        case "mul" | "div" if last.equals(-1):
+            return make("neg", first)
+        case "mul" if first.equals(1) or first.equals(-1):
+            return make("mul", last, first)
+        case "fma" if first.equals(1) or args[1].equals(1):
+            return make("add", make("mul", first, args[1]), last)
+        case "add" | "sub" if last.equals(0) and (math.copysign(1, last.attr) < 0) == (op == "add"):
+            return first
+        case "min" | "max" if last.equals(math.inf if op == "min" else -math.inf):
+            return first
+        case "min" | "max" if first.op == op and first.args[1] is last:
+            return first
+        case "neg" | "not" if first.op == op:
+            return first.args[0]
+        case "abs" if first.op in ("abs", "neg"):
+            return make("abs", first.args[0])
+        case "where" if first.op == "truth":
+            return args[1] if first.attr else last
+        case "where" if args[1] is last:
+            return last
+        case "where" if any(arg.op == "where" and arg.args[0] is first for arg in args[1:]):
+            taken = (args[i].args[i] if args[i].op == "where" and args[i].args[0] is first else args[i] for i in (1, 2))
+            return make("where", first, *taken)
+        case "not" if first.op == "truth":
+            return make("truth", attr=not first.attr)
+        case "and" | "or" if first.op == "truth" or last.op == "truth":
+            known, other = (first, last) if first.op == "truth" else (last, first)
+            return other if known.attr == (op == "and") else known
+    return None
+
+
+def _fold(op: str, values: list[float]) -> Node | None:
+    """The result of an operation on constants, where float32 and float64 agree on it."""
+    singles = [to_single(value) for value in values]
+    if op in COMPARISONS and COMPARISONS[op](*values) == COMPARISONS[op](*singles):
+        return make("truth", attr=COMPARISONS[op](*values))
+    if op in ("neg", "abs"):
+        return const(getattr(operator, op)(*values))
+    if op in _ARITHMETIC and values == singles and to_single(result := _ARITHMETIC[op](*values)) == result:
+        return const(result)
+    return None
+
+
+def walk(roots: Iterable[Node], children: Callable[[Node], Sequence[Node]] = lambda node: node.args) -> list[Node]:
+    """Every node under `roots`, each after its arguments. Iterative, since formulas may be very deep."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((child, False) for child in reversed(children(node)))
+    return order
+
+
+def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """The roots with some of their leaves replaced."""
+    new = dict(replacements)
+    for node in walk(roots):
+        if node not in new:
+            new[node] = make(node.op, *(new[arg] for arg in node.args), attr=node.attr)
+    return [new[root] for root in roots]

@@ -1,0 +1,84 @@
+"""The operations that have no Python operator."""
+
+from nonlin.graph.node import Node, Operand, condition, make, number
+
+
+def where(test: Operand, then: Operand, otherwise: Operand) -> Node:
+    return make("where", condition(test), number(then), number(otherwise))
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Node:
+    return make("fma", number(a), number(b), number(c))
+
+
+def sqrt(x: Operand) -> Node:
+    return make("sqrt", number(x))
+
+
+def copysign(magnitude: Operand, sign: Operand) -> Node:
+    return make("copysign", number(magnitude), number(sign))
+
+
+def nearest_integer(x: Node) -> Node:
+    return make("round", x)
+
+
+def at_least(x: Operand, low: Operand) -> Node:
+    """max(x, low). A NaN `x` stays NaN, and the slope at the bound is that of `x`."""
+    return make("max", number(x), number(low))
+
+
+def at_most(x: Operand, high: Operand) -> Node:
+    """min(x, high). A NaN `x` stays NaN, and the slope at the bound is that of `x`."""
+    return make("min", number(x), number(high))
+
+
+def clip(x: Operand, low: Operand, high: Operand) -> Node:
+    return at_most(at_least(x, low), high)
+
+
+def is_nan(x: Node) -> Node:
+    return make("ne", x, x)
+
+
+def times(factor: Operand, x: Operand) -> Node:
+    """factor·x, where a factor of zero wins over an infinite `x`."""
+    return factor * where((number(factor) == 0) & (abs(number(x)) == float("inf")), 0, x)
+
+
+def bits(x: Node, *steps: tuple[str, int]) -> Node:
+    """Edit the bit pattern of `x` by steps such as ("<<", 23). The operators are << >> & | and +."""
+    return make("bits", x, attr=steps)
+
+
+def leftover(x: Node) -> Node:
+    """What was lost when the Python number `x` was rounded to the working precision."""
+    return make("leftover", x)
+
+
+def minus(x: Node, parameter: Node) -> Node:
+    """x − parameter, right even where it cancels the digits that the parameter lost to rounding."""
+    return (x - parameter) - leftover(parameter)
+
+
+def frozen(x: Node) -> Node:
+    """`x`, as a constant for differentiation."""
+    return make("frozen", x)
+
+
+def twin(value: Node, model: Node) -> Node:
+    """Compute `value`, but differentiate `model`: the same function in a form with better derivatives."""
+    return make("twin", value, model)
+
+
+def row_sum(x: Node) -> Node:
+    return make("row_sum", x)
+
+
+def row_max(x: Node) -> Node:
+    return make("row_max", x)
+
+
+def kept(x: Node) -> Node:
+    """`x`, marked as worth storing between passes over a row."""
+    return make("kept", x)

@@ -1,0 +1,91 @@
+"""Primitives, and what a target tells them about its machine."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from nonlin.graph.node import Node, Operand, make, number, to_single
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The type that arithmetic is done in, and how many of its bits must be right."""
+
+    name: str
+    width: int
+    fraction_bits: int
+    exponent_bias: int
+
+    @property
+    def largest(self) -> float:
+        return math.ldexp(2 - 2.0**-self.fraction_bits, self.exponent_bias)
+
+    def round(self, value: float) -> float:
+        return value if self.width == 64 else to_single(value)
+
+
+DOUBLE = Precision("double", 64, 52, 1023)
+SINGLE = Precision("single", 32, 23, 127)
+HALF = Precision("half", 32, 23, 127)  # float32 arithmetic on short polynomials, for a 16-bit result
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a recipe may rely on."""
+
+    precision: Precision
+    fused: bool = True  # fma certainly rounds once
+    reorders: bool = False  # the compiler may reassociate, so (x + c) - c does not round
+    wide_scalars: bool = False  # the target prints `leftover` of an input
+    native: frozenset[str] = frozenset()  # primitives that the target prints itself
+
+
+class Primitive:
+    """A function with its own derivatives, and a recipe that builds it from simpler nodes.
+
+    Decorate the recipe, `(machine, *args) -> Node`. Then give an elementwise primitive its `slopes`.
+    """
+
+    by_name: ClassVar[dict[str, Primitive]] = {}
+    slope_rule: Callable[..., Operand | tuple[Operand, ...]]
+
+    def __init__(self, recipe: Callable[..., Node]) -> None:
+        self.recipe = recipe
+        self.name = recipe.__name__
+        self.__doc__ = recipe.__doc__
+        self.by_name[self.name] = self
+
+    def __call__(self, *args: Operand) -> Node:
+        return make("call", *map(number, args), attr=self)
+
+    def slopes(self, rule: Rule) -> Rule:
+        """Set the rule `(*args) -> slope`, which returns a tuple if there are several arguments."""
+        self.slope_rule = rule
+        return rule
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return find_primitive, (self.name,)
+
+
+class RowPrimitive(Primitive):
+    """A primitive of one argument that mixes the entries of a row.
+
+    `pushforward(x, tangent)` and `pullback(x, cotangent)` multiply by its Jacobian and by the transpose.
+    """
+
+    pushforward: Callable[[Node, Node], Node]
+    pullback: Callable[[Node, Node], Node]
+    reduces = False  # one result for each row
+    of_empty_row = math.nan  # that result, if the row has no entries
+
+
+def find_primitive(name: str) -> Primitive:
+    return Primitive.by_name[name]

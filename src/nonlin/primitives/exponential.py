@@ -1,0 +1,102 @@
+"""exp and expm1.
+
+With n = round(x / ln 2) and r = x − n·ln 2, eˣ = 2ⁿ·eʳ, and eʳ is a polynomial on |r| ≤ ln 2 / 2. Both functions are
+within 1.5 ULP.
+"""
+
+import math
+
+from nonlin.graph.node import Node, const
+from nonlin.graph.ops import at_least, clip, fma
+from nonlin.graph.primitive import HALF, Machine, Primitive
+from nonlin.primitives.arithmetic import fitted, polynomial, power_of_two, round_product, split_constant
+from nonlin.primitives.coefficients import LN2_TAIL
+
+LN2 = math.log(2)
+DECAY_LIMIT = 64.0  # the largest argument of `decay` and `decay_m1`
+
+
+def ln2_parts(machine: Machine) -> tuple[float, float]:
+    return split_constant(machine, LN2, LN2_TAIL, 8 if machine.precision.width == 32 else 11)
+
+
+def headroom(machine: Machine) -> int:
+    """2ⁿ is built this many powers too large and the polynomial as many too small: their product may be subnormal."""
+    return machine.precision.fraction_bits + 2
+
+
+@Primitive
+def exp_floor(machine: Machine) -> Node:
+    """An argument at which exp is exactly zero."""
+    return const(-(machine.precision.exponent_bias + headroom(machine)) * LN2)
+
+
+def _reduce(machine: Machine, x: Node, n: Node) -> Node:
+    if machine.precision is HALF:
+        return fma(n, -LN2, x).named("r")
+    high, low = ln2_parts(machine)
+    return fma(n, -low, fma(n, -high, x)).named("r")
+
+
+def exp_series(machine: Machine, r: Node, *, scale: float = 1, rate: float = 1) -> Node:
+    """scale·exp(rate·r) on the reduced range. Both are powers of two, so they fold into the coefficients."""
+    coefficients = (1, *fitted(machine, "exp"))
+    return polynomial(r, [scale * rate**power * term for power, term in enumerate(coefficients)]).named("series")
+
+
+@Primitive
+def bounded_exp(machine: Machine, x: Node) -> Node:
+    """exp(x) for x from where it underflows to 64."""
+    n, shifted = round_product(machine, x, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
+    return exp_series(machine, _reduce(machine, x, n), scale=2.0 ** -headroom(machine)) * power_of_two(machine, shifted)
+
+
+@Primitive
+def decay(machine: Machine, x: Node) -> Node:
+    """exp(x) for x up to 64."""
+    return bounded_exp(at_least(x, exp_floor()))
+
+
+@Primitive
+def exp(machine: Machine, x: Node) -> Node:
+    """exp(x). The power of two is applied in two halves, so that each is a normal number."""
+    bias = machine.precision.exponent_bias
+    x = clip(x, exp_floor(), (bias + 2) * LN2).named("clipped")
+    n, _ = round_product(machine, x, 1 / LN2)
+    half, half_shifted = round_product(machine, n, 0.5, bias)
+    rest_shifted = (n - half) + (1.5 * 2.0**machine.precision.fraction_bits + bias)
+    series = exp_series(machine, _reduce(machine, x, n))
+    return series * power_of_two(machine, half_shifted) * power_of_two(machine, rest_shifted)
+
+
+def _scaled_expm1(machine: Machine, x: Node, exponent: int) -> Node:
+    """2^exponent·(eˣ − 1), from 2ⁿ·(eʳ − 1) + (2ⁿ − 1)."""
+    n, shifted = round_product(machine, x, 1 / LN2, machine.precision.exponent_bias + exponent)
+    r, power = _reduce(machine, x, n), power_of_two(machine, shifted)
+    series = fma(r * r, polynomial(r, fitted(machine, "expm1")), r).named("series")
+    return fma(series, power, power - 2.0**exponent)
+
+
+@Primitive
+def bounded_expm1(machine: Machine, x: Node) -> Node:
+    """exp(x) - 1 for |x| up to 64."""
+    return _scaled_expm1(machine, x, 0)
+
+
+@Primitive
+def decay_m1(machine: Machine, x: Node) -> Node:
+    """exp(x) - 1 for x up to 64."""
+    return bounded_expm1(at_least(x, -DECAY_LIMIT))
+
+
+@Primitive
+def expm1(machine: Machine, x: Node) -> Node:
+    """exp(x) - 1. Half of it is computed, so that the power of two stays finite."""
+    clipped = clip(x, -DECAY_LIMIT, (machine.precision.exponent_bias + 1.25) * LN2).named("clipped")
+    return 2 * _scaled_expm1(machine, clipped, -1)
+
+
+exp.slopes(exp)
+expm1.slopes(exp)
+decay.slopes(decay)
+decay_m1.slopes(decay)

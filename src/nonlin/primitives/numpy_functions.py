@@ -1,0 +1,131 @@
+"""What NumPy's functions and `**` mean inside a formula. Slopes at ties are PyTorch's."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from nonlin.graph.derivatives import sign
+from nonlin.graph.node import NUMPY_FUNCTIONS, FormulaError, Node, Operand, condition, const, number
+from nonlin.graph.ops import at_least, at_most, copysign, frozen, is_nan, nearest_integer, sqrt, times, twin, where
+from nonlin.graph.primitive import Machine, Primitive
+from nonlin.primitives.exponential import exp, expm1
+from nonlin.primitives.logarithm import log, log1p, log1p_exp
+from nonlin.primitives.logistic import logistic, tanh
+from nonlin.primitives.normal import erf
+from nonlin.primitives.trigonometric import arctan, cos, sin
+
+_LARGEST_UNROLLED_POWER = 64
+
+
+def _or_nan(result: Node, other: Node) -> Node:
+    return where(is_nan(other), other, result)
+
+
+def _extreme(a: Node, b: Node, pick: Callable[[Node, Node], Node]) -> Node:
+    a, b = (b, a) if a.op == "const" else (a, b)
+    # At a tie each side has half the slope, so that max(x, 0) + log1p(exp(-|x|)) has slope 1/2 at zero.
+    return twin(_or_nan(pick(a, b), b), where(a == b, 0.5 * a + 0.5 * b, pick(a, b)))
+
+
+def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Node:
+    result = number(x)
+    for bound, apply in ((a_min, at_least), (min, at_least), (a_max, at_most), (max, at_most)):
+        if bound is not None:
+            result = _or_nan(apply(result, bound), number(bound))
+    return result
+
+
+def _where(test: Any, *branches: Any) -> Node:
+    if len(branches) != 2:
+        raise FormulaError("np.where needs both branches in a formula: write np.where(condition, a, b)")
+    return where(test, *branches)
+
+
+def _difference(a: Node, b: Node) -> Node:
+    """a − b, and zero for equal infinities."""
+    return twin(where(a == b, 0, a - b), a - b)
+
+
+@Primitive
+def logaddexp(machine: Machine, a: Node, b: Node) -> Node:
+    """log(exp(a) + exp(b))."""
+    return at_least(a, b) + log1p_exp(-abs(_difference(a, b)))
+
+
+logaddexp.slopes(lambda a, b: (logistic(_difference(a, b)), logistic(_difference(b, a))))
+
+
+@Primitive
+def general_power(machine: Machine, base: Node, exponent: Node) -> Node:
+    """base ** exponent, as exp(exponent * log|base|), with a sign when the exponent is an odd integer."""
+    magnitude = exp(times(exponent, log(abs(base)))).named("magnitude")
+    whole, half = nearest_integer(exponent) == exponent, 0.5 * exponent
+    signed = where(whole, where(nearest_integer(half) == half, magnitude, -magnitude), math.nan)
+    return where(base < 0, signed, where(base == 1, _or_nan(const(1), exponent), magnitude))
+
+
+@general_power.slopes
+def _power_slopes(base: Node, exponent: Node) -> tuple[Node, Node]:
+    return times(exponent, general_power(base, exponent - 1)), times(general_power(base, exponent), log(base))
+
+
+def _power(base: Node, exponent: Node) -> Node:
+    if exponent.op != "const" or not (2 * exponent.attr).is_integer() or abs(exponent.attr) > _LARGEST_UNROLLED_POWER:
+        return general_power(base, exponent)
+    if exponent.attr < 0:
+        return _power(1 / base, -exponent) if exponent.attr.is_integer() else 1 / _power(base, -exponent)
+    if exponent.attr <= 1:
+        return {0: const(1), 0.5: sqrt(base), 1: base}[exponent.attr]
+    if not exponent.attr.is_integer():
+        value = _power(base, const(exponent.attr - 0.5)) * sqrt(base)
+        return twin(value, general_power(base, exponent))
+    root = _power(base, const(exponent.attr // 2))
+    return root * root * base if exponent.attr % 2 else root * root
+
+
+def _on_numbers(function: Callable[..., Any]) -> Callable[..., Node]:
+    return lambda *args: function(*map(number, args))
+
+
+def _filled(value: Operand) -> Callable[..., Node]:
+    return lambda like: number(value)
+
+
+_NUMERIC: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "positive": operator.pos,
+    "absolute": abs,
+    "fabs": abs,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "isnan": is_nan,
+    "power": _power,
+    "square": lambda x: x * x,
+    "reciprocal": lambda x: 1 / x,
+    "sqrt": sqrt,
+    "sign": lambda x: frozen(sign(x)),
+    "copysign": copysign,
+    "maximum": lambda a, b: _extreme(a, b, at_least),
+    "minimum": lambda a, b: _extreme(a, b, at_most),
+    **{function.name: function for function in (exp, expm1, log, log1p, tanh, sin, cos, arctan, logaddexp, erf)},
+}
+
+NUMPY_FUNCTIONS.update(
+    {name: _on_numbers(function) for name, function in _NUMERIC.items()},
+    clip=_clip,
+    where=_where,
+    zeros_like=_filled(0),
+    ones_like=_filled(1),
+    logical_and=lambda a, b: condition(a) & b,
+    logical_or=lambda a, b: condition(a) | b,
+    logical_not=lambda a: ~condition(a),
+)

@@ -1,0 +1,1 @@
+"""Compile what the targets print, and launch it."""

@@ -1,0 +1,173 @@
+"""Run a program on raw memory of any shape and strides.
+
+Planning merges dimensions, picks the kernel variant that suits the strides, and cuts the work into tiles.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nonlin.graph.primitive import Precision
+from nonlin.graph.program import Program
+from nonlin.runtime import cpython
+from nonlin.runtime.jit import Code, instruction_set
+from nonlin.runtime.kernels import LONGEST_TILE, STASH_BYTES, compiled
+from nonlin.runtime.plan import Dimension, encode
+from nonlin.runtime.team import print_team
+from nonlin.runtime.threads import RUN_PLAN, settings
+from nonlin.targets.llvm.builder import Function, module
+from nonlin.targets.llvm.formats import item_size
+from nonlin.targets.llvm.kernel import Variant
+from nonlin.targets.llvm.memory import KNOWN_STEPS, Access
+from nonlin.targets.llvm.rows import BLOCK
+
+SHORT_ROW = 12  # rows up to this long run one to a lane
+_TILE_MULTIPLE = 64
+
+
+class Layout(NamedTuple):
+    """The operands of a call, inputs first, all broadcast to one shape."""
+
+    shape: tuple[int, ...]
+    formats: tuple[str, ...]  # see targets.llvm.formats
+    strides: tuple[tuple[int, ...], ...]  # in bytes
+    axes: tuple[int, ...] = ()  # of a row, in ascending order
+
+
+class ScatteredRowError(Exception):
+    """The axes of a row do not merge into one with a single stride."""
+
+
+def _merge(dimensions: Sequence[Dimension]) -> list[Dimension]:
+    merged: list[Dimension] = []
+    for size, strides in dimensions:
+        if merged and all(outer == size * inner for outer, inner in zip(merged[-1].strides, strides, strict=True)):
+            merged[-1] = Dimension(merged[-1].size * size, strides)
+        elif size != 1:
+            merged.append(Dimension(size, strides))
+    return merged
+
+
+def _accesses(layout: Layout, lanes_run_along: Dimension, outputs: int) -> tuple[Access, ...]:
+    accesses = []
+    for index, (format, stride) in enumerate(zip(layout.formats, lanes_run_along.strides, strict=True)):
+        step, remainder = divmod(stride, item_size(format))
+        known = KNOWN_STEPS if index < len(layout.formats) - outputs else (1,)
+        accesses.append(Access(format, step if step in known and not remainder else None))
+    return tuple(accesses)
+
+
+def _gathers(accesses: Sequence[Access]) -> int:
+    return sum(access.step is None for access in accesses)
+
+
+def _tile_size(total: int, cost: float) -> int:
+    """Elements in a tile: a long job needs tiles for balance, and a short one a few for each thread."""
+    return max(int(min(LONGEST_TILE, max(total * cost / 8, 800)) / cost), 1)
+
+
+def _round_up(count: int, multiple: int = _TILE_MULTIPLE) -> int:
+    return -(-count // multiple) * multiple
+
+
+def _plan_elementwise(program: Program, precision: Precision, layout: Layout, dimensions: list[Dimension]) -> bytes:
+    outputs, total = len(program.outputs), math.prod(layout.shape)
+    if len(dimensions) > 1 and dimensions[-1].size < instruction_set().lanes(precision):
+        dimensions.append(dimensions.pop(max(range(len(dimensions)), key=lambda index: dimensions[index].size)))
+    *outer, inner = dimensions or [Dimension(1, tuple(map(item_size, layout.formats)))]
+    accesses = _accesses(layout, inner, outputs)
+    # An operand that is transposed against the output is read in blocks, so that each cache line is used in full.
+    crossing = [dimension for dimension in outer if _gathers(accesses) and _is_nearer(dimension, inner, accesses)]
+    rows = crossing[-1] if crossing else outer[-1] if outer else Dimension(1, inner.strides)
+    outer = [dimension for dimension in outer if dimension is not rows]
+    kernel = compiled(program, Variant(instruction_set(), precision, accesses))
+    elements = _tile_size(total, kernel.cost)
+    length = min(inner.size, _TILE_MULTIPLE if crossing else _round_up(elements))
+    tile = min(rows.size, max(elements // length, 1)), length
+    batch = max(elements // math.prod(tile), 1)
+    return encode(kernel.address, [*outer, rows, inner], tile, batch, int(total * kernel.cost))
+
+
+def _is_nearer(candidate: Dimension, inner: Dimension, accesses: Sequence[Access]) -> bool:
+    strides = zip(candidate.strides, inner.strides, accesses, strict=True)
+    return any(access.step is None and 0 < abs(near) < 64 <= abs(far) for near, far, access in strides)
+
+
+def _plan_rows(
+    program: Program, precision: Precision, layout: Layout, dimensions: list[Dimension], row: Dimension
+) -> bytes:
+    isa, outputs, total = instruction_set(), len(program.outputs), math.prod(layout.shape)
+    lanes = isa.lanes(precision)
+    dimensions = dimensions or [Dimension(1, row.strides)]
+    if dimensions[-1].size < lanes:
+        dimensions.append(dimensions.pop(max(range(len(dimensions)), key=lambda index: dimensions[index].size)))
+    along, sideways = _accesses(layout, row, outputs), _accesses(layout, dimensions[-1], outputs)
+    if program.reduces:  # one store for each row costs the same either way
+        along = (*along[:-outputs], *(Access(access.format, None) for access in along[-outputs:]))
+    streamed = slice(-outputs if program.reduces else None)
+    prefers_across = row.size <= SHORT_ROW or _gathers(sideways[streamed]) < _gathers(along[streamed])
+    across = prefers_across and dimensions[-1].size >= lanes
+    accesses = sideways if across else along
+    rows_at_once = BLOCK * lanes if across else 1
+    if row.size * rows_at_once * precision.width // 8 <= STASH_BYTES:
+        variant = Variant(isa, precision, accesses, across, "stack")
+    elif accesses[-1] == Access(f"float{precision.width}", 1):
+        variant = Variant(isa, precision, accesses, across, "output")
+    else:
+        variant = Variant(isa, precision, accesses, across, "nowhere")
+    kernel = compiled(program, variant)
+    elements = _tile_size(total, kernel.cost)
+    tile = min(dimensions[-1].size, _round_up(max(elements // row.size, 1), rows_at_once)), row.size
+    batch = max(elements // math.prod(tile), 1)
+    return encode(kernel.address, [*dimensions, row], tile, batch, int(total * kernel.cost))
+
+
+def plan(program: Program, precision: Precision, layout: Layout) -> bytes:
+    """The plan for a layout with no empty axis. It is valid for as long as the program lives."""
+    every = [Dimension(*pair) for pair in zip(layout.shape, zip(*layout.strides, strict=True), strict=True)]
+    kept = [dimension for axis, dimension in enumerate(every) if axis not in layout.axes and dimension.size > 1]
+    dimensions = _merge(sorted(kept, key=lambda dimension: -abs(dimension.strides[-1])))
+    if not program.spans_rows:
+        return _plan_elementwise(program, precision, layout, dimensions)
+    row = _merge([every[axis] for axis in layout.axes if every[axis].size > 1])
+    if len(row) > 1:
+        raise ScatteredRowError
+    return _plan_rows(program, precision, layout, dimensions, (row or [Dimension(1, (0,) * len(layout.formats))])[0])
+
+
+def _print_launch(run_plan: Function) -> Function:
+    function = Function("launch", 3)
+    _, arguments, _ = function.arguments
+    operands = arguments[1]
+    count = operands[cpython.TUPLE_LENGTH]
+    addresses = function.stack(count)
+    with function.loop(0, count) as index:
+        operand = operands[cpython.TUPLE_ITEMS + index]
+        addresses[index] = operand + 8 * cpython.FLOAT_VALUE
+        with function.when(operand[cpython.TYPE] == id(np.ndarray)):
+            addresses[index] = operand[cpython.ARRAY_DATA]
+        with function.when(operand[cpython.TYPE] == id(int)):
+            addresses[index] = function.call(cpython.python_api("PyLong_AsVoidPtr"), operand)
+    openmp_threads = function.call(cpython.python_api("PyLong_AsVoidPtr"), arguments[2])
+    function.call(run_plan, cpython.bytes_data(arguments[0]), addresses, openmp_threads)
+    cpython.give_object(function, function.constant(id(None)))
+    return function
+
+
+_resident: list[Code] = []  # workers run this code until the process ends
+
+
+@cache
+def launcher() -> Callable[[bytes, tuple[Any, ...], int], None]:
+    """`launch(plan, operands, openmp_threads)`. It checks nothing.
+
+    Each operand is exactly an ndarray, a float for the format "number", or an int that is an address.
+    """
+    team = print_team()
+    code = Code(module(*team, _print_launch(team[-1])), "launch", team[-1].name)
+    _resident.append(code)
+    launch, settings[RUN_PLAN] = code.addresses
+    return cpython.builtin_maker(b"launch", launch)(None)

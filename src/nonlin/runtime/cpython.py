@@ -1,0 +1,55 @@
+"""What generated code needs to be a built-in function: object layouts, and C functions of Python and NumPy.
+
+A call through ctypes costs more than a kernel on a few hundred values. These entries cost about 50 ns.
+"""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nonlin.targets.llvm.builder import Function, Word
+
+# Offsets in words. Those of arrays are part of NumPy's stable binary interface (PyArrayObject_fields).
+_HEAD = object.__basicsize__ // 8
+TYPE = _HEAD - 1
+TUPLE_LENGTH, TUPLE_ITEMS = _HEAD, tuple.__basicsize__ // 8
+FLOAT_VALUE = _HEAD
+ARRAY_DATA, ARRAY_RANK, ARRAY_SHAPE, ARRAY_DTYPE, ARRAY_FLAGS = (_HEAD + field for field in (0, 1, 2, 5, 6))
+C_CONTIGUOUS, WRITEABLE = 0x1, 0x400
+_FAST_CALL = 0x80
+_NEW_LIKE_ARRAY_SLOT = 277
+
+
+def python_api(name: str) -> int:
+    return int(ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0)
+
+
+def new_like_array() -> int:
+    """The address of PyArray_NewLikeArray."""
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(python_api("PyCapsule_GetPointer"))
+    table = unwrap(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
+    return int(ctypes.c_size_t.from_address(table + 8 * _NEW_LIKE_ARRAY_SLOT).value)
+
+
+def bytes_data(bytes_object: Word) -> Word:
+    return bytes_object + (bytes.__basicsize__ - 1)
+
+
+def give_object(function: Function, value: Word) -> None:
+    function.call(python_api("Py_IncRef"), value)
+    function.give(value)
+
+
+class MethodDefinition(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+def builtin_maker(name: bytes, address: int) -> Callable[[Any], Callable[..., Any]]:
+    """Wrap code with the signature (self, arguments, count). The result makes a built-in function for a `self`."""
+    definition = MethodDefinition(name, address, _FAST_CALL, None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # a built-in reads it until the very end
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    create = signature(python_api("PyCFunction_NewEx"))
+    return lambda self: create(ctypes.addressof(definition), self, None)

@@ -1,0 +1,98 @@
+"""Turn LLVM IR into machine code for this processor, and free that code with its owner."""
+
+import os
+import threading
+import weakref
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from nonlin.targets.llvm.isa import AVX2, AVX512, BASELINE, NEON, InstructionSet
+
+_LONG_MODULE = 1_500_000  # characters; beyond this LLVM's optimising back end takes more than linear time
+
+_lock = threading.RLock()
+_engines: dict[int, Any] = {}
+_retired: list[int] = []
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a compile
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@cache
+def _host() -> tuple[str, str, frozenset[str]]:
+    with _lock:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+        return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
+def is_x86() -> bool:
+    return _host()[0].startswith("x86_64")
+
+
+@cache
+def instruction_set() -> InstructionSet:
+    """The one named by NONLIN_ISA, else the best that this processor has."""
+    triple, _, features = _host()
+    if {"avx2", "fma", "f16c"} <= features:
+        # Without AVX-512, LLVM splits 512-bit vectors in two, which lets any such machine test that code.
+        usable = [AVX512, AVX2] if {"avx512f", "avx512vl", "avx512bw", "avx512dq"} <= features else [AVX2, AVX512]
+    else:
+        usable = [NEON] if triple.startswith(("aarch64", "arm64")) else []
+    by_name = {isa.name: isa for isa in (*usable, BASELINE)}
+    name = os.environ.get("NONLIN_ISA") or next(iter(by_name))
+    if name not in by_name:
+        raise ValueError(f"NONLIN_ISA is {name!r}, but this processor can run only {', '.join(by_name)}")
+    return by_name[name]
+
+
+def _new_machine(optimisation: int) -> Any:
+    triple, cpu, features = _host()
+    flags = [f"{'+' if name in features else '-'}{name}" for name in llvm.get_host_cpu_features()]
+    if instruction_set() is AVX2:
+        flags.append("-avx512f")
+    elif instruction_set() is BASELINE and is_x86():
+        cpu, flags = "x86-64", []
+    target = llvm.Target.from_triple(triple)
+    # Code this small reaches its constants by relative addresses, which saves a register for each.
+    return target.create_target_machine(cpu, ",".join(flags), optimisation, reloc="pic", codemodel="small", jit=True)
+
+
+_machine = cache(_new_machine)
+
+
+def emit(text: str, machine: Any, *, assembly: bool = False) -> Any:
+    """The object file, or the assembly text, of a module for an llvmlite target machine."""
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        with llvm.create_new_module_pass_manager() as passes, llvm.create_pipeline_tuning_options() as options:
+            passes.add_sroa_pass()
+            passes.add_simplify_cfg_pass()
+            with llvm.create_pass_builder(machine, options) as builder:
+                passes.run(module, builder)
+        return machine.emit_assembly(module) if assembly else machine.emit_object(module)
+
+
+def assembly(text: str) -> str:
+    """What a module compiles to here, for reading."""
+    with _lock:
+        return str(emit(text, _machine(2), assembly=True))
+
+
+class Code:
+    """A compiled module. Its addresses are valid for as long as this object lives."""
+
+    def __init__(self, text: str, *names: str) -> None:
+        with _lock:
+            while _retired:
+                _engines.pop(_retired.pop()).close()
+            image = emit(text, _machine(2 if len(text) < _LONG_MODULE else 0))
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(0))
+            engine.add_object_file(llvm.ObjectFileRef.from_data(image))
+            engine.finalize_object()
+            self.addresses: list[int] = [engine.get_function_address(name) for name in names]
+            _engines[id(engine)] = engine
+        # The collector may run on any thread at any time, so it only leaves a note for the next compile.
+        weakref.finalize(self, _retired.append, id(engine)).atexit = False

@@ -1,0 +1,1 @@
+"""Printers from graphs to source text. None needs the device that it prints for."""

@@ -1,0 +1,1 @@
+"""Explicit vector LLVM IR, for any vector width."""

@@ -1,0 +1,206 @@
+"""Write LLVM functions as structured Python: 64-bit words, variables, conditions and loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeAlias
+
+WordLike: TypeAlias = "Word | int"
+
+
+def _binary(instruction: str, *, swap: bool = False) -> Callable[[Word, WordLike], Word]:
+    def method(self: Word, other: WordLike) -> Word:
+        a, b = (other, self) if swap else (self, other)
+        result = self.function.emit(f"{instruction} i64 {a}, {b}")
+        return self.function.word(f"zext i1 {result} to i64") if "icmp" in instruction else Word(self.function, result)
+
+    return method
+
+
+class Word:
+    """A 64-bit integer or address. Comparisons give 0 or 1, and indexing reads an array of words at this address."""
+
+    def __init__(self, function: Function, name: str) -> None:
+        self.function, self.name = function, name
+
+    def __str__(self) -> str:
+        return self.name
+
+    __add__ = __radd__ = _binary("add")
+    __mul__ = __rmul__ = _binary("mul")
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
+    __floordiv__, __rfloordiv__, __mod__ = _binary("udiv"), _binary("udiv", swap=True), _binary("urem")
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lshift__, __rshift__ = _binary("shl"), _binary("lshr")
+    __lt__, __le__, __gt__, __ge__ = _binary("icmp slt"), _binary("icmp sle"), _binary("icmp sgt"), _binary("icmp sge")
+    __eq__, __ne__ = _binary("icmp eq"), _binary("icmp ne")  # type: ignore[assignment]
+
+    def pointer(self, offset: WordLike = 0) -> str:
+        """This address plus a number of bytes, as an LLVM pointer."""
+        base = self.function.emit(f"inttoptr i64 {self} to ptr")
+        return self.function.emit(f"getelementptr i8, ptr {base}, i64 {offset}")
+
+    def __getitem__(self, index: WordLike) -> Word:
+        return self.function.word(f"load i64, ptr {self.pointer(index * 8)}")
+
+    def __setitem__(self, index: WordLike, value: WordLike) -> None:
+        self.function.do(f"store i64 {value}, ptr {self.pointer(index * 8)}")
+
+    def int32(self, index: int) -> Word:
+        """The C int at the start of a word."""
+        return self.function.word(f"sext i32 {self.function.emit(f'load i32, ptr {self.pointer(index * 8)}')} to i64")
+
+    def read_shared(self, index: WordLike) -> Word:
+        return self.function.word(f"load atomic i64, ptr {self.pointer(index * 8)} seq_cst, align 8")
+
+    def update(self, index: WordLike, operation: str, value: WordLike) -> Word:
+        """Atomically apply "add", "sub" or "xchg", and give the old value."""
+        return self.function.word(f"atomicrmw {operation} ptr {self.pointer(index * 8)}, i64 {value} seq_cst")
+
+
+class Slot:
+    """A variable of any LLVM type. LLVM moves it into registers."""
+
+    def __init__(self, function: Function, kind: str, initial: object = None) -> None:
+        self.function, self.kind, self.address = function, kind, function.reserve(kind)
+        if initial is not None:
+            self.set(initial)
+
+    def get(self) -> str:
+        return self.function.emit(f"load {self.kind}, ptr {self.address}")
+
+    def set(self, value: object) -> None:
+        self.function.do(f"store {self.kind} {value}, ptr {self.address}")
+
+    @property
+    def word(self) -> Word:
+        return Word(self.function, self.get())
+
+
+class Function:
+    """A function from words to a word."""
+
+    def __init__(self, name: str, argument_count: int) -> None:
+        self.name = name
+        self.arguments = [Word(self, f"%argument{index}") for index in range(argument_count)]
+        self.declarations: dict[str, None] = {}
+        self._entry: list[str] = []
+        self._body: list[str] = []
+        self._count = 0
+
+    def _fresh(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def do(self, instruction: str) -> None:
+        self._body.append(instruction)
+
+    def emit(self, instruction: str) -> str:
+        name = self._fresh("%v")
+        self._body.append(f"{name} = {instruction}")
+        return name
+
+    def word(self, instruction: str) -> Word:
+        return Word(self, self.emit(instruction))
+
+    def constant(self, value: int) -> Word:
+        return Word(self, str(value))
+
+    def reserve(self, kind: str) -> str:
+        name = self._fresh("%slot")
+        self._entry.append(f"{name} = alloca {kind}")
+        return name
+
+    def variable(self, initial: WordLike) -> Slot:
+        return Slot(self, "i64", initial)
+
+    def stack(self, words: WordLike) -> Word:
+        """Uninitialised stack memory, aligned to a cache line. Never call this in a loop."""
+        if isinstance(words, int):
+            memory = self.reserve(f"i64, i64 {words}, align 64")
+        else:
+            memory = self.emit(f"alloca i64, i64 {words}, align 64")
+        return self.word(f"ptrtoint ptr {memory} to i64")
+
+    def truth(self, test: Word) -> str:
+        return self.emit(f"icmp ne i64 {test}, 0")
+
+    def choose(self, test: Word, then: WordLike, otherwise: WordLike) -> Word:
+        return self.word(f"select i1 {self.truth(test)}, i64 {then}, i64 {otherwise}")
+
+    def min(self, a: Word, b: WordLike) -> Word:
+        return self.choose(a < b, a, b)
+
+    def max(self, a: Word, b: WordLike) -> Word:
+        return self.choose(a > b, a, b)
+
+    def intrinsic(self, name: str, result: str, *arguments: tuple[str, object]) -> str:
+        """Call llvm.`name` on (type, value) pairs."""
+        self.declarations[f"declare {result} @llvm.{name}({', '.join(kind for kind, _ in arguments)})"] = None
+        call = f"call {result} @llvm.{name}({', '.join(f'{kind} {value}' for kind, value in arguments)})"
+        if result == "void":
+            self.do(call)
+            return ""
+        return self.emit(call)
+
+    def call(self, target: Function | WordLike, *arguments: WordLike) -> Word:
+        """Call a function of this module, or the C function at an address."""
+        callee = f"@{target.name}" if isinstance(target, Function) else self.emit(f"inttoptr i64 {target} to ptr")
+        return self.word(f"call i64 {callee}({', '.join(f'i64 {argument}' for argument in arguments)})")
+
+    def address_of(self, function: Function) -> Word:
+        return self.word(f"ptrtoint ptr @{function.name} to i64")
+
+    def _jump(self, instruction: str, next_block: str | None = None) -> None:
+        self._body += [instruction, f"{next_block or self._fresh('block')}:"]
+
+    def give(self, value: WordLike = 0) -> None:
+        self._jump(f"ret i64 {value}")
+
+    @contextmanager
+    def when(self, test: Word) -> Iterator[None]:
+        then, after = self._fresh("then"), self._fresh("after")
+        self._jump(f"br i1 {self.truth(test)}, label %{then}, label %{after}", then)
+        yield
+        self._jump(f"br label %{after}", after)
+
+    def either(self, test: Word, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
+        first, second, after = self._fresh("then"), self._fresh("else"), self._fresh("after")
+        self._jump(f"br i1 {self.truth(test)}, label %{first}, label %{second}", first)
+        then()
+        self._jump(f"br label %{after}", second)
+        otherwise()
+        self._jump(f"br label %{after}", after)
+
+    @contextmanager
+    def repeat(self) -> Iterator[Callable[[Word], None]]:
+        """Loop until the function that this yields is given a true word."""
+        top, after = self._fresh("repeat"), self._fresh("after")
+
+        def leave_if(test: Word) -> None:
+            stay = self._fresh("stay")
+            self._jump(f"br i1 {self.truth(test)}, label %{after}, label %{stay}", stay)
+
+        self._jump(f"br label %{top}", top)
+        yield leave_if
+        self._jump(f"br label %{top}", after)
+
+    @contextmanager
+    def loop(self, start: WordLike, stop: WordLike, step: WordLike = 1) -> Iterator[Word]:
+        counter = self.variable(start)
+        with self.when(counter.word < stop), self.repeat() as leave_if:
+            index = counter.word
+            yield index
+            counter.set(following := index + step)
+            leave_if(following >= stop)
+
+    def text(self) -> str:
+        arguments = ", ".join(f"i64 {argument}" for argument in self.arguments)
+        return "\n".join([f"define i64 @{self.name}({arguments}) #0 {{", *self._entry, *self._body, "ret i64 0", "}"])
+
+
+def module(*functions: Function) -> str:
+    declarations = {declaration: None for function in functions for declaration in function.declarations}
+    attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "probe-stack"="inline-asm" }'
+    return "\n".join([*declarations, *(function.text() for function in functions), attributes, "!0 = !{i32 1}"])

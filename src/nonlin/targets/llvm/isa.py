@@ -1,0 +1,24 @@
+"""The instruction sets. The printer needs to know only their width and two abilities."""
+
+from typing import NamedTuple
+
+from nonlin.graph.primitive import Machine, Precision
+
+
+class InstructionSet(NamedTuple):
+    name: str
+    vector_bytes: int
+    fused: bool  # has fused multiply-add
+    converts_float16: bool
+
+    def machine(self, precision: Precision) -> Machine:
+        return Machine(precision, fused=self.fused, wide_scalars=True)
+
+    def lanes(self, precision: Precision) -> int:
+        return self.vector_bytes * 8 // precision.width
+
+
+AVX512 = InstructionSet("avx512", 64, True, True)
+AVX2 = InstructionSet("avx2", 32, True, True)
+NEON = InstructionSet("neon", 16, True, True)
+BASELINE = InstructionSet("baseline", 16, False, False)

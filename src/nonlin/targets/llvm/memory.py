@@ -1,0 +1,132 @@
+"""Load and store vectors at any stride and alignment, never touching a byte outside the operand."""
+
+from typing import NamedTuple
+
+from nonlin.targets.llvm.builder import Slot, Word, WordLike
+from nonlin.targets.llvm.formats import item_size, raw_type
+from nonlin.targets.llvm.vectors import Vectors
+
+KNOWN_STEPS = (0, 1, 2, -1)
+
+
+class Access(NamedTuple):
+    """How an operand lies in memory. `step` is the number of elements between lanes, or None for any stride."""
+
+    format: str
+    step: int | None
+
+
+class Span(NamedTuple):
+    """The elements of one vector. If `count` is given, only that many lanes may be touched."""
+
+    start: Word
+    count: Word | None = None
+
+
+def live_lanes(vectors: Vectors, count: Word) -> str:
+    limit = vectors.splat("i32", vectors.emit(f"trunc i64 {count} to i32"))
+    return vectors.emit(f"icmp slt {vectors.of('i32')} {vectors.sequence('i32', range(vectors.lanes))}, {limit}")
+
+
+class Stream:
+    """The raw elements of an operand, along the direction in which lanes run."""
+
+    def __init__(self, vectors: Vectors, access: Access, base: Word, stride: WordLike = 0) -> None:
+        self.vectors, self.function, self.step, self.base = vectors, vectors.function, access.step, base
+        self.element, self.size = raw_type(access.format), item_size(access.format)
+        self.kind = vectors.of(self.element)
+        self.stride = stride if access.step is None else access.step * self.size
+
+    def _at(self, span: Span, lane: int = 0) -> str:
+        return self.base.pointer((span.start + lane if lane else span.start) * self.stride)
+
+    def _read(self, kind: str, pointer: str) -> str:
+        return self.function.emit(f"load {kind}, ptr {pointer}, align 1")
+
+    def shared(self) -> str:
+        """The first element, in every lane."""
+        return self.vectors.splat(self.element, self._read(self.element, self.base.pointer()))
+
+    def load(self, span: Span) -> str:
+        if self.step == 0:
+            return self.shared()
+        if (count := span.count) is None:
+            return self._load_whole(span)
+        result = Slot(self.function, self.kind)
+        self.function.either(
+            count < self.vectors.lanes,
+            lambda: result.set(self._load_part(span, count)),
+            lambda: result.set(self._load_whole(span)),
+        )
+        return result.get()
+
+    def store(self, span: Span, value: str) -> None:
+        if (count := span.count) is None:
+            self._store_whole(span, value)
+        else:
+            self.function.either(
+                count < self.vectors.lanes,
+                lambda: self._store_part(span, count, value),
+                lambda: self._store_whole(span, value),
+            )
+
+    def _load_whole(self, span: Span) -> str:
+        lanes, shuffle = self.vectors.lanes, self.vectors.shuffle
+        if self.step == 1:
+            return self._read(self.kind, self._at(span))
+        if self.step == -1:
+            backwards = self._read(self.kind, self._at(span, lanes - 1))
+            return shuffle(self.element, backwards, "poison", reversed(range(lanes)))
+        if self.step == 2:  # the second load ends on the last element, not after it
+            offsets = (span.start * self.stride + skipped * self.size for skipped in (0, lanes - 1))
+            low, high = (self._read(self.kind, self.base.pointer(offset)) for offset in offsets)
+            return shuffle(self.element, low, high, [2 * lane + (2 * lane >= lanes) for lane in range(lanes)])
+        vector = "poison"
+        for lane, pointer in enumerate(self._lane_pointers(span)):
+            element = self._read(self.element, pointer)
+            vector = self.function.emit(f"insertelement {self.kind} {vector}, {self.element} {element}, i32 {lane}")
+        return vector
+
+    def _store_whole(self, span: Span, value: str) -> None:
+        if self.step == 1:
+            self.function.do(f"store {self.kind} {value}, ptr {self._at(span)}, align 1")
+            return
+        for lane, pointer in enumerate(self._lane_pointers(span)):
+            element = self.function.emit(f"extractelement {self.kind} {value}, i32 {lane}")
+            self.function.do(f"store {self.element} {element}, ptr {pointer}, align 1")
+
+    def _lane_pointers(self, span: Span) -> list[str]:
+        pointers = [self._at(span)]
+        while len(pointers) < self.vectors.lanes:
+            pointers.append(self.function.emit(f"getelementptr i8, ptr {pointers[-1]}, i64 {self.stride}"))
+        return pointers
+
+    @property
+    def _has_masked_moves(self) -> bool:
+        isa = self.vectors.isa
+        return self.step == 1 and (isa.vector_bytes == 64 or (isa.vector_bytes == 32 and self.size >= 4))
+
+    def _load_part(self, span: Span, count: Word) -> str:
+        if self._has_masked_moves:
+            mask = self.vectors.truths, live_lanes(self.vectors, count)
+            name = f"masked.load.{self.vectors.suffix(self.element)}.p0"
+            return self.function.intrinsic(
+                name, self.kind, ("ptr", self._at(span)), mask, (self.kind, "zeroinitializer")
+            )
+        vector = "poison"
+        for lane in range(self.vectors.lanes):  # spare lanes read the last element again
+            element = self._read(self.element, self._at(Span(span.start + self.function.min(count - 1, lane))))
+            vector = self.function.emit(f"insertelement {self.kind} {vector}, {self.element} {element}, i32 {lane}")
+        return vector
+
+    def _store_part(self, span: Span, count: Word, value: str) -> None:
+        if self._has_masked_moves:
+            mask = self.vectors.truths, live_lanes(self.vectors, count)
+            name = f"masked.store.{self.vectors.suffix(self.element)}.p0"
+            self.function.intrinsic(name, "void", (self.kind, value), ("ptr", self._at(span)), mask)
+            return
+        spilled = Slot(self.function, self.kind, value)
+        with self.function.loop(0, count) as lane:
+            source = self.function.emit(f"getelementptr {self.element}, ptr {spilled.address}, i64 {lane}")
+            element = self._read(self.element, source)
+            self.function.do(f"store {self.element} {element}, ptr {self._at(Span(span.start + lane))}, align 1")

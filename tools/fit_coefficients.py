@@ -1,0 +1,152 @@
+"""Fit every polynomial that the primitives use, and write src/nonlin/primitives/coefficients.py.
+
+Each fit minimises the largest weighted error by the Remez exchange. Coefficients are rounded to the working type one
+at a time, lowest first, and the higher ones absorb each rounding by least squares.
+"""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import mpmath as mp
+
+mp.mp.prec = 200
+OUTPUT = Path(__file__).parents[1] / "src/nonlin/primitives/coefficients.py"
+GRID_POINTS = 600
+Curve = Callable[[mp.mpf], mp.mpf]
+
+# For each precision: c and the centre of t in the normal tail, and the largest |x| that it must serve.
+NORMAL_TAIL = {"half": (3.0, 0.5, 14.6), "single": (3.0, 0.5, 14.6), "double": (5.0, 0.5, 38.7)}
+
+
+@dataclass
+class Fit:
+    """P(x) ≈ target(x) on [low, high]. `weight` turns an error in P into a relative error in the result."""
+
+    target: Curve
+    weight: Curve
+    low: float
+    high: float
+    terms: int
+
+
+def remez(grid: list[mp.mpf], values: list[mp.mpf], weights: list[mp.mpf], terms: int) -> list[mp.mpf]:
+    """Minimax coefficients on a grid, for positive weights."""
+    chosen = [round((len(grid) - 1) * (index + 0.5) / (terms + 1)) for index in range(terms + 1)]
+    for _ in range(20):
+        rows = [[grid[i] ** k for k in range(terms)] + [(-1) ** row / weights[i]] for row, i in enumerate(chosen)]
+        *coefficients, _level = mp.lu_solve(mp.matrix(rows), mp.matrix([values[i] for i in chosen]))
+        errors = [(mp.polyval(coefficients[::-1], x) - y) * w for x, y, w in zip(grid, values, weights, strict=True)]
+        peaks = alternating_peaks(errors, terms + 1)
+        if peaks == chosen or len(peaks) <= terms:
+            break
+        chosen = peaks
+    return coefficients
+
+
+def alternating_peaks(errors: list[mp.mpf], count: int) -> list[int]:
+    peaks = [0]
+    for index, error in enumerate(errors):
+        if (error > 0) != (errors[peaks[-1]] > 0):
+            peaks.append(index)
+        elif abs(error) > abs(errors[peaks[-1]]):
+            peaks[-1] = index
+    while len(peaks) > count:
+        peaks.pop(0 if abs(errors[peaks[0]]) < abs(errors[peaks[-1]]) else -1)
+    return peaks
+
+
+def solve(fit: Fit, precision: str) -> tuple[list[float], float]:
+    """The rounded coefficients, and their largest weighted error."""
+    middle, radius = (mp.mpf(fit.high) + fit.low) / 2, (mp.mpf(fit.high) - fit.low) / 2
+    grid = [middle - radius * mp.cospi((index + mp.mpf(0.5)) / GRID_POINTS) for index in range(GRID_POINTS)]
+    values, weights = [fit.target(x) for x in grid], [abs(fit.weight(x)) for x in grid]
+    coefficients = remez(grid, values, weights, fit.terms)
+    moments = [sum(w * w * x**k for x, w in zip(grid, weights, strict=True)) for k in range(2 * fit.terms)]
+    for power in range(fit.terms):
+        exact = coefficients[power]
+        coefficients[power] = float(exact) if precision == "double" else struct.unpack("f", struct.pack("f", exact))[0]
+        if higher := range(power + 1, fit.terms):
+            gram = mp.matrix([[moments[i + j] for j in higher] for i in higher])
+            for i, share in zip(higher, mp.lu_solve(gram, [moments[power + i] for i in higher]), strict=True):
+                coefficients[i] += share * (exact - coefficients[power])
+    errors = [(mp.polyval(coefficients[::-1], x) - y) * w for x, y, w in zip(grid, values, weights, strict=True)]
+    return coefficients, float(max(map(abs, errors)))
+
+
+def odd_series(function: Curve, high: float, terms: int, slope: int = 1) -> Fit:
+    """function(x) = slope·x + x³·P(x²) on [0, high]."""
+    return Fit(
+        lambda z: (function(mp.sqrt(z)) / mp.sqrt(z) - slope) / z,
+        lambda z: z * mp.sqrt(z) / function(mp.sqrt(z)),
+        0,
+        high**2,
+        terms,
+    )
+
+
+def normal_tail(precision: str, terms: int) -> Fit:
+    shift, centre, reach = NORMAL_TAIL[precision]
+
+    def ratio(centred: mp.mpf) -> mp.mpf:
+        a = shift * (centred + centre) / (1 - centre - centred)
+        return mp.ncdf(-a) * mp.exp(a * a / 2) * (a + shift)
+
+    return Fit(ratio, lambda u: 1 / ratio(u), -centre, reach / (reach + shift) - centre, terms)
+
+
+def fits(precision: str) -> dict[str, Fit]:
+    def terms(half: int, single: int, double: int) -> int:
+        return {"half": half, "single": single, "double": double}[precision]
+
+    def deficit_denominator(z: mp.mpf) -> mp.mpf:
+        return z * mp.sqrt(z) / (mp.sqrt(z) - mp.tanh(mp.sqrt(z)))
+
+    def erf_ratio(z: mp.mpf) -> mp.mpf:
+        return mp.erf(mp.sqrt(z)) / mp.sqrt(z)
+
+    reduced = 0.3467  # ln 2 / 2, and a margin for the rounding of n
+    return {
+        "exp": Fit(lambda r: mp.expm1(r) / r, lambda r: r / mp.exp(r), -reduced, reduced, terms(4, 6, 11)),
+        "expm1": Fit(
+            lambda r: (mp.expm1(r) - r) / r**2, lambda r: r**2 / mp.expm1(r), -reduced, reduced, terms(3, 5, 11)
+        ),
+        "log": odd_series(lambda s: 2 * mp.atanh(s), 1 / 3, terms(2, 4, 10), slope=2),
+        "tanh_deficit": Fit(
+            lambda z: (deficit_denominator(z) - 3) / z, lambda z: z / deficit_denominator(z), 0, 4, terms(3, 5, 11)
+        ),
+        "normal_tail": normal_tail(precision, terms(6, 10, 23)),
+        "erf": Fit(lambda z: erf_ratio(z) - 1, lambda z: 1 / erf_ratio(z), 0, 1, terms(4, 7, 12)),
+        "sin": odd_series(mp.sin, 1.6, terms(3, 4, 8)),
+        "arctan": odd_series(mp.atan, 1, terms(5, 8, 20)),
+    }
+
+
+def source() -> str:
+    tables: dict[str, list[str]] = {}
+    for precision in NORMAL_TAIL:
+        for name, fit in fits(precision).items():
+            coefficients, error = solve(fit, precision)
+            lines = tables.setdefault(name, [])
+            lines.append(f'        "{precision}": (  # relative error {error:.1e}')
+            lines.extend(f"            {coefficient!r}," for coefficient in coefficients)
+            lines.append("        ),")
+    forms = ", ".join(f'"{precision}": {form[:2]}' for precision, form in NORMAL_TAIL.items())
+    return "\n".join(
+        [
+            '"""Written by tools/fit_coefficients.py. Polynomials list their lowest term first."""\n',
+            "# What float64 drops from ln 2 and from π.",
+            f"LN2_TAIL = {float(mp.ln2 - float(mp.ln2))!r}",
+            f"PI_TAIL = {float(mp.pi - float(mp.pi))!r}\n",
+            "# c, and the centre of t, in the normal tail.",
+            f"NORMAL_TAIL_FORM = {{{forms}}}\n",
+            "COEFFICIENTS: dict[str, dict[str, tuple[float, ...]]] = {",
+            *(line for name, lines in tables.items() for line in (f'    "{name}": {{', *lines, "    },")),
+            "}\n",
+        ]
+    )
+
+
+if __name__ == "__main__":
+    OUTPUT.write_text(source())
