@@ -43,7 +43,7 @@ def selu(x: Node, alpha: Operand = 1.6732632423543772, scale: Operand = 1.050700
 
 @built_in(rounds_input=True, requires=("eps <= 0",))
 def xielu(x: Node, alpha_p: Operand = 0.8, alpha_n: Operand = 0.8, beta: Operand = 0.5, eps: Operand = -1e-6) -> Node:
-    """Integral of an expanded ELU: alpha_p * x^2 + beta * x if x > 0, else alpha_n * (expm1(min(x, eps)) - x) + beta * x.
+    """Integrated ELU: alpha_p * x^2 + beta * x if x > 0, else alpha_n * (expm1(min(x, eps)) - x) + beta * x.
 
     From Huang and Schlag (2024). The parameters are the coefficients themselves, with no softplus applied.
     """

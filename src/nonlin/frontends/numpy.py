@@ -76,7 +76,8 @@ def _piece(operand: Operand, slab: tuple[slice, ...]) -> Any:
     if isinstance(operand, float):
         return operand
     own = zip(slab[len(slab) - operand.ndim :], operand.shape, strict=True)
-    return operand[(*(part if size > 1 else slice(None) for part, size in own), ...)]
+    index: Any = (*(part if size > 1 else slice(None) for part, size in own), ...)
+    return operand[index]
 
 
 def run(program: Program, dtype: np.dtype[Any], operands: tuple[Operand, ...], axes: tuple[int, ...]) -> None:

@@ -17,10 +17,10 @@ class Access(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The elements of one vector. If `count` is given, only that many lanes may be touched."""
+    """The elements of one vector. If `room` is given, at most that many lanes may be touched."""
 
     start: Word
-    count: Word | None = None
+    room: Word | None = None
 
 
 def live_lanes(vectors: Vectors, count: Word) -> str:
@@ -50,7 +50,7 @@ class Stream:
     def load(self, span: Span) -> str:
         if self.step == 0:
             return self.shared()
-        if (count := span.count) is None:
+        if (count := span.room) is None:
             return self._load_whole(span)
         result = Slot(self.function, self.kind)
         self.function.either(
@@ -61,7 +61,7 @@ class Stream:
         return result.get()
 
     def store(self, span: Span, value: str) -> None:
-        if (count := span.count) is None:
+        if (count := span.room) is None:
             self._store_whole(span, value)
         else:
             self.function.either(

@@ -124,7 +124,7 @@ def print_along(kernel: Kernel, *, reduces: bool) -> None:
             def step(spans: list[Span]) -> None:
                 terms = passes.terms(group, known, streams, spans, [span.start for span in spans])
                 for accumulator, values in zip(accumulators, terms, strict=True):
-                    if (count := spans[0].count) is None:
+                    if (count := spans[0].room) is None:
                         accumulator.take_block(values)
                     else:
                         accumulator.take(vectors.select(live_lanes(vectors, count), values[0], accumulator.neutral))
