@@ -1,0 +1,1 @@
+"""Timing beside other libraries, shared by the benchmarks and the command line."""

@@ -1,0 +1,43 @@
+"""Time contenders fairly on a noisy machine."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from itertools import repeat
+
+_SETTLE = 0.012  # seconds, in which the last contender's spinning threads go to sleep
+
+
+def _burst(call: Callable[[], object], count: int) -> float:
+    start = time.perf_counter()
+    for _ in repeat(None, count):
+        call()
+    return (time.perf_counter() - start) / count
+
+
+def race(
+    contenders: Mapping[str, Callable[[], object]], *, rounds: int = 5, seconds: float = 0.004
+) -> dict[str, float]:
+    """Seconds for one call of each contender: the median over alternating rounds.
+
+    In each round a contender gets a pause, a warm-up burst, and then a timed burst of about `seconds`.
+    """
+    counts = {}
+    for name, call in contenders.items():
+        call()
+        estimate = _burst(call, 1)
+        if estimate < seconds / 10:
+            estimate = _burst(call, 10)
+        counts[name] = max(round(seconds / estimate), 1)
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            time.sleep(_SETTLE)
+            _burst(call, max(counts[name] // 2, 1))
+            times[name].append(_burst(call, counts[name]))
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def geometric_mean(ratios: Iterable[float]) -> float:
+    return math.exp(statistics.fmean(map(math.log, ratios)))
