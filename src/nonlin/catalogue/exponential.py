@@ -3,7 +3,7 @@
 from nonlin.catalogue.registry import built_in
 from nonlin.graph.derivatives import with_slopes
 from nonlin.graph.node import Node, Operand, number
-from nonlin.graph.ops import at_least, at_most, fma, times, where
+from nonlin.graph.ops import at_least, fma, minus, times, where
 from nonlin.primitives.exponential import decay_m1, exp, expm1
 
 
@@ -47,6 +47,6 @@ def xielu(x: Node, alpha_p: Operand = 0.8, alpha_n: Operand = 0.8, beta: Operand
 
     From Huang and Schlag (2024). The parameters are the coefficients themselves, with no softplus applied.
     """
-    curve = decay_m1(at_most(x, eps))
+    curve = decay_m1(where(minus(x, number(eps)) > 0, eps, x))
     negative = where(x < -1, fma(alpha_n, curve, times(number(beta) - alpha_n, x)), fma(alpha_n, curve - x, beta * x))
     return where(x > 0, times(times(alpha_p, x) + beta, x), negative)

@@ -89,7 +89,8 @@ def hard_sigmoid(x: Node, slope: Operand = 1 / 6, offset: Operand = 0.5) -> Node
 
     The slope is 0 at both kinks.
     """
-    return _hard_clip(times(slope, x) + offset, 0, 1)
+    rise = times(slope, x)  # compared before the offset is added, whose rounding would move a kink
+    return where(rise <= -offset, 0, where(rise >= 1 - offset, 1, rise + offset))
 
 
 @built_in(requires=("low <= high",))

@@ -22,6 +22,7 @@ from nonlin.frontends.numpy_operands import (
 )
 from nonlin.graph.program import Program
 from nonlin.runtime import cpu, shortcut
+from nonlin.runtime.layout import Layout, ScatteredRowError
 
 _SLAB = 1 << 17  # elements in a temporary
 
@@ -86,12 +87,12 @@ def run(program: Program, dtype: np.dtype[Any], operands: tuple[Operand, ...], a
     def make_plan() -> bytes:
         shape = common_shape(program, operands)
         strides = tuple(broadcast_strides(operand, len(shape)) for operand in operands)
-        layout = cpu.Layout(shape, tuple(map(format_of, operands)), strides, axes)
+        layout = Layout(shape, tuple(map(format_of, operands)), strides, axes)
         return cpu.plan(program, program.precision(dtype.name), layout)
 
     try:
         plan = program.recent((axes, dtype, _signature(operands)), make_plan)
-    except cpu.ScatteredRowError:
+    except ScatteredRowError:
         _run_on_gathered_rows(program, dtype, operands, axes)
     else:
         cpu.launcher()(plan, operands, 0)

@@ -6,7 +6,7 @@ Planning merges dimensions, picks the kernel variant that suits the strides, and
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from nonlin.graph.program import Program
 from nonlin.runtime import cpython
 from nonlin.runtime.jit import Code, instruction_set
 from nonlin.runtime.kernels import LONGEST_TILE, STASH_BYTES, compiled
-from nonlin.runtime.plan import Dimension, encode
+from nonlin.runtime.layout import Dimension, Layout, ScatteredRowError, dimensions_of
+from nonlin.runtime.plan import encode
 from nonlin.runtime.team import print_team
 from nonlin.runtime.threads import RUN_PLAN, settings
 from nonlin.targets.llvm.builder import Function, module
@@ -26,29 +27,6 @@ from nonlin.targets.llvm.rows import BLOCK
 
 SHORT_ROW = 12  # rows up to this long run one to a lane
 _TILE_MULTIPLE = 64
-
-
-class Layout(NamedTuple):
-    """The operands of a call, inputs first, all broadcast to one shape."""
-
-    shape: tuple[int, ...]
-    formats: tuple[str, ...]  # see targets.llvm.formats
-    strides: tuple[tuple[int, ...], ...]  # in bytes
-    axes: tuple[int, ...] = ()  # of a row, in ascending order
-
-
-class ScatteredRowError(Exception):
-    """The axes of a row do not merge into one with a single stride."""
-
-
-def _merge(dimensions: Sequence[Dimension]) -> list[Dimension]:
-    merged: list[Dimension] = []
-    for size, strides in dimensions:
-        if merged and all(outer == size * inner for outer, inner in zip(merged[-1].strides, strides, strict=True)):
-            merged[-1] = Dimension(merged[-1].size * size, strides)
-        elif size != 1:
-            merged.append(Dimension(size, strides))
-    return merged
 
 
 def _accesses(layout: Layout, lanes_run_along: Dimension, outputs: int) -> tuple[Access, ...]:
@@ -127,12 +105,9 @@ def _plan_rows(
 
 def plan(program: Program, precision: Precision, layout: Layout) -> bytes:
     """The plan for a layout with no empty axis. It is valid for as long as the program lives."""
-    every = [Dimension(*pair) for pair in zip(layout.shape, zip(*layout.strides, strict=True), strict=True)]
-    kept = [dimension for axis, dimension in enumerate(every) if axis not in layout.axes and dimension.size > 1]
-    dimensions = _merge(sorted(kept, key=lambda dimension: -abs(dimension.strides[-1])))
+    dimensions, row = dimensions_of(layout)
     if not program.spans_rows:
         return _plan_elementwise(program, precision, layout, dimensions)
-    row = _merge([every[axis] for axis in layout.axes if every[axis].size > 1])
     if len(row) > 1:
         raise ScatteredRowError
     return _plan_rows(program, precision, layout, dimensions, (row or [Dimension(1, (0,) * len(layout.formats))])[0])

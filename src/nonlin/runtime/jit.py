@@ -1,12 +1,11 @@
 """Turn LLVM IR into machine code for this processor, and free that code with its owner."""
 
+import importlib
 import os
 import threading
 import weakref
 from functools import cache
 from typing import Any
-
-import llvmlite.binding as llvm
 
 from nonlin.targets.llvm.isa import AVX2, AVX512, BASELINE, NEON, InstructionSet
 
@@ -19,9 +18,15 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the midd
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
+def _llvm() -> Any:
+    """llvmlite, which loads only when something is compiled for the CPU."""
+    return importlib.import_module("llvmlite.binding")
+
+
 @cache
 def _host() -> tuple[str, str, frozenset[str]]:
     with _lock:
+        llvm = _llvm()
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
@@ -49,7 +54,7 @@ def instruction_set() -> InstructionSet:
 
 
 def _new_machine(optimisation: int) -> Any:
-    triple, cpu, features = _host()
+    llvm, (triple, cpu, features) = _llvm(), _host()
     flags = [f"{'+' if name in features else '-'}{name}" for name in llvm.get_host_cpu_features()]
     if instruction_set() is AVX2:
         flags.append("-avx512f")
@@ -65,6 +70,7 @@ _machine = cache(_new_machine)
 
 def emit(text: str, machine: Any, *, assembly: bool = False) -> Any:
     """The object file, or the assembly text, of a module for an llvmlite target machine."""
+    llvm = _llvm()
     with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         with llvm.create_new_module_pass_manager() as passes, llvm.create_pipeline_tuning_options() as options:
@@ -86,6 +92,7 @@ class Code:
 
     def __init__(self, text: str, *names: str) -> None:
         with _lock:
+            llvm = _llvm()
             while _retired:
                 _engines.pop(_retired.pop()).close()
             image = emit(text, _machine(2 if len(text) < _LONG_MODULE else 0))

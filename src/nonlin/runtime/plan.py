@@ -7,17 +7,12 @@ tiles, and each operand's stride. The last two dimensions are the kernel's rows 
 import math
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from nonlin.runtime.layout import Dimension
 from nonlin.targets.llvm.builder import Function
 
 KERNEL, OPERANDS, RANK, TILES, BATCH, COST, HEADER = range(7)  # a thread claims BATCH tiles at once; COST is in ns
 SIZE, TILE, TILE_COUNT, STRIDES = range(4)
-
-
-class Dimension(NamedTuple):
-    size: int
-    strides: tuple[int, ...]  # in bytes, one for each operand
 
 
 def encode(kernel: int, dimensions: Sequence[Dimension], tile: tuple[int, int], batch: int, cost: int) -> bytes:

@@ -1,0 +1,74 @@
+"""The contract's error bounds, as float64 formulas that compile like any other."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nonlin.api.definition import Definition
+from nonlin.graph.node import Node, Operand
+from nonlin.graph.ops import at_least, bits, clip, is_nan, where
+
+USER_ULP = 4  # what a user's formula is held to: the usual bound of a built-in
+_DERIVATIVE_ULP = {1: 8, 2: 16}
+
+
+class Format(NamedTuple):
+    epsilon: float
+    smallest_normal: float
+    largest: float
+
+    @property
+    def is_half(self) -> bool:
+        return self.epsilon > 1e-4
+
+    @property
+    def smallest(self) -> float:
+        return self.smallest_normal * self.epsilon
+
+    @property
+    def nudge(self) -> float:
+        """The relative change of the input whose effect is forgiven."""
+        return 2.0**-14 if self.is_half else 4 * self.epsilon
+
+
+def _format(fraction_bits: int, bias: int) -> Format:
+    return Format(2.0**-fraction_bits, 2.0 ** (1 - bias), math.ldexp(2 - 2.0**-fraction_bits, bias))
+
+
+FORMATS = {
+    "float64": _format(52, 1023),
+    "float32": _format(23, 127),
+    "float16": _format(10, 15),
+    "bfloat16": _format(7, 127),
+}
+
+
+def allowed_ulps(definition: Definition, format: Format, order: int) -> float:
+    if format.is_half:
+        return 1
+    return _DERIVATIVE_ULP[order] if order else definition.ulp or USER_ULP
+
+
+def forgives_input(definition: Definition, parameters: Mapping[str, Any], order: int) -> bool:
+    """Whether the bound grows by the effect of nudging the input."""
+    rounds = definition.rounds_input
+    if isinstance(rounds, str):
+        rounds = bool(np.any(parameters.get(rounds, definition.defaults[rounds]) != 1))
+    return order > 0 or rounds
+
+
+def error_in_ulps(format: Format, got: Node, want: Node, slack: Operand, gain: Operand = 1) -> Node:
+    """The error beyond `slack`, in units in the last place of `want`. A wrong NaN or a missed infinity is infinite.
+
+    Near underflow 4,096 smallest subnormals pass in the wide types, times the `gain` of a later multiplication.
+    """
+    magnitude = clip(abs(want), format.smallest_normal, format.largest)
+    binade = bits(magnitude, ("&", 0x7FF << 52))
+    error = abs(clip(got, -format.largest, format.largest) - clip(want, -format.largest, format.largest))
+    ulps = at_least(error - where(abs(slack) < math.inf, abs(slack), 0), 0) / binade * (1 / format.epsilon)
+    if not format.is_half:
+        ulps = where(error <= 4096 * format.smallest * gain, 0, ulps)
+    is_wrong = is_nan(got) | ((abs(want) == math.inf) & (abs(got) < math.inf))
+    return where(is_nan(want), where(is_nan(got), 0, math.inf), where(is_wrong, math.inf, ulps))

@@ -1,0 +1,60 @@
+"""Every float32 input, against our float64 kernels. The comparison is compiled too."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from nonlin.accuracy.bounds import FORMATS, error_in_ulps, forgives_input
+from nonlin.accuracy.measure import Worst, measure
+from nonlin.api.base import Activation
+from nonlin.frontends.numpy import run
+from nonlin.frontends.numpy_operands import NDArray
+from nonlin.graph.node import placeholder
+from nonlin.graph.ops import row_max
+from nonlin.graph.program import Program
+
+SWEEP_INPUTS = 2**32
+_BLOCK = (128, 4096)  # small enough to stay in the cache
+
+
+def _comparison(activation: Activation, order: int) -> Program:
+    """(x, got) to the largest error in each row."""
+    program = activation.definition.specialised(activation.bound).fixed(activation.bound)
+    (x,), got, format = program.inputs, placeholder("got"), FORMATS["float32"]
+    want = (program.derivative(order) if order else program).outputs[0]
+    is_forgiven = forgives_input(activation.definition, activation.bound, order)
+    slack = format.nudge * x * program.derivative(order + 1).outputs[0] if is_forgiven else 0 * x
+    return Program("sweep", [x, got], [row_max(error_in_ulps(format, got, want, slack))])
+
+
+def sweep(
+    activation: Activation,
+    order: int = 0,
+    *,
+    implementation: Callable[[NDArray], NDArray] | None = None,
+    every: int = 1,
+    progress: Callable[[int], object] = lambda inputs: None,
+) -> Worst:
+    """The worst error of a function of one input, or of its derivative, over all 2³² float32 inputs.
+
+    `implementation` stands in for our own float32 kernel. `every` takes each n-th bit pattern only. `progress` is told
+    how many more of the 2³² inputs are behind it.
+    """
+    if len(activation.inputs) != 1 or activation.definition.program.spans_rows:
+        raise ValueError(f"only an elementwise function of one input can be swept, which {activation.__name__} is not")
+
+    def own(x: NDArray) -> NDArray:
+        return activation.derivative(x, order=order) if order else activation(x)  # type: ignore[no-any-return]
+
+    evaluate, comparison = implementation or own, _comparison(activation, order)
+    patterns = (np.arange(np.prod(_BLOCK), dtype=np.uint32) * np.uint32(every)).reshape(_BLOCK)
+    x, row_errors, stride = patterns.view(np.float32), np.empty((_BLOCK[0], 1)), patterns.size * every
+    worst, worst_row = -1.0, (x[0], x[0])
+    for start in range(0, SWEEP_INPUTS, stride):
+        got = np.asarray(evaluate(x))
+        run(comparison, row_errors.dtype, (x, got, row_errors), (1,))
+        if row_errors[row := row_errors.argmax(), 0] > worst:
+            worst, worst_row = row_errors[row, 0], (x[row].copy(), got[row].copy())
+        patterns += np.uint32(stride % SWEEP_INPUTS)
+        progress(min(stride, SWEEP_INPUTS - start))
+    return measure(activation, worst_row[0], order=order, got=worst_row[1])
