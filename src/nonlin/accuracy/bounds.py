@@ -12,6 +12,7 @@ from nonlin.graph.ops import at_least, bits, clip, is_nan, where
 
 USER_ULP = 4  # what a user's formula is held to: the usual bound of a built-in
 _DERIVATIVE_ULP = {1: 8, 2: 16}
+_NUDGES = {0: 1, 1: 1, 2: 4}  # second derivatives have no promise; this is the bound that the tests hold them to
 
 
 class Format(NamedTuple):
@@ -51,12 +52,12 @@ def allowed_ulps(definition: Definition, format: Format, order: int) -> float:
     return _DERIVATIVE_ULP[order] if order else definition.ulp or USER_ULP
 
 
-def forgives_input(definition: Definition, parameters: Mapping[str, Any], order: int) -> bool:
-    """Whether the bound grows by the effect of nudging the input."""
+def forgiven_nudge(definition: Definition, parameters: Mapping[str, Any], format: Format, order: int) -> float:
+    """The bound grows by the effect of changing the input by this share of itself."""
     rounds = definition.rounds_input
     if isinstance(rounds, str):
         rounds = bool(np.any(parameters.get(rounds, definition.defaults[rounds]) != 1))
-    return order > 0 or rounds
+    return format.nudge * _NUDGES[order] if order or rounds else 0
 
 
 def error_in_ulps(format: Format, got: Node, want: Node, slack: Operand, gain: Operand = 1) -> Node:

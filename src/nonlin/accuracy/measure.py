@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nonlin.accuracy.bounds import FORMATS, allowed_ulps, error_in_ulps, forgives_input
+from nonlin.accuracy.bounds import FORMATS, allowed_ulps, error_in_ulps, forgiven_nudge
 from nonlin.api.base import Activation
 from nonlin.frontends import frontend_for
 from nonlin.frontends.numpy_operands import NDArray
@@ -69,9 +69,9 @@ def measure(
 ) -> Worst:
     """Hold an elementwise or gated activation, or its derivative of that `order`, to its bound.
 
-    The dtype of `inputs` selects the bound. `got` defaults to our own results. `exact(k)` gives the true k-th derivative
-    by the first input, and defaults to our float64 kernels, which says nothing about float64 itself. Give parameters
-    through `bind`.
+    The dtype of `inputs` selects the bound. `got` defaults to our own results. `exact(k)` gives the true k-th
+    derivative by the first input, and defaults to our float64 kernels, which says nothing about float64 itself. Give
+    parameters through `bind`.
     """
     if got is None:
         got = activation.derivative(*inputs, order=order) if order else activation(*inputs)
@@ -79,8 +79,8 @@ def measure(
     exact = exact or _in_float64(activation, wide)
     want, slack = exact(order), np.zeros(())
     with np.errstate(all="ignore"):
-        if forgives_input(definition, activation.bound, order):
-            slack = format.nudge * wide[0] * exact(order + 1)
+        if nudge := forgiven_nudge(definition, activation.bound, format, order):
+            slack = nudge * wide[0] * exact(order + 1)
         gain = np.fmax(np.abs(wide[1]), 1) if len(wide) == 2 else 1.0
     ulps = errors(got, want, inputs[0].dtype, slack=slack, gain=gain)
     return _worst(ulps, allowed_ulps(definition, format, order), wide, _wide(got), want)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nonlin.accuracy.bounds import FORMATS, error_in_ulps, forgives_input
+from nonlin.accuracy.bounds import FORMATS, error_in_ulps, forgiven_nudge
 from nonlin.accuracy.measure import Worst, measure
 from nonlin.api.base import Activation
 from nonlin.frontends.numpy import run
@@ -22,8 +22,8 @@ def _comparison(activation: Activation, order: int) -> Program:
     program = activation.definition.specialised(activation.bound).fixed(activation.bound)
     (x,), got, format = program.inputs, placeholder("got"), FORMATS["float32"]
     want = (program.derivative(order) if order else program).outputs[0]
-    is_forgiven = forgives_input(activation.definition, activation.bound, order)
-    slack = format.nudge * x * program.derivative(order + 1).outputs[0] if is_forgiven else 0 * x
+    nudge = forgiven_nudge(activation.definition, activation.bound, format, order)
+    slack = nudge * x * program.derivative(order + 1).outputs[0] if nudge else 0
     return Program("sweep", [x, got], [row_max(error_in_ulps(format, got, want, slack))])
 
 

@@ -6,7 +6,14 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from itertools import repeat
 
-_SETTLE = 0.012  # seconds, in which the last contender's spinning threads go to sleep
+
+def _settle() -> None:
+    """Wait until the last contender's spinning threads have gone to sleep."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return
 
 
 def _burst(call: Callable[[], object], count: int) -> float:
@@ -33,7 +40,7 @@ def race(
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
-            time.sleep(_SETTLE)
+            _settle()
             _burst(call, max(counts[name] // 2, 1))
             times[name].append(_burst(call, counts[name]))
     return {name: statistics.median(samples) for name, samples in times.items()}

@@ -55,4 +55,6 @@ def activation(formula: Callable[..., Any], *, name: str | None = None) -> Activ
     if not callable(formula):
         raise TypeError(f"activation takes a function, not {type(formula).__name__}: use nl.get to look up a name")
     own_name = getattr(formula, "__name__", "<lambda>")
-    return Activation(Definition.of(formula, name or ("formula" if own_name == "<lambda>" else own_name)))
+    compiled = Activation(Definition.of(formula, name or ("formula" if own_name == "<lambda>" else own_name)))
+    vars(compiled)["__wrapped__"] = formula
+    return compiled

@@ -11,7 +11,7 @@ from nonlin.graph.ops import at_least, at_most, copysign, fma, where
 from nonlin.graph.primitive import HALF, Machine, Primitive
 from nonlin.primitives.arithmetic import exact_fma, finite, fitted, polynomial, power_of_two, round_product
 from nonlin.primitives.coefficients import NORMAL_TAIL_FORM
-from nonlin.primitives.exponential import LN2, decay, exp_floor, exp_series, headroom, ln2_parts
+from nonlin.primitives.exponential import LN2, exp_floor, exp_series, headroom, ln2_parts
 
 PEAK = 1 / math.sqrt(2 * math.pi)
 
@@ -93,4 +93,4 @@ def _gate_curvature(x: Node) -> Node:
 normal_pdf.slopes(lambda x: -finite(x) * normal_pdf(x))
 normal_cdf.slopes(normal_pdf)
 normal_gate.slopes(normal_gate_slope)
-erf.slopes(lambda x: 2 / math.sqrt(math.pi) * decay(-x * x))
+erf.slopes(lambda x: 2 / math.sqrt(math.pi) * normal_pdf(math.sqrt(2) * x) / PEAK)

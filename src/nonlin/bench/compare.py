@@ -1,0 +1,80 @@
+"""Time one case in every library, with each one's error beside its time."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nonlin.accuracy import measure, measure_rows
+from nonlin.accuracy.inputs import numpy_dtype
+from nonlin.api.base import Activation
+from nonlin.bench.peers import PEERS, Call, Case, installed_peers, nonlin_call, to_numpy
+from nonlin.bench.timing import race
+
+OURS = "nonlin"
+_CHECKED_VALUES = 50_000
+
+
+class Comparison(NamedTuple):
+    seconds: dict[str, float]
+    ulps: dict[str, float]  # worst error of the value; none in float64, where we are the reference
+
+    @property
+    def fastest_peer(self) -> str | None:
+        return min((name for name in self.seconds if name != OURS), key=self.seconds.__getitem__, default=None)
+
+    @property
+    def score(self) -> float:
+        """The fastest peer's time over ours."""
+        return math.nan if self.fastest_peer is None else self.seconds[self.fastest_peer] / self.seconds[OURS]
+
+
+def draw_shape(size: int, random: np.random.Generator) -> tuple[int, int]:
+    """About `size` values, in rows of a length that real layers have."""
+    longest = min(size / 3, 4000)
+    length = round(math.exp(random.uniform(math.log(min(50, longest / 3)), math.log(longest))))
+    return max(round(size * random.uniform(0.9, 1.1) / length), 1), length
+
+
+def normal_case(
+    activation: Activation,
+    dtype: Any,
+    shape: tuple[int, ...],
+    *,
+    backward: bool = False,
+    spread: float = 2,
+    seed: int = 0,
+) -> Case:
+    """Inputs from N(0, spread²)."""
+    random, dtype = np.random.default_rng(seed), numpy_dtype(dtype)
+    drawn = np.float64 if dtype.itemsize == 8 else np.float32
+
+    def draw(shape: tuple[int, ...]) -> Any:
+        return (spread * random.standard_normal(shape, drawn)).astype(dtype, copy=False)
+
+    inputs = [draw(shape) for _ in activation.inputs]
+    return Case(
+        activation, inputs, draw(shape[:-1] if activation.definition.program.reduces else shape) if backward else None
+    )
+
+
+def _error(case: Case, call: Call) -> float:
+    x, result = case.inputs[0], call()
+    some = slice(max(_CHECKED_VALUES * len(x) // x.size, 1))
+    got = to_numpy((result if case.dy is None else result[0])[some])
+    if case.activation.definition.program.spans_rows:
+        return measure_rows(case.activation, x[some], got=got).ulps
+    return measure(case.activation, *(x[some] for x in case.inputs), got=got).ulps
+
+
+def compare(case: Case, peers: Iterable[str] | None = None, *, rounds: int = 5) -> Comparison:
+    """Race nonlin against `peers`, by default all that are installed. Those that lack the function are left out."""
+    calls = {OURS: nonlin_call(case)}
+    for name in installed_peers() if peers is None else peers:
+        if (call := PEERS[name][0](case)) is not None:
+            calls[name] = call
+    with np.errstate(all="ignore"):
+        is_checked = case.inputs[0].dtype.itemsize < 8 and not case.options
+        ulps = {name: _error(case, call) for name, call in calls.items() if is_checked}
+        return Comparison(race(calls, rounds=rounds), ulps)
