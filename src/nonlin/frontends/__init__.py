@@ -1,6 +1,6 @@
 """Shapes, dtypes and autograd for each array library. No mathematics lives here."""
 
-import importlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,20 +10,57 @@ from nonlin.frontends import formula
 from nonlin.frontends import numpy as numpy_frontend
 from nonlin.frontends.base import Frontend
 from nonlin.graph.node import Node
+from nonlin.runtime.sharing import answer_to_threadpoolctl
 
-# The package that defines an array type, and the module whose FRONTEND serves it. Earlier ones wrap later ones.
-_MODULES = {"torch": "torch"}
 _PLAIN = (np.ndarray, float, int, bool)
+
+answer_to_threadpoolctl()
+
+
+def _holds(arrays: Sequence[Any], module: str, *classes: str) -> bool:
+    """Whether any array is of one of these classes. It imports nothing: an array's own library is loaded already."""
+    library = sys.modules.get(module)
+    if library is not None:
+        for name in classes:
+            kind = getattr(library, name, ())  # another thread may be halfway through the import
+            for array in arrays:
+                if isinstance(array, kind):
+                    return True
+    return False
 
 
 def frontend_for(operands: Sequence[Any]) -> Frontend:
-    """The front end for a call. It is imported only when one of its arrays arrives."""
-    foreign = [type(operand) for operand in operands if type(operand) not in _PLAIN]
-    if Node in foreign:
+    """The front end for a call, imported when its first array arrives. A wrapper comes before what it may wrap.
+
+    torch.compile traces this function, so it keeps to plain imports and `isinstance`.
+    """
+    foreign = [operand for operand in operands if type(operand) not in _PLAIN]
+    if not foreign:
+        return numpy_frontend.FRONTEND
+    if Node in [type(operand) for operand in foreign]:
         return formula.FRONTEND
-    if foreign:
-        packages = {f"{base.__module__}." for kind in foreign for base in kind.__mro__}
-        for package, module in _MODULES.items():
-            if any(name.startswith(f"{package}.") for name in packages):
-                return importlib.import_module(f"nonlin.frontends.{module}").FRONTEND  # type: ignore[no-any-return]
+    if _holds(foreign, "torch", "Tensor"):
+        from nonlin.frontends.torch import FRONTEND as TORCH
+
+        return TORCH
+    if _holds(foreign, "xarray", "DataArray", "Dataset", "Variable"):
+        from nonlin.frontends.xarray import FRONTEND as XARRAY
+
+        return XARRAY
+    if _holds(foreign, "pandas", "Series", "DataFrame"):
+        from nonlin.frontends.pandas import FRONTEND as PANDAS
+
+        return PANDAS
+    if _holds(foreign, "dask.base", "DaskMethodsMixin"):
+        from nonlin.frontends.dask import FRONTEND as DASK
+
+        return DASK
+    if _holds(foreign, "numpy.ma", "MaskedArray"):
+        from nonlin.frontends.masked import FRONTEND as MASKED
+
+        return MASKED
+    if _holds(foreign, "jax", "Array"):
+        from nonlin.frontends.jax import FRONTEND as JAX
+
+        return JAX
     return numpy_frontend.FRONTEND

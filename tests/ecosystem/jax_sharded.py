@@ -1,0 +1,39 @@
+"""Run by test_jax_transforms.py on four CPU devices."""
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import nonlin as nl
+
+x = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)
+beta = np.linspace(0.5, 2, 8, dtype=np.float32)
+
+
+def layer(x, beta):
+    return nl.log_softmax(nl.swish(x, beta), 0) + nl.logsumexp(x, 0, keepdims=True)
+
+
+def gradients(f):
+    return jax.jit(jax.grad(lambda x, beta: (f(x, beta) ** 2).sum(), (0, 1)))
+
+
+def check(got, want):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), got, want)
+
+
+want = gradients(layer)(x, beta)
+for kind in (AxisType.Auto, AxisType.Explicit):
+    mesh = jax.make_mesh((2, 2), ("rows", "columns"), axis_types=(kind, kind))
+    sharded = jax.device_put(x, NamedSharding(mesh, PartitionSpec("rows", "columns")))
+    for f in (nl.gelu, nl.softmax):
+        assert f(sharded).sharding.is_equivalent_to(sharded.sharding, 2)
+        check(f(sharded), f(x))
+    with jax.set_mesh(mesh):
+        check(gradients(layer)(sharded, beta), want)
+        check(jax.vmap(jax.grad(lambda x: nl.logsumexp(x)))(sharded), nl.softmax(x))
+
+columns, whole = PartitionSpec(None, "columns"), PartitionSpec()
+mesh = jax.make_mesh((4,), ("columns",), axis_types=(AxisType.Auto,))
+mapped = jax.shard_map(layer, mesh=mesh, in_specs=(columns, whole), out_specs=columns)
+check(gradients(mapped)(x, np.float32(1.5)), gradients(layer)(x, np.float32(1.5)))
