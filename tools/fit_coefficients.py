@@ -112,6 +112,13 @@ def fits(precision: str) -> dict[str, Fit]:
         "expm1": Fit(
             lambda r: (mp.expm1(r) - r) / r**2, lambda r: r**2 / mp.expm1(r), -reduced, reduced, terms(3, 5, 11)
         ),
+        "coth": Fit(
+            lambda z: (mp.sqrt(z) * mp.coth(mp.sqrt(z) / 2) - 2) / z,
+            lambda z: z * mp.sqrt(z) / 2,
+            0,
+            reduced**2,
+            terms(1, 2, 5),
+        ),
         "log": odd_series(lambda s: 2 * mp.atanh(s), 1 / 3, terms(2, 4, 10), slope=2),
         "tanh_deficit": Fit(
             lambda z: (deficit_denominator(z) - 3) / z, lambda z: z / deficit_denominator(z), 0, 4, terms(3, 5, 11)

@@ -38,6 +38,7 @@ def _program(has_outer_product: bool) -> Program:
 
 def assemble(frontend: Frontend, diagonal: Array, *factors: Array) -> Array:
     """The matrices with this diagonal. Elsewhere they are zero, or −left[i]·right[j] if those factors are given."""
+    diagonal, factors = frontend.as_array(diagonal), tuple(map(frontend.as_array, factors))
     operands = [diagonal[..., None, :], frontend.identity_mask(diagonal.shape[-1], diagonal)]
     if factors:
         operands += [factors[0][..., :, None], factors[1][..., None, :]]

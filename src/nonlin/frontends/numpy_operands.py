@@ -34,7 +34,8 @@ def to_array(value: Any) -> NDArray:
         return value
     if not isinstance(value, np.ndarray | np.generic | list | tuple | int | float):
         has_device = hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] != _CPU
-        if has_device or hasattr(value, "__cuda_array_interface__"):
+        device = str(getattr(value, "device", None) or "cpu").lower()
+        if has_device or "cpu" not in device or hasattr(value, "__cuda_array_interface__"):
             raise TypeError(
                 f"{type(value).__name__} lives on a device, and nonlin will not copy it off silently: "
                 "pass a torch tensor (torch.from_dlpack), or copy it to NumPy yourself"

@@ -3,15 +3,24 @@
 import math
 from collections.abc import Sequence
 
-from nonlin.graph.node import Node, Operand, const
+from nonlin.graph.node import Node, Operand, const, number
 from nonlin.graph.ops import bits, clip, fma, nearest_integer
 from nonlin.graph.primitive import Machine, Primitive
 from nonlin.primitives.coefficients import COEFFICIENTS
 
+_LONGEST_CHAIN = 10
+
 
 def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
-    """Horner's rule, with the constant term first in `coefficients`."""
-    result = const(coefficients[-1])
+    """Horner's rule, with the constant term first. The high terms of a long one run as two chains, to cut latency."""
+    if len(coefficients) <= _LONGEST_CHAIN:
+        return _horner(x, coefficients)
+    even, odd = (_horner(x * x, coefficients[start::2]) for start in (3, 4))
+    return _horner(x, [*coefficients[:3], fma(odd, x, even)])
+
+
+def _horner(x: Node, coefficients: Sequence[Operand]) -> Node:
+    result = number(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = fma(result, x, coefficient)
     return result

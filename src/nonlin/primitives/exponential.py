@@ -31,7 +31,8 @@ def exp_floor(machine: Machine) -> Node:
     return const(-(machine.precision.exponent_bias + headroom(machine)) * LN2)
 
 
-def _reduce(machine: Machine, x: Node, n: Node) -> Node:
+def remainder(machine: Machine, x: Node, n: Node) -> Node:
+    """x − n·ln 2."""
     if machine.precision is HALF:
         return fma(n, -LN2, x).named("r")
     high, low = ln2_parts(machine)
@@ -48,7 +49,9 @@ def exp_series(machine: Machine, r: Node, *, scale: float = 1, rate: float = 1) 
 def bounded_exp(machine: Machine, x: Node) -> Node:
     """exp(x) for x from where it underflows to 64."""
     n, shifted = round_product(machine, x, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
-    return exp_series(machine, _reduce(machine, x, n), scale=2.0 ** -headroom(machine)) * power_of_two(machine, shifted)
+    return exp_series(machine, remainder(machine, x, n), scale=2.0 ** -headroom(machine)) * power_of_two(
+        machine, shifted
+    )
 
 
 @Primitive
@@ -65,28 +68,22 @@ def exp(machine: Machine, x: Node) -> Node:
     n, _ = round_product(machine, x, 1 / LN2)
     half, half_shifted = round_product(machine, n, 0.5, bias)
     rest_shifted = (n - half) + (1.5 * 2.0**machine.precision.fraction_bits + bias)
-    series = exp_series(machine, _reduce(machine, x, n))
+    series = exp_series(machine, remainder(machine, x, n))
     return series * power_of_two(machine, half_shifted) * power_of_two(machine, rest_shifted)
 
 
 def _scaled_expm1(machine: Machine, x: Node, exponent: int) -> Node:
     """2^exponent·(eˣ − 1), from 2ⁿ·(eʳ − 1) + (2ⁿ − 1)."""
     n, shifted = round_product(machine, x, 1 / LN2, machine.precision.exponent_bias + exponent)
-    r, power = _reduce(machine, x, n), power_of_two(machine, shifted)
+    r, power = remainder(machine, x, n), power_of_two(machine, shifted)
     series = fma(r * r, polynomial(r, fitted(machine, "expm1")), r).named("series")
     return fma(series, power, power - 2.0**exponent)
 
 
 @Primitive
-def bounded_expm1(machine: Machine, x: Node) -> Node:
-    """exp(x) - 1 for |x| up to 64."""
-    return _scaled_expm1(machine, x, 0)
-
-
-@Primitive
 def decay_m1(machine: Machine, x: Node) -> Node:
     """exp(x) - 1 for x up to 64."""
-    return bounded_expm1(at_least(x, -DECAY_LIMIT))
+    return _scaled_expm1(machine, at_least(x, -DECAY_LIMIT).named("held"), 0)
 
 
 @Primitive

@@ -22,8 +22,8 @@ class _Row:
         self.peak = row_max(logits).named("peak")
         level = at_least(self.peak, -largest())  # in a row of −inf, nothing is on top
         self.on_top = logits == level
-        self.below = where(self.on_top, 0, logits - level).named("below")  # +inf entries tie
-        self.weight = kept(decay(self.below).named("weight"))
+        self.below = (logits - level).named("below")
+        self.weight = kept(decay(where(self.on_top, 0, self.below)).named("weight"))  # +inf entries tie
         self.ties = row_sum(where(self.on_top, 1, 0)).named("ties")
         self.rest = row_sum(where(self.on_top, 0, self.weight)).named("rest")
         self.total = at_least(self.ties + self.rest, 1).named("total")
@@ -59,7 +59,7 @@ def softmax(machine: Machine, logits: Node) -> Node:
 def log_softmax(machine: Machine, logits: Node) -> Node:
     """(x - max(x)) - log1p(the sum of exp(x - max(x)) over all entries but the largest)."""
     row = _Row(logits)
-    return row.below - row.log_total
+    return where(row.below < 0, row.below, 0) - row.log_total  # a NaN comes through the sum
 
 
 @RowPrimitive

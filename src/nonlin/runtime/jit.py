@@ -37,20 +37,26 @@ def is_x86() -> bool:
     return _host()[0].startswith("x86_64")
 
 
-@cache
-def instruction_set() -> InstructionSet:
-    """The one named by NONLIN_ISA, else the best that this processor has."""
+def usable_instruction_sets() -> dict[str, InstructionSet]:
+    """By name, the best first."""
     triple, _, features = _host()
     if {"avx2", "fma", "f16c"} <= features:
         # Without AVX-512, LLVM splits 512-bit vectors in two, which lets any such machine test that code.
-        usable = [AVX512, AVX2] if {"avx512f", "avx512vl", "avx512bw", "avx512dq"} <= features else [AVX2, AVX512]
+        is_wide = {"avx512f", "avx512vl", "avx512bw", "avx512dq"} <= features
+        usable = [AVX512, AVX2] if is_wide else [AVX2, AVX512._replace(register_class="")]
     else:
         usable = [NEON] if triple.startswith(("aarch64", "arm64")) else []
-    by_name = {isa.name: isa for isa in (*usable, BASELINE)}
-    name = os.environ.get("NONLIN_ISA") or next(iter(by_name))
-    if name not in by_name:
-        raise ValueError(f"NONLIN_ISA is {name!r}, but this processor can run only {', '.join(by_name)}")
-    return by_name[name]
+    return {isa.name: isa for isa in (*usable, BASELINE)}
+
+
+@cache
+def instruction_set() -> InstructionSet:
+    """The one named by NONLIN_ISA, else the best that this processor has."""
+    usable = usable_instruction_sets()
+    name = os.environ.get("NONLIN_ISA") or next(iter(usable))
+    if name not in usable:
+        raise ValueError(f"NONLIN_ISA is {name!r}, but this processor can run only {', '.join(usable)}")
+    return usable[name]
 
 
 def _new_machine(optimisation: int) -> Any:

@@ -22,6 +22,7 @@ from nonlin.runtime.threads import (
     NAP_LOCK,
     OPENMP_PARALLEL,
     OPENMP_THREAD_NUMBER,
+    SOLO,
     STARTED,
     THREADS,
     WAKE_LOCK,
@@ -161,7 +162,7 @@ def print_team() -> list[Function]:
     plan, addresses, openmp_threads = function.arguments
     options, shared = (function.constant(ctypes.addressof(memory)) for memory in (settings, pool))
     tiles, cost = plan[plans.TILES], plan[plans.COST]
-    limit = function.choose(openmp_threads, openmp_threads, options[THREADS])
+    limit = function.choose(openmp_threads, openmp_threads, function.choose(options[SOLO], 1, options[THREADS]))
     members = function.max(function.min(function.min(limit, tiles), cost // SHARE), 1)
     job = function.stack(_CURSORS + members * LINE)
     job[_PLAN], job[_ADDRESSES], job[_MEMBERS] = plan, addresses, members

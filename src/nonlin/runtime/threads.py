@@ -8,7 +8,7 @@ MAX_THREADS = 256
 LINE = 16  # words; counters this far apart never share a cache line
 
 # Words of `settings`, which outlive a fork.
-THREADS, RUN_PLAN, OPENMP_PARALLEL, OPENMP_THREAD_NUMBER = range(4)
+THREADS, RUN_PLAN, OPENMP_PARALLEL, OPENMP_THREAD_NUMBER, SOLO = range(5)  # while SOLO is set, no call is shared
 # Words of `pool`. Worker i owns the line at WORKERS + i·LINE.
 BUSY, STARTED, LAST_CALL, NAP_LOCK = range(4)
 EPOCH, JOB, INSIDE, WORKERS = LINE, LINE + 1, 2 * LINE, 3 * LINE

@@ -1,5 +1,7 @@
 """Convert between the formats in memory and the type that a kernel works in, in registers."""
 
+from typing import Literal, NamedTuple
+
 from nonlin.targets.llvm.vectors import Vectors
 
 NUMBER = "number"  # a Python number: a float64 that all elements share
@@ -8,6 +10,13 @@ SWAPPED = ">"  # a prefix for the other byte order
 _FLOATS = {"float32": "float", "float64": "double", NUMBER: "double"}
 _INTEGER_SIZES = {f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)}
 _SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, NUMBER: 8, "bool": 1, **_INTEGER_SIZES}
+
+
+class Rounding(NamedTuple):
+    """How much of rounding to bfloat16, which is done by hand, a value needs."""
+
+    ties: Literal["even", "away", "exact"]
+    any_nan: bool  # false if no NaN can have low bits set, as after bfloat16 inputs
 
 
 def item_size(format: str) -> int:
@@ -50,11 +59,10 @@ def decode(vectors: Vectors, raw: str, format: str) -> str:
     return _resize(vectors, vectors.cast("bitcast", pattern, "i32", "float"), "float")
 
 
-def encode(vectors: Vectors, value: str, format: str, *, any_nan: bool = True) -> str:
-    """Round to nearest, ties to even. `any_nan` is false if no NaN can have low bits set, as after bfloat16 inputs."""
+def encode(vectors: Vectors, value: str, format: str, rounding: Rounding) -> str:
     if format.startswith(SWAPPED):
         native = format.removeprefix(SWAPPED)
-        raw = vectors.cast("bitcast", encode(vectors, value, native), raw_type(native), raw_type(format))
+        raw = vectors.cast("bitcast", encode(vectors, value, native, rounding), raw_type(native), raw_type(format))
         return _swap_bytes(vectors, raw, format)
     if format in _FLOATS:
         return vectors.cast("fpext" if format == "float64" else "fptrunc", value, vectors.element, _FLOATS[format])
@@ -62,16 +70,29 @@ def encode(vectors: Vectors, value: str, format: str, *, any_nan: bool = True) -
         return vectors.cast("bitcast", vectors.cast("fptrunc", value, "float", "half"), "half", "i16")
     if format == "float16":
         return vectors.cast("trunc", _to_float16(vectors, value), "i32", "i16")
-    rounded = vectors.integer_steps(round_to_bfloat16(vectors, value, any_nan=any_nan), "i32", (">>", 16))
+    rounded = vectors.integer_steps(_round_to_bfloat16(vectors, value, rounding), "i32", (">>", 16))
     return vectors.cast("trunc", rounded, "i32", "i16")
 
 
-def round_to_bfloat16(vectors: Vectors, value: str, *, any_nan: bool) -> str:
+def _round_to_bfloat16(vectors: Vectors, value: str, rounding: Rounding) -> str:
     """Integers whose upper halves are the result. x86's own instruction would flush subnormals."""
-    if any_nan:  # the carry could turn a NaN into an infinity or a zero
+    if rounding.any_nan:  # the carry could turn a NaN into an infinity or a zero
         value = vectors.select(vectors.apply("ne", value, value), vectors.constant(float("nan")), value)
     pattern = vectors.cast("bitcast", value, "float", "i32")
-    return vectors.integer_steps(pattern, "i32", (">>", 16), ("&", 1), ("+", 0x7FFF), ("+", pattern))
+    if rounding.ties == "even":
+        return vectors.integer_steps(pattern, "i32", (">>", 16), ("&", 1), ("+", 0x7FFF), ("+", pattern))
+    return pattern if rounding.ties == "exact" else vectors.integer_steps(pattern, "i32", ("+", 0x8000))
+
+
+def decode_pairs(vectors: Vectors, words: str) -> list[str]:
+    """The even and the odd bfloat16 elements of a vector of 32-bit words. No element changes lane."""
+    halves = (vectors.integer_steps(words, "i32", step) for step in (("<<", 16), ("&", 0xFFFF0000)))
+    return [vectors.cast("bitcast", half, "i32", "float") for half in halves]
+
+
+def encode_pairs(vectors: Vectors, even: str, odd: str, rounding: Rounding) -> str:
+    low = vectors.integer_steps(_round_to_bfloat16(vectors, even, rounding), "i32", (">>", 16))
+    return vectors.integer_steps(_round_to_bfloat16(vectors, odd, rounding), "i32", ("&", 0xFFFF0000), ("|", low))
 
 
 def _above(vectors: Vectors, pattern: str, limit: int) -> str:

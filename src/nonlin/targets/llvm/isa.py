@@ -1,4 +1,4 @@
-"""The instruction sets. The printer needs to know only their width and two abilities."""
+"""The instruction sets. The printer needs to know little more than their width."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ class InstructionSet(NamedTuple):
     vector_bytes: int
     fused: bool  # has fused multiply-add
     converts_float16: bool
+    register_class: str  # LLVM's constraint for a vector register, or "" if a vector may not fit in one
 
     def machine(self, precision: Precision) -> Machine:
         return Machine(precision, fused=self.fused, wide_scalars=True)
@@ -18,7 +19,7 @@ class InstructionSet(NamedTuple):
         return self.vector_bytes * 8 // precision.width
 
 
-AVX512 = InstructionSet("avx512", 64, True, True)
-AVX2 = InstructionSet("avx2", 32, True, True)
-NEON = InstructionSet("neon", 16, True, True)
-BASELINE = InstructionSet("baseline", 16, False, False)
+AVX512 = InstructionSet("avx512", 64, True, True, "v")
+AVX2 = InstructionSet("avx2", 32, True, True, "x")
+NEON = InstructionSet("neon", 16, True, True, "w")
+BASELINE = InstructionSet("baseline", 16, False, False, "")

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from nonlin.graph.lowering import lower
 from nonlin.graph.node import Node, walk
-from nonlin.graph.primitive import Precision
+from nonlin.graph.primitive import HALF, Precision
 from nonlin.graph.program import Program
 from nonlin.targets.llvm import formats
 from nonlin.targets.llvm.builder import Function, Word, WordLike
@@ -43,8 +43,23 @@ class Kernel:
         count = len(variant.operands)
         self.addresses, self.row_strides, self.strides = ([table[index] for index in range(count)] for table in tables)
         self.position = {node: index for index, node in enumerate(self.inputs)}
-        input_formats = {access.format for access in variant.operands[: len(self.inputs)]}
-        self.any_nan = not input_formats <= {"bfloat16", "bool"}
+        self.roundings = [self._rounding(output) for output in self.outputs]
+        moving = {access for access in variant.operands if access.step != 0}
+        self.moves_pairs = (
+            moving == {Access("bfloat16", 1)} and variant.precision.width == 32 and not program.spans_rows
+        )
+
+    def _rounding(self, output: Node) -> formats.Rounding:
+        """Its result must not depend on the layout, since an element's bits do not."""
+        is_narrow = {
+            node: self.variant.operands[index].format in ("bfloat16", "bool") for node, index in self.position.items()
+        }
+        sources = walk([output], lambda node: node.args[1:] if node.op == "where" else ())
+        if all(node.op == "where" or node.equals(0) or node.equals(1) or is_narrow.get(node) for node in sources):
+            return formats.Rounding("exact", any_nan=False)
+        # The last bits of a short polynomial are noise, so which way its ties go means nothing.
+        is_approximate = self.variant.precision is HALF and any(node.op == "bits" for node in walk([output]))
+        return formats.Rounding("away" if is_approximate else "even", any_nan=not all(is_narrow.values()))
 
     def streams(self, offsets: Sequence[WordLike], lane_strides: Sequence[Word]) -> list[Stream]:
         operands = zip(self.variant.operands, self.addresses, offsets, lane_strides, strict=True)
@@ -81,16 +96,28 @@ class Kernel:
         known = dict(known)
         for node in pending(roots, known):
             if (index := self._operand(node)) is not None:
-                format = self.variant.operands[index].format
-                known[node] = [self._decode(node, streams[index].load(span), format) for span in spans]
+                known[node] = self._load(node, streams[index], self.variant.operands[index].format, spans)
         self.vectors.evaluate(roots, known)
         return known
 
+    def _load(self, node: Node, stream: Stream, format: str, spans: Sequence[Span]) -> list[str]:
+        vectors = self.vectors
+        if not self.moves_pairs or len(spans) % 2 or node.op != "input":
+            return [self._decode(node, stream.load(span), format) for span in spans]
+        words = [vectors.emit(f"load {vectors.integers}, ptr {stream.at(span)}, align 1") for span in spans[::2]]
+        return [half for pairs in words for half in formats.decode_pairs(vectors, pairs)]
+
     def write(self, known: Known, streams: Sequence[Stream], spans: Sequence[Span]) -> None:
-        for index, output in enumerate(self.outputs, len(self.inputs)):
-            for copy, span in enumerate(spans):
-                value, format = known[output][copy % len(known[output])], self.variant.operands[index].format
-                streams[index].store(span, formats.encode(self.vectors, value, format, any_nan=self.any_nan))
+        vectors = self.vectors
+        for index, (output, rounding) in enumerate(zip(self.outputs, self.roundings, strict=True), len(self.inputs)):
+            stream, values = streams[index], known[output] * (len(spans) // len(known[output]))
+            if self.moves_pairs and len(spans) % 2 == 0:
+                for span, even, odd in zip(spans[::2], values[::2], values[1::2], strict=True):
+                    words = formats.encode_pairs(vectors, even, odd, rounding)
+                    self.function.do(f"store {vectors.integers} {words}, ptr {stream.at(span)}, align 1")
+            else:
+                for span, value in zip(spans, values, strict=True):
+                    stream.store(span, formats.encode(vectors, value, self.variant.operands[index].format, rounding))
 
     def sweep(self, count: Word, unroll: int, step: Callable[[list[Span]], object]) -> None:
         """Cover `count` elements: `unroll` whole vectors at a time, then one vector, perhaps partial, at a time."""

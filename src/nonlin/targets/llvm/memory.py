@@ -37,7 +37,12 @@ class Stream:
         self.kind = vectors.of(self.element)
         self.stride = stride if access.step is None else access.step * self.size
 
-    def _at(self, span: Span, lane: int = 0) -> str:
+    @property
+    def _has_masked_load(self) -> bool:
+        width = self.vectors.isa.vector_bytes
+        return self.step == 1 and (width == 64 or (width == 32 and self.size >= 4))
+
+    def at(self, span: Span, lane: int = 0) -> str:
         return self.base.pointer((span.start + lane if lane else span.start) * self.stride)
 
     def _read(self, kind: str, pointer: str) -> str:
@@ -52,6 +57,8 @@ class Stream:
             return self.shared()
         if (count := span.room) is None:
             return self._load_whole(span)
+        if self._has_masked_load:
+            return self._load_part(span, count)
         result = Slot(self.function, self.kind)
         self.function.either(
             count < self.vectors.lanes,
@@ -73,9 +80,9 @@ class Stream:
     def _load_whole(self, span: Span) -> str:
         lanes, shuffle = self.vectors.lanes, self.vectors.shuffle
         if self.step == 1:
-            return self._read(self.kind, self._at(span))
+            return self._read(self.kind, self.at(span))
         if self.step == -1:
-            backwards = self._read(self.kind, self._at(span, lanes - 1))
+            backwards = self._read(self.kind, self.at(span, lanes - 1))
             return shuffle(self.element, backwards, "poison", reversed(range(lanes)))
         if self.step == 2:  # the second load ends on the last element, not after it
             offsets = (span.start * self.stride + skipped * self.size for skipped in (0, lanes - 1))
@@ -89,44 +96,49 @@ class Stream:
 
     def _store_whole(self, span: Span, value: str) -> None:
         if self.step == 1:
-            self.function.do(f"store {self.kind} {value}, ptr {self._at(span)}, align 1")
+            self.function.do(f"store {self.kind} {value}, ptr {self.at(span)}, align 1")
             return
         for lane, pointer in enumerate(self._lane_pointers(span)):
             element = self.function.emit(f"extractelement {self.kind} {value}, i32 {lane}")
             self.function.do(f"store {self.element} {element}, ptr {pointer}, align 1")
 
     def _lane_pointers(self, span: Span) -> list[str]:
-        pointers = [self._at(span)]
+        pointers = [self.at(span)]
         while len(pointers) < self.vectors.lanes:
             pointers.append(self.function.emit(f"getelementptr i8, ptr {pointers[-1]}, i64 {self.stride}"))
         return pointers
 
-    @property
-    def _has_masked_moves(self) -> bool:
-        isa = self.vectors.isa
-        return self.step == 1 and (isa.vector_bytes == 64 or (isa.vector_bytes == 32 and self.size >= 4))
-
     def _load_part(self, span: Span, count: Word) -> str:
-        if self._has_masked_moves:
+        if self._has_masked_load:
             mask = self.vectors.truths, live_lanes(self.vectors, count)
             name = f"masked.load.{self.vectors.suffix(self.element)}.p0"
             return self.function.intrinsic(
-                name, self.kind, ("ptr", self._at(span)), mask, (self.kind, "zeroinitializer")
+                name, self.kind, ("ptr", self.at(span)), mask, (self.kind, "zeroinitializer")
             )
         vector = "poison"
         for lane in range(self.vectors.lanes):  # spare lanes read the last element again
-            element = self._read(self.element, self._at(Span(span.start + self.function.min(count - 1, lane))))
+            element = self._read(self.element, self.at(Span(span.start + self.function.min(count - 1, lane))))
             vector = self.function.emit(f"insertelement {self.kind} {vector}, {self.element} {element}, i32 {lane}")
         return vector
 
     def _store_part(self, span: Span, count: Word, value: str) -> None:
-        if self._has_masked_moves:
+        """AVX2's masked store is microcoded on AMD, so only AVX-512 uses one. The others store halves and quarters."""
+        function, lanes = self.function, self.vectors.lanes
+        if self.step == 1 and self.vectors.isa.vector_bytes == 64:
             mask = self.vectors.truths, live_lanes(self.vectors, count)
             name = f"masked.store.{self.vectors.suffix(self.element)}.p0"
-            self.function.intrinsic(name, "void", (self.kind, value), ("ptr", self._at(span)), mask)
+            function.intrinsic(name, "void", (self.kind, value), ("ptr", self.at(span)), mask)
             return
-        spilled = Slot(self.function, self.kind, value)
-        with self.function.loop(0, count) as lane:
-            source = self.function.emit(f"getelementptr {self.element}, ptr {spilled.address}, i64 {lane}")
-            element = self._read(self.element, source)
-            self.function.do(f"store {self.element} {element}, ptr {self._at(Span(span.start + lane))}, align 1")
+        spilled = Slot(function, self.kind, value)
+
+        def copy(lane: Word, kind: str) -> None:
+            source = function.emit(f"getelementptr {self.element}, ptr {spilled.address}, i64 {lane}")
+            function.do(f"store {kind} {self._read(kind, source)}, ptr {self.at(Span(span.start + lane))}, align 1")
+
+        if self.step == 1:
+            for piece in (lanes >> shift for shift in range(1, lanes.bit_length())):
+                with function.when(count & piece):
+                    copy(count & -2 * piece, f"<{piece} x {self.element}>")
+        else:
+            with function.loop(0, count) as lane:
+                copy(lane, self.element)

@@ -5,9 +5,10 @@ adds `BLOCK` of its entries plainly, and adds those sums with Kahan's compensati
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from nonlin.graph.node import Node
+from nonlin.graph.node import Node, walk
 from nonlin.graph.passes import map_of, reduction_passes
 from nonlin.targets.llvm.builder import Slot, Word
 from nonlin.targets.llvm.formats import NUMBER
@@ -16,6 +17,7 @@ from nonlin.targets.llvm.memory import Access, Span, Stream, live_lanes
 from nonlin.targets.llvm.vectors import Known, Vectors
 
 BLOCK = 4  # also the number of vectors in an unrolled step
+_GROUP_ELEMENTS = 2048  # the rows of a group stay in the first-level cache
 
 
 class _Accumulator:
@@ -103,26 +105,45 @@ class _Passes:
             known = {**known, self.kept: [stash.load(place) for place in places]}
         self.kernel.write(self.kernel.compute(self.kernel.outputs, known, streams, spans), streams, spans)
 
-    def run(self, known: Known, reduce: Callable[[list[Node]], list[list[str]]]) -> None:
-        """Add to `known` the reductions, and all else that is the same along the row."""
-        for group in self.reductions:
-            self.vectors.evaluate([node.args[0] for node in group], known)
-            known.update(zip(group, reduce(group), strict=True))
-        self.vectors.evaluate(self.kernel.outputs, known)
-
 
 def print_along(kernel: Kernel, *, reduces: bool) -> None:
-    function, vectors = kernel.function, kernel.vectors
-    passes = _Passes(kernel, kernel.length + vectors.lanes)
-    with function.loop(0, kernel.rows) as row:
-        streams = kernel.row_streams(row)
-        known = kernel.shared_inputs(streams, lambda access: access.step == 0)
+    """Short rows go through each pass a group at a time. That overlaps their latencies, and lets the arithmetic on
+    their reductions run once, with a row in each lane."""
+    function, vectors, lanes = kernel.function, kernel.vectors, kernel.vectors.lanes
+    group_size = function.min(function.max(_GROUP_ELEMENTS // kernel.length, 1), lanes)
+    pitch = (kernel.length | (lanes - 1)) + 1
+    passes = _Passes(kernel, group_size * pitch)
+    by_lane: Known = {}
+    tables: dict[Node, str] = {}
 
-        def reduce(group: list[Node]) -> list[list[str]]:
+    def table_of(node: Node) -> str:
+        return tables.get(node) or tables.setdefault(node, function.reserve(f"{vectors.floats}, align 64"))
+
+    def entry_of(node: Node, member: Word) -> str:
+        return function.emit(f"getelementptr {vectors.element}, ptr {table_of(node)}, i64 {member}")
+
+    @contextmanager
+    def each_row(first: Word, roots: Sequence[Node]) -> Iterator[tuple[Word, list[Stream], Known]]:
+        vectors.evaluate(roots, by_lane)
+        numbers = {node: values for node, values in by_lane.items() if node.args and not node.is_logical}
+        needed = [node for node in walk(roots, lambda node: () if node in numbers else node.args) if node in numbers]
+        for node in needed:
+            function.do(f"store {vectors.floats} {by_lane[node][0]}, ptr {table_of(node)}")
+        with function.loop(0, function.min(group_size, kernel.rows - first)) as member:
+            streams = kernel.row_streams(first + member)
+            known = kernel.shared_inputs(streams, lambda access: access.step == 0)
+            for node in needed:
+                scalar = function.emit(f"load {vectors.element}, ptr {entry_of(node, member)}")
+                known[node] = [vectors.splat(vectors.element, scalar)]
+            vectors.evaluate(roots, known)
+            yield member, streams, known
+
+    def reduce(first: Word, group: list[Node]) -> None:
+        with each_row(first, [node.args[0] for node in group]) as (member, streams, known):
             accumulators = [_Accumulator(vectors, node) for node in group]
 
             def step(spans: list[Span]) -> None:
-                terms = passes.terms(group, known, streams, spans, [span.start for span in spans])
+                terms = passes.terms(group, known, streams, spans, [member * pitch + span.start for span in spans])
                 for accumulator, values in zip(accumulators, terms, strict=True):
                     if (count := spans[0].room) is None:
                         accumulator.take_block(values)
@@ -130,17 +151,27 @@ def print_along(kernel: Kernel, *, reduces: bool) -> None:
                         accumulator.take(vectors.select(live_lanes(vectors, count), values[0], accumulator.neutral))
 
             kernel.sweep(kernel.length, BLOCK, step)
-            for accumulator in accumulators:
+            for node, accumulator in zip(group, accumulators, strict=True):
                 accumulator.end_block()
-            return [[accumulator.fold_lanes()] for accumulator in accumulators]
+                scalar = function.emit(f"extractelement {vectors.floats} {accumulator.fold_lanes()}, i32 0")
+                function.do(f"store {vectors.element} {scalar}, ptr {entry_of(node, member)}")
+        by_lane.update({node: [function.emit(f"load {vectors.floats}, ptr {table_of(node)}")] for node in group})
 
-        passes.run(known, reduce)
-        if reduces:
-            kernel.write(known, streams, [Span(function.constant(0), function.constant(1))])
-        else:
-            kernel.sweep(
-                kernel.length, BLOCK, lambda spans: passes.finish(known, streams, spans, [s.start for s in spans])
-            )
+    for group in passes.reductions:
+        for node in group:  # lanes with no row must not hold slow values
+            function.do(f"store {vectors.floats} {vectors.constant(1)}, ptr {table_of(node)}")
+    with function.loop(0, kernel.rows, group_size) as first:
+        for group in passes.reductions:
+            reduce(first, group)
+        with each_row(first, kernel.outputs) as (member, streams, known):
+
+            def finish(spans: list[Span]) -> None:
+                passes.finish(known, streams, spans, [member * pitch + span.start for span in spans])
+
+            if reduces:
+                kernel.write(known, streams, [Span(function.constant(0), function.constant(1))])
+            else:
+                kernel.sweep(kernel.length, BLOCK, finish)
 
 
 def print_across(kernel: Kernel, *, reduces: bool) -> None:
@@ -187,7 +218,10 @@ def print_across(kernel: Kernel, *, reduces: bool) -> None:
 
             return [[folded(accumulator) for accumulator in copies] for copies in accumulators]
 
-        passes.run(known, reduce)
+        for group in passes.reductions:
+            vectors.evaluate([node.args[0] for node in group], known)
+            known.update(zip(group, reduce(group), strict=True))
+        vectors.evaluate(kernel.outputs, known)
         if reduces:
             kernel.write(known, first, spans)
         else:

@@ -125,7 +125,17 @@ class Vectors:
             if not is_loaded(node) and all(arg in known for arg in node.args):
                 args = [known[arg] for arg in node.args]
                 copies = max(map(len, args), default=1)
-                known[node] = [self._print(node, [arg[copy % len(arg)] for arg in args]) for copy in range(copies)]
+                values = [self._print(node, [arg[copy % len(arg)] for arg in args]) for copy in range(copies)]
+                known[node] = self._in_step(values) if node.op == "fma" and copies > 1 else values
+
+    def _in_step(self, values: list[str]) -> list[str]:
+        """An empty instruction that needs all the values, or LLVM would finish one polynomial before the next."""
+        if not self.isa.register_class:
+            return values
+        kind = f"{{{', '.join([self.floats] * len(values))}}}"
+        constraints = ",".join([f"={self.isa.register_class}"] * len(values) + list(map(str, range(len(values)))))
+        tied = self.emit(f'call {kind} asm "", "{constraints}"({", ".join(f"{self.floats} {v}" for v in values)})')
+        return [self.emit(f"extractvalue {kind} {tied}, {index}") for index in range(len(values))]
 
 
 def pending(roots: Sequence[Node], known: Known) -> list[Node]:
