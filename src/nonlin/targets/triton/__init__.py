@@ -1,0 +1,1 @@
+"""Print a program as a Triton kernel. Nothing here imports Triton or needs a device."""

@@ -1,0 +1,148 @@
+"""Print the operations of a lowered graph, steering round those that Triton does inexactly by default."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from nonlin.graph.lowering import lower
+from nonlin.graph.node import COMPARISONS, REDUCTIONS, Node, make, placeholder, walk
+from nonlin.graph.primitive import HALF, Machine
+from nonlin.targets.triton.hardware import EXPONENTIALS, Ranges
+from nonlin.targets.triton.source import Source
+from nonlin.targets.triton.variant import Variant
+
+Known: TypeAlias = dict[Node, str]  # the variable that holds each node
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&", "or": "|"}
+_RECIPROCAL = 'tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [{}], tl.float32, True, 1)'
+
+
+def machine_of(variant: Variant) -> Machine:
+    """Exponentials are left to the hardware for 16-bit results.
+
+    Otherwise `decay` is expanded only as it is printed, so that the online method can find it in the graph.
+    """
+    native = frozenset(EXPONENTIALS if variant.precision is HALF else {"decay"})
+    return Machine(variant.precision, fused=not variant.interpreted, wide_scalars=True, native=native)
+
+
+class Arithmetic:
+    """Arithmetic of one precision, on values that broadcast against one another."""
+
+    def __init__(self, source: Source, variant: Variant) -> None:
+        self.source, self.precision, self.interpreted = source, variant.precision, variant.interpreted
+        self.machine = replace(machine_of(variant), native=frozenset())
+        self.float, self.integer = f"tl.float{self.precision.width}", f"tl.uint{self.precision.width}"
+        self._sign = 1 << (self.precision.width - 1)
+        self._ranges = Ranges()
+
+    def constant(self, value: float) -> str:
+        """Typed, since a bare literal would be float32."""
+        value = self.precision.round(value)
+        if value == 0 and math.copysign(1, value) < 0:  # Triton 3.6 drops the sign of this literal
+            return self._from_bits(self._pattern(self._sign))
+        return f"tl.full([], {value if math.isfinite(value) else f'float({str(value)!r})'}, {self.float})"
+
+    def _pattern(self, value: int) -> str:
+        return f"tl.full([], {value % (1 << self.precision.width)}, {self.integer})"
+
+    def _to_bits(self, value: str) -> str:
+        return f"{value}.to({self.integer}, bitcast=True)"
+
+    def _from_bits(self, pattern: str) -> str:
+        return f"({pattern}).to({self.float}, bitcast=True)"
+
+    def _copysign(self, magnitude: str, sign: str) -> str:
+        size = f"{self._to_bits(magnitude)} & {self._pattern(self._sign - 1)}"
+        return self._from_bits(f"({size}) | ({self._to_bits(sign)} & {self._pattern(self._sign)})")
+
+    def _divide(self, node: Node, a: str, b: str) -> str:
+        if self.precision is not HALF:
+            return f"tl.div_rn({a}, {b})" if self.precision.width == 32 else f"{a} / {b}"
+        divisor = node.args[1]
+        if divisor.op == "const" or not self._ranges.has_normal_reciprocal(divisor):
+            return f"{a} / {b}"  # within 2 ULP over the full range
+        return f"{a} * {f'({self.constant(1)} / {b})' if self.interpreted else _RECIPROCAL.format(b)}"
+
+    def _extreme(self, node: Node, a: str, b: str) -> str:
+        bound = node.args[1]
+        if self.precision.width == 32 and bound.op == "const" and not math.isnan(bound.attr):  # one instruction
+            return f"tl.{node.op}imum({a}, {b}, propagate_nan=tl.PropagateNan.ALL)"
+        return f"tl.where({a} {'<' if node.op == 'max' else '>'} {b}, {b}, {a})"
+
+    def _exponential(self, node: Node, x: str) -> str:
+        if self.precision is not HALF:
+            argument = placeholder("x")
+            return self.evaluate(lower([make("call", argument, attr=node.attr)], self.machine), {argument: x})[0]
+        rate, power = EXPONENTIALS[node.attr.name]
+        # The square root of the result is never subnormal where the result is above zero, so it is not flushed.
+        root = self.source.let(f"tl.exp2({' * '.join([x] * power)} * {self.constant(rate / math.log(4))})")
+        return f"{root} * {root}"
+
+    def _print(self, node: Node, *args: str) -> str:
+        if node.op in _INFIX:
+            first = args[0]
+            if self.interpreted and node.op in COMPARISONS:  # it gives the wrong type to a comparison of two scalars
+                first = f"{first} * tl.full([1, 1], 1, {self.float})"
+            return f"{first} {_INFIX[node.op]} {args[1]}"
+        match node.op:
+            case "const":
+                return self.constant(node.attr)
+            case "truth":
+                return f"tl.full([1, 1], {int(node.attr)}, tl.int32) != 0"
+            case "abs" | "fma" | "where":
+                return f"tl.{node.op}({', '.join(args)})"
+            case "neg":  # Triton 3.6 reads -x as 0 - x, which loses the sign of a zero
+                return f"{args[0]} * {self.constant(-1)}"
+            case "not":
+                return f"{args[0]} == 0"
+            case "div":
+                return self._divide(node, *args)
+            case "sqrt":  # float32's plain sqrt flushes subnormals
+                return f"tl.{'sqrt_rn' if self.precision.width == 32 else 'sqrt'}({args[0]})"
+            case "min" | "max":
+                return self._extreme(node, *args)
+            case "copysign":
+                return self._copysign(*args)
+            case "round":
+                size, shifter = f"tl.abs({args[0]})", self.constant(2.0**self.precision.fraction_bits)
+                rounded = self._copysign(f"(({size} + {shifter}) - {shifter})", args[0])
+                return f"tl.where({size} < {shifter}, {rounded}, {args[0]})"
+            case "bits":
+                pattern = self._to_bits(args[0])
+                for operator, operand in node.attr:
+                    pattern = f"({pattern} {operator} {self._pattern(operand)})"
+                return self._from_bits(pattern)
+            case "call":
+                return self._exponential(node, *args)
+            case "kept":
+                return args[0]
+        raise NotImplementedError(f"the Triton target cannot print {node.op}")
+
+    def evaluate(
+        self, roots: Sequence[Node], known: Known, reduce: Callable[[Node, str], str] | None = None
+    ) -> list[str]:
+        """The variables of `roots`. `known` must hold their inputs, and gains all that is computed."""
+        for node in pending(roots, known):
+            args = [known[arg] for arg in node.args]
+            expression = reduce(node, *args) if reduce and node.op in REDUCTIONS else self._print(node, *args)
+            known[node] = expression if expression.isidentifier() else self.source.let(expression)
+        return [known[root] for root in roots]
+
+    def decode(self, raw: str, format: str) -> str:
+        if format == "bfloat16" and self.interpreted:  # its own conversions lose subnormals, and truncate
+            raw = f"({raw}.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)"
+        return self.source.let(f"{raw}.to({self.float})")
+
+    def encode(self, value: str, format: str) -> str:
+        if format == "bfloat16" and self.interpreted:
+            pattern = self.source.let(f"{value}.to(tl.float32).to(tl.uint32, bitcast=True)")
+            nearest = f"tl.where({value} == {value}, ({pattern} + 0x7FFF + ({pattern} >> 16 & 1)) >> 16, 0x7FFF)"
+            return self.source.let(f"{nearest}.to(tl.uint16).to(tl.bfloat16, bitcast=True)")
+        return self.source.let(f"{value}.to(tl.{format})")
+
+
+def pending(roots: Sequence[Node], known: Known) -> list[Node]:
+    """The nodes that `roots` still need, each after its arguments."""
+    return [node for node in walk(roots, lambda node: () if node in known else node.args) if node not in known]

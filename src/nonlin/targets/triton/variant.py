@@ -1,0 +1,69 @@
+"""All that is fixed when a kernel is compiled. Sizes, strides and parameter values are not: they are arguments."""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+from nonlin.graph.primitive import Precision
+
+NUMBER = "number"  # the format of a Python number, which is passed by value
+WIDEST_ACCESS = 16  # bytes
+WARP = 32
+
+# Triton's name for each tensor format, and its size in bytes.
+FORMATS = {
+    "bool": ("i1", 1),
+    "float16": ("fp16", 2),
+    "bfloat16": ("bf16", 2),
+    "float32": ("fp32", 4),
+    "float64": ("fp64", 8),
+    **{
+        f"{prefix}int{width}": (f"{prefix or 'i'}{width}", width // 8)
+        for prefix in ("", "u")
+        for width in (8, 16, 32, 64)
+    },
+}
+
+# What one block does:
+#   whole    computes a tile from start to end: elementwise, or rows that fit on chip
+#   looped   walks one long row chunk by chunk, once for each stage and once more to write it
+#   reduce   writes the partial results of one chunk, for one stage, to a workspace
+#   fold     merges a group of partial results into one
+#   finish   merges the partial results of its rows, and writes one chunk of them
+Method: TypeAlias = Literal["whole", "looped", "reduce", "fold", "finish"]
+
+
+class Access(NamedTuple):
+    """How a kernel reaches one operand."""
+
+    format: str
+    steps: tuple[int | None, ...]  # the stride of each dimension if it is 0 or 1; None if it is an argument
+    pair: Literal["", "even", "odd"] = ""  # two neighbouring operands that interleave are moved together
+
+
+class Variant(NamedTuple):
+    """A block works on a tile of `rows` by `columns`.
+
+    The first `outer` dimensions pick a row, and the tile spans the last of them. The others pick a column.
+    """
+
+    precision: Precision
+    operands: tuple[Access, ...]  # inputs, then outputs
+    outer: int
+    rows: int
+    columns: int
+    warps: int
+    lanes: int = 1  # the elements in one access, of an operand with a step of 1
+    ragged: bool = False  # rows may begin and end inside such an access
+    across: bool = False  # accesses run from row to row, not along a row
+    far: bool = False  # offsets need 64 bits
+    method: Method = "whole"
+    stage: int = 0
+    seats: int = 0  # the partial results that a block can merge for each row
+    interpreted: bool = False  # for Triton's interpreter
+
+    def is_wide(self, access: Access) -> bool:
+        return self.lanes > 1 and (bool(access.pair) or access.steps[self.outer - 1 if self.across else -1] == 1)
+
+
+def alignment(format: str, lanes: int) -> int:
+    """The bytes to which a pointer must be aligned for accesses of `lanes` elements."""
+    return min(WIDEST_ACCESS, lanes * FORMATS[format][1])
