@@ -1,5 +1,7 @@
 """The exponential, and the units whose negative side is exponential."""
 
+import math
+
 from nonlin.catalogue.registry import built_in
 from nonlin.graph.derivatives import with_slopes
 from nonlin.graph.node import Node, Operand, number
@@ -29,7 +31,9 @@ def celu(x: Node, alpha: Operand = 1) -> Node:
     From Barron (2017).
     """
     u = at_least(x / alpha, -1000)
-    return with_slopes(where(x > 0, x, alpha * expm1(u)), {x: where(x > 0, 1, exp(u))})
+    # A negative alpha makes u positive. Some of its growth is then applied last, so that nothing overflows early.
+    u, growth = u - where(u > 80, 32, 0), where(u > 80, math.exp(32), 1)
+    return with_slopes(where(x > 0, x, alpha * expm1(u) * growth), {x: where(x > 0, 1, exp(u) * growth)})
 
 
 @built_in()

@@ -46,6 +46,10 @@ class FormulaError(TypeError):
     """A formula does something that cannot be compiled. The message says what to write instead."""
 
 
+class _NoAttributeError(FormulaError, AttributeError):
+    """An AttributeError too, so that `hasattr` works."""
+
+
 @dataclass(frozen=True, eq=False)
 class Input:
     """An argument of a formula. Only `data` decides the dtype of the result."""
@@ -139,7 +143,7 @@ class Node:
     )
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
+        raise _NoAttributeError(
             f"an argument of a formula has no .{name}: use arithmetic and NumPy's elementwise functions, such as "
             "np.exp(x) and np.clip(x, low, high). The dtype and shape follow the caller's arrays"
         )

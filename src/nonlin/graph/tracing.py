@@ -24,7 +24,15 @@ def trace(formula: Callable[..., Any], name: str, *, parameters: Collection[str]
     too_large = ValueError(f"{name} has more than {MAX_NODES:,} nodes, the limit for a formula")
     # Scaffolding that is built and dropped does not count, so the budget only stops a runaway early.
     with node_budget(3 * MAX_NODES, too_large):
-        result = formula(*positional, **keywords)
+        try:
+            result = formula(*positional, **keywords)
+        except TypeError as error:
+            if isinstance(error, FormulaError) or Node.__name__ not in str(error):
+                raise
+            raise FormulaError(
+                f"{name} passes an argument to a function that cannot be compiled ({error}): "
+                "use NumPy's elementwise functions and nonlin's own, as in np.exp(x) and nl.sigmoid(x)"
+            ) from error
     if not isinstance(result, Node | numbers.Real):
         raise FormulaError(f"{name} must return one value for each element, not {type(result).__name__}")
     output = number(result)

@@ -4,16 +4,18 @@ Both need a division anyway, so they write eˣ as the fraction 2ⁿ·(c + r) / (
 c = r·coth(r/2). c is even, so its polynomial has half the terms of exp's. Both are within 3 ULP.
 """
 
-from nonlin.graph.node import Node
+from nonlin.graph.node import Node, const
 from nonlin.graph.ops import at_least, at_most, copysign, fma, where
 from nonlin.graph.primitive import Machine, Primitive
 from nonlin.primitives.arithmetic import fitted, polynomial, power_of_two, round_product
-from nonlin.primitives.exponential import DECAY_LIMIT, LN2, decay, exp_floor, headroom, remainder
+from nonlin.primitives.exponential import DECAY_LIMIT, LN2, bounded_exp, decay, exp_floor, headroom, remainder
 
 
 def _odds(machine: Machine, x: Node) -> tuple[Node, Node, Node]:
     """u, v and u + v·2ʰ, where eˣ = u / (v·2ʰ) and h is the headroom."""
     held = at_most(at_least(x, exp_floor()), DECAY_LIMIT).named("held")
+    if bounded_exp.name in machine.native:  # the hardware has an exponential
+        return bounded_exp(held), const(2.0 ** -headroom(machine)), 1 + bounded_exp(held)
     n, shifted = round_product(machine, held, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
     r = remainder(machine, held, n)
     even = polynomial(r * r, (2, *fitted(machine, "coth"))).named("even")

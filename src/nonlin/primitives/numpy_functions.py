@@ -59,10 +59,11 @@ logaddexp.slopes(lambda a, b: (logistic(_difference(a, b)), logistic(_difference
 @Primitive
 def general_power(machine: Machine, base: Node, exponent: Node) -> Node:
     """base ** exponent, as exp(exponent * log|base|), with a sign when the exponent is an odd integer."""
-    magnitude = exp(times(exponent, log(abs(base)))).named("magnitude")
+    magnitude = exp(exponent * log(abs(base))).named("magnitude")
     whole, half = nearest_integer(exponent) == exponent, 0.5 * exponent
-    signed = where(whole, where(nearest_integer(half) == half, magnitude, -magnitude), math.nan)
-    return where(base < 0, signed, where(base == 1, _or_nan(const(1), exponent), magnitude))
+    odd = whole & (nearest_integer(half) != half)
+    signed = where((base < 0) & (base > -math.inf) & ~whole, math.nan, where(odd, copysign(magnitude, base), magnitude))
+    return where((exponent == 0) | (base == 1) | ((base == -1) & (abs(exponent) == math.inf)), 1, signed)
 
 
 @general_power.slopes

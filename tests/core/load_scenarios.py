@@ -1,0 +1,179 @@
+"""Run by test_load.py, one public function to a process."""
+
+import atexit
+import gc
+import multiprocessing
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import nonlin as nl
+
+X = np.random.default_rng(0).normal(size=(300, 1000)).astype(np.float32)
+
+
+def _is_right(y):
+    return np.allclose(y, np.tanh(X), atol=1e-6)
+
+
+def _in_background(work):
+    def forever():
+        while True:
+            work()
+
+    threading.Thread(target=forever, daemon=True).start()
+
+
+def _resident_megabytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
+
+
+def _worker_ticks():
+    """The processor time of all other threads, in clock ticks."""
+    others = [task for task in Path("/proc/self/task").iterdir() if int(task.name) != os.getpid()]
+    return sum(sum(map(int, (task / "stat").read_text().split()[13:15])) for task in others)
+
+
+def _tanh_is_right(f):
+    return _is_right(f(X))
+
+
+def many_threads_compile_and_call():
+    functions = [nl.get(name) for name in nl.names() if len(nl.get(name).inputs) == 1 and name != "prelu"]
+
+    def work(index):
+        own = nl.activation(lambda x: x + index)
+        assert np.array_equal(own(X), X + np.float32(index))
+        return [hash(f(X if turn else X.T.copy().T).tobytes()) for f in functions for turn in range(2)]
+
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(work, range(8)))
+    assert all(result == work(0) for result in results)
+
+
+def more_threads_than_cores():
+    for count in (64, 3, 1000, 1, 7):
+        nl.set_num_threads(count)
+        assert all(_is_right(nl.tanh(X)) for _ in range(40))
+
+
+def fork_during_calls_and_compiles():
+    _in_background(lambda: nl.tanh(X))
+    _in_background(lambda: nl.activation(lambda x: np.sin(x) * time.time())(X))
+    for _ in range(15):
+        time.sleep(0.013)
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit(0 if _is_right(nl.tanh(X)) and _is_right(nl.activation(lambda x: np.tanh(x))(X)) else 1)
+        assert os.waitpid(child, 0)[1] == 0
+
+
+def spawn():
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        assert all(pool.map(_tanh_is_right, [nl.tanh, nl.activation(lambda x: np.tanh(x))]))
+
+
+def interrupt_in_a_long_call():
+    """As with a ufunc, the call ends first, so that an array is never left half changed."""
+    rows = np.broadcast_to(X[0], (10**6, 1000))
+    out = np.zeros(len(rows), np.float32)
+    nl.logsumexp(rows[:1000])
+    _in_background(lambda: out[0] and (os.kill(os.getpid(), signal.SIGINT), time.sleep(1000)))
+    try:
+        nl.logsumexp(rows, out=out)
+        time.sleep(100)
+    except KeyboardInterrupt:
+        assert (out == nl.logsumexp(X[0])).all()
+        assert _is_right(nl.tanh(X))
+    else:
+        raise AssertionError("the call was not interrupted")
+
+
+def exit_while_calls_are_running():
+    atexit.register(lambda: (_is_right(nl.tanh(X)) and nl.mish(1.0)) or os._exit(1))
+    for _ in range(3):
+        _in_background(lambda: nl.gelu(X))
+    _in_background(lambda: nl.activation(lambda x: x * time.time())(X))
+    time.sleep(0.5)
+
+
+def large_calls_release_the_gil():
+    out, seen = np.zeros(2 * 10**5, np.float32), []
+    endless = np.broadcast_to(X[0], (len(out), 1000))
+    nl.logsumexp(endless[:1000])
+    _in_background(lambda: seen.append(0 < np.count_nonzero(out) < len(out)))
+    nl.logsumexp(endless, out=out)
+    assert any(seen)
+
+
+def idle_workers_use_no_processor():
+    nl.set_num_threads(4)
+    threads = len(os.listdir("/proc/self/task"))
+    nl.gelu(np.tile(X, 10))
+    assert len(os.listdir("/proc/self/task")) == threads + 3
+    time.sleep(0.5)
+    before = _worker_ticks()
+    time.sleep(0.5)
+    assert _worker_ticks() == before
+
+
+def failed_allocations_and_limits_under_a_memory_cap():
+    large = np.zeros(10**8, np.float32)
+    nl.gelu(X), nl.swiglu.vjp(X, X, X)
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + 600 * 10**6, -1))
+    calls = [
+        (MemoryError, lambda: nl.swiglu.vjp(large, large, large)),  # the second output fails
+        (MemoryError, lambda: (nl.gelu(large), nl.gelu(large))),
+        (MemoryError, lambda: nl.gelu(np.broadcast_to(X, (10**6, *X.shape)))),
+        (ValueError, lambda: nl.softmax.jacobian(large)),
+        (ValueError, lambda: nl.activation(lambda x: sum(x * step for step in range(10**12)))),
+    ]
+    for error, call in calls:
+        try:
+            call()
+        except error:
+            continue
+        raise AssertionError(f"no {error.__name__}")
+    nl.set_num_threads(200)  # most of these cannot get a stack
+    assert np.array_equal(nl.tanh(np.tile(X, 10))[:, :1000], nl.tanh(X))
+
+
+def a_million_calls_leave_memory_flat():
+    def calls(start, stop):
+        for step in range(start, stop, 20):
+            x = X[0, : step // 20 % 997 + 1]
+            for _ in range(6):
+                nl.gelu(x), nl.reglu.vjp(x, x, x), nl.leaky_relu(x, step / 7)
+            nl.elu.bind(alpha=step / 3)(x)
+            nl.softmax(X[: step % 7 + 1, : len(x)], scale=step)
+
+    calls(0, 100_000)
+    before = _resident_megabytes()
+    calls(100_000, 1_100_000)
+    assert _resident_megabytes() - before < 5
+
+
+def throwaway_activations_leave_memory_flat(count=int(os.environ.get("THROWAWAY_COUNT", "1000"))):
+    def use(steps):
+        for step in steps:
+            assert nl.activation(lambda x: x + step)(X[0, :3])[0] == X[0, 0] + np.float32(step)  # noqa: B023
+
+    use(range(300))
+    before = _resident_megabytes()
+    use(range(count))
+    print(growth := _resident_megabytes() - before, file=sys.stderr)
+    assert growth < 3
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
+    print("finished")

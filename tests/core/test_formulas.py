@@ -1,0 +1,178 @@
+"""Users' own formulas."""
+
+import math
+
+import numpy as np
+import pytest
+import scipy.special
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import nonlin as nl
+from nonlin import accuracy
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+@pytest.mark.parametrize(
+    "name", ["exp", "expm1", "log", "log1p", "sqrt", "tanh", "arctan", "sign", "square", "sin", "cos"]
+)
+def test_numpy_functions_meet_their_bounds(name, dtype):
+    x, function = accuracy.samples(dtype, 120_000), getattr(np, name)
+    got = nl.activation(lambda x: function(x))(x)
+    with np.errstate(all="ignore"):
+        want = function(x.astype(np.longdouble))
+        slack = 4 * np.finfo(np.result_type(dtype, "f4")).eps * x.astype(float) if name in ("sin", "cos") else 0
+        assert accuracy.errors(got, want, dtype, slack=slack).max() <= (1 if dtype == "float16" else 4)
+    if name in ("sin", "cos"):
+        assert np.nanmax(abs(got)) <= 1
+
+
+SPECIAL = np.array([0, 1, -1, 2, -3, 0.5, -2.5, 7.3, np.inf, -np.inf, np.nan])
+
+
+@pytest.mark.parametrize("function", [np.maximum, np.minimum, np.logaddexp, np.power, np.copysign, np.divide])
+def test_functions_of_two_arguments(function):
+    a, b = SPECIAL[:, None], SPECIAL
+    with np.errstate(all="ignore"):
+        assert_allclose(nl.activation(lambda a, b: function(a, b))(a, b), function(a, b), rtol=1e-14)
+
+
+@pytest.mark.parametrize("exponent", [0, 1, 2, 3, 7, -1, -2, 0.5, 1.5, -0.5, 2.3, 100, -0.3])
+def test_constant_powers(exponent):
+    x, f = np.array([0, 0.3, 1, 2.5, -1.5]), nl.activation(lambda x: x**exponent)
+    with np.errstate(all="ignore"):
+        assert_allclose(f(x), x**exponent, rtol=1e-13)
+        some = x[exponent < 1 :]
+        assert_allclose(f.derivative(some), exponent * some ** (exponent - 1), rtol=1e-13)
+
+
+def test_the_untaken_branch_never_poisons_a_gradient():
+    f = nl.activation(lambda x: np.where(x > 0, np.sqrt(x) + np.log(x), np.exp(-x * x)) + np.sqrt(nl.relu(x)))
+    assert_allclose(f.derivative(np.array([-1.0, 0, 4])), [2 / math.e, 0, 0.75])
+    assert np.isfinite(f.derivative(np.array([-1.0, 0, 4]), order=2)).all()
+
+
+def test_slopes_at_ties_are_pytorchs():
+    assert nl.activation(lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))).derivative(0.0) == 0.5
+    assert nl.activation(lambda x: np.clip(x, -1, 1)).derivative(1.0) == 1
+
+
+def test_inputs_broadcast_and_fuse():
+    f = nl.activation(lambda x, bias, *, gain=2.0: gain * nl.gelu(x + bias) + nl.erf(x) * nl.normal_cdf(bias))
+    x, bias = np.linspace(-2, 2, 12).reshape(3, 4), np.arange(4.0)
+    assert_allclose(f(x, bias, gain=3), 3 * nl.gelu(x + bias) + scipy.special.erf(x) * scipy.special.ndtr(bias), 1e-14)
+    dx, dbias = f.vjp(np.ones((3, 4)), x, bias)
+    assert (dx.shape, dbias.shape) == ((3, 4), (4,))
+
+
+def test_odd_formulas():
+    x = np.array([-1, 0, 2], np.float32)
+    assert_array_equal(nl.activation(lambda x: 3)(x), [3, 3, 3])
+    assert_array_equal(nl.activation(lambda x: x > 0)(x), [0, 0, 1])
+    assert_array_equal(nl.activation(lambda x: x * ((x > 0) | ~(x >= -0.5)))(x), [-1, 0, 2])
+    assert_array_equal(nl.activation(lambda x: np.float32(2) * x + np.array(1.0))(x), [-1, 1, 5])
+    assert_array_equal(nl.activation(lambda x: 2**x)(x), [0.5, 1, 4])
+    assert_array_equal(nl.activation(lambda x: np.clip(x, None, 1))(x), [-1, 0, 1])
+    assert_array_equal(nl.activation(lambda x: nl.relu2.derivative(x))(x), [0, 0, 4])
+    assert_array_equal(nl.activation(lambda dy, y: dy * y).vjp(x, x, x + 1)[0], x * (x + 1))
+
+
+def test_source_text_is_never_read_and_names_stay_text():
+    scope = {}
+    exec("def ρ(ξ, self=1.0):\n    'ends */ a comment'\n    return ξ * self", scope)
+    assert nl.activation(scope["ρ"], name='a "b"\n@c')(2.0, self=3) == 6
+
+
+@pytest.mark.parametrize(
+    ("formula", "advice"),
+    [
+        (lambda x: x if x > 0 else 0, "np.where"),
+        (lambda x: max(x, 0), "np.maximum"),
+        (lambda x: math.exp(x), "np.exp"),
+        (lambda x: np.sinh(x), "sinh is not available.*tanh"),
+        (lambda x: x - np.mean(x), "mean is not available"),
+        (lambda x: x.clip(0, 1), r"np.clip\(x"),
+        (lambda x: np.asarray(x), "drop np.asarray"),
+        (lambda x: x[x > 0], "np.where"),
+        (lambda x: x % 2, "not available"),
+        (lambda x: x * np.ones(3), "as an argument"),
+        (lambda x: x * 1j, "real numbers"),
+        (lambda x: torch.exp(x), "NumPy's"),
+        (lambda x: nl.softmax(x), "elementwise"),
+        (lambda x: (x, x), "one value"),
+        (lambda x: None, "one value"),
+        (lambda *x: x[0], "name each argument"),
+        (lambda a=1: a, "needs an input"),
+        (lambda x, mode="a": x, "must be a number"),
+    ],
+)
+def test_errors_say_what_to_write(formula, advice):
+    with pytest.raises(nl.FormulaError, match=advice):
+        nl.activation(formula)
+
+
+def test_an_argument_cannot_take_the_name_of_an_option():
+    with pytest.raises(ValueError, match="rename"):
+        nl.activation(lambda x, out=1: x)
+
+
+def iterated(count):
+    def formula(x):
+        for _ in range(count):
+            x = x * 0.999 + 0.001
+        return x
+
+    return formula
+
+
+def test_deep_formulas_work():
+    f = nl.activation(iterated(3000))
+    assert f(3.0) == iterated(3000)(3.0)
+    assert f.derivative(3.0) == pytest.approx(0.999**3000)
+
+
+@pytest.mark.parametrize("count", [50_001, 10**12])
+def test_too_large_a_formula_is_refused(count):
+    with pytest.raises(ValueError, match="100,000 nodes"):
+        nl.activation(iterated(count))
+
+
+# Each step is written for nonlin, and again for PyTorch. All keep values moderate.
+STEPS = [
+    (lambda a, b: a + b,) * 2,
+    (lambda a, b: a * b / (1 + a * a),) * 2,
+    (lambda a, b: abs(a - 0.3) - b,) * 2,
+    (lambda a, b: np.where(a > b + 0.1, np.sin(a), b), lambda a, b: torch.where(a > b + 0.1, a.sin(), b)),
+    (lambda a, b: np.maximum(a, np.cos(b)), lambda a, b: torch.maximum(a, b.cos())),
+    (lambda a, b: np.logaddexp(a, b), torch.logaddexp),
+    (lambda a, b: np.log(1.5 + np.tanh(a)) * b, lambda a, b: (1.5 + a.tanh()).log() * b),
+    (lambda a, b: (1 + a * a) ** nl.sigmoid(b), lambda a, b: (1 + a * a) ** b.sigmoid()),
+    (lambda a, b: nl.gelu(a) + np.arctan(b), lambda a, b: torch.nn.functional.gelu(a) + b.atan()),
+    (lambda a, b: nl.swish(a, b), lambda a, b: a * (a * b).sigmoid()),
+    (lambda a, b: nl.mish(a) - nl.erf(b), lambda a, b: torch.nn.functional.mish(a) - b.erf()),
+    (lambda a, b: nl.softplus(a, 1 + b * b), lambda a, b: (a * (1 + b * b)).exp().log1p() / (1 + b * b)),
+    (lambda a, b: nl.squareplus(a, 1 + b * b), lambda a, b: (a + (a * a + 1 + b * b).sqrt()) / 2),
+    (lambda a, b: nl.celu(a, 1 + b * b), lambda a, b: torch.where(a > 0, a, (1 + b * b) * (a / (1 + b * b)).expm1())),
+    (lambda a, b: nl.softcap(a, 1 + b * b), lambda a, b: (1 + b * b) * (a / (1 + b * b)).tanh()),
+    (lambda a, b: nl.laplace(a, b, 1 + b * b), lambda a, b: torch.special.ndtr((a - b) / (1 + b * b))),
+]
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=4))
+def test_random_formulas_match_pytorch(steps):
+    def build(side):
+        def formula(x):
+            values = [x, 0.7 - 0.4 * x]
+            for step, a, b in steps:
+                values.append(step[side](values[-1 - a % len(values)], values[b % len(values)]))
+            return values[-1]
+
+        return formula
+
+    x, f = np.random.default_rng(0).normal(size=37), nl.activation(build(0))
+    slope = torch.func.grad(build(1))
+    for got, want in ((f(x), build(1)), (f.derivative(x), slope), (f.derivative(x, order=2), torch.func.grad(slope))):
+        assert_allclose(got, torch.vmap(want)(torch.tensor(x)).numpy(force=True), rtol=1e-9, atol=1e-11)
