@@ -11,9 +11,11 @@ from typing import Any, Self
 from numpy import ndarray
 
 from nonlin.api.definition import Definition
+from nonlin.api.dynamo import capture, is_capturing, one_node
 from nonlin.api.jacobian import assemble, check_size
 from nonlin.frontends import frontend_for
 from nonlin.frontends.base import Array, Rows
+from nonlin.frontends.shortcuts import SHORTCUTS
 from nonlin.graph.program import Program
 
 _OUT = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
@@ -57,6 +59,12 @@ class Activation:
             y = self._forward.shortcut(args + self._bound_operands)
             if y is not None:
                 return y
+        if is_capturing():
+            return capture("__call__", self, args, options)
+        if args and not options and (shortcut := SHORTCUTS.get(type(args[0]))):
+            outputs = shortcut(self._forward, args + self._bound_operands)
+            if outputs is not None:
+                return outputs[0]
         out = options.pop("out", None)
         program, operands, rows = self.resolve(args, options)
         return frontend_for(operands).evaluate(program, operands, rows, out)[0]
@@ -76,6 +84,8 @@ class Activation:
             y = self._slope.shortcut(args + self._bound_operands)
             if y is not None:
                 return y
+        if is_capturing():
+            return capture("derivative", self, args, {"order": order, **options})
         if len(self.inputs) > 1 or self._forward.spans_rows:
             raise TypeError(f"{self.__name__} is not an elementwise function of one input: use vjp, jvp or jacobian")
         if order not in (1, 2):
@@ -96,6 +106,8 @@ class Activation:
             gradient = self._backward.shortcut((dy,) + args + self._bound_operands)  # noqa: RUF005 (unpacking is slower)
             if gradient is not None:
                 return gradient
+        if is_capturing():
+            return capture("vjp", self, (dy, *args), {"wrt": wrt, **options})
         names = self._differentiated(wrt)
         program, operands, rows = self.resolve(args, options, names)
         by = tuple(map(program.names.index, names))
@@ -104,6 +116,7 @@ class Activation:
         gradients = frontend_for((dy, *operands)).gradients(program, by, dy, operands, rows)
         return gradients[0] if self._is_single(wrt) else gradients
 
+    @one_node
     def jvp(self, tangent: Any, /, *args: Any, wrt: str | Sequence[str] | None = None, **options: Any) -> Any:
         """Forward mode: the tangent of the input, then the arguments of the forward call.
 
@@ -117,6 +130,7 @@ class Activation:
         operands = (*tangents, *operands)
         return frontend_for(operands).evaluate(program.jvp(tuple(map(program.names.index, names))), operands, rows)[0]
 
+    @one_node
     def jacobian(self, /, *args: Any, **options: Any) -> Any:
         """The dense Jacobian over the last axis: (..., n) gives (..., n, n), with a row for each output.
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -18,6 +20,8 @@ from nonlin.graph.tracing import trace
 RESERVED = ("out", "order", "wrt", "layout")
 _RELATIONS = {"!=": operator.ne, ">": operator.gt, ">=": operator.ge, "<=": operator.le}
 _KNOWN_VALUES = (int, float, np.number, np.ndarray, list, tuple)
+_serial_numbers = itertools.count()
+BY_TOKEN: WeakValueDictionary[str, Definition] = WeakValueDictionary()
 
 
 @dataclass(eq=False)
@@ -34,6 +38,10 @@ class Definition:
     rounds_input: bool | str = False  # whether the bound gains 4ε·|x·f′(x)|; a name means "unless that parameter is 1"
     inner: Definition | None = None  # the elementwise function of a gated one
     extras: dict[str, Program] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.token = f"{self.name} {next(_serial_numbers)}"  # stands for this object where only constants can go
+        BY_TOKEN[self.token] = self
 
     @classmethod
     def of(

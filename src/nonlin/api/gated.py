@@ -8,6 +8,7 @@ from typing import Any
 
 from nonlin.api.base import Activation
 from nonlin.api.definition import Definition
+from nonlin.api.dynamo import capture, is_capturing
 from nonlin.frontends import frontend_for
 from nonlin.frontends.base import Array, PackedLayout
 from nonlin.graph.node import placeholder, substitute
@@ -38,11 +39,15 @@ class Packed:
         return program, operands[2:]
 
     def __call__(self, x: Any, *, layout: PackedLayout, out: Any = None, **parameters: Any) -> Any:
+        if is_capturing():
+            return capture("packed.__call__", self.activation, (x,), {"layout": layout, "out": out, **parameters})
         program, values = self._resolve(x, parameters)
         return frontend_for((x, *values)).packed(program, x, values, layout, out)
 
     def vjp(self, dy: Any, x: Any, *, layout: PackedLayout, **parameters: Any) -> Any:
         """The gradient, as one array packed like `x`."""
+        if is_capturing():
+            return capture("packed.vjp", self.activation, (dy, x), {"layout": layout, **parameters})
         program, values = self._resolve(x, parameters)
         return frontend_for((dy, x, *values)).packed_gradient(program, dy, x, values, layout)
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from nonlin.api.base import Activation
+from nonlin.api.dynamo import one_node
 from nonlin.api.jacobian import assemble, check_size
 from nonlin.frontends import frontend_for
 from nonlin.frontends.base import Rows
@@ -27,6 +28,7 @@ class RowActivation(Activation):
                 del given[name]
         return Rows(given.pop("axis", -1), bool(given.pop("keepdims", False)))
 
+    @one_node
     def jacobian(self, /, *args: Any, **options: Any) -> Any:
         """The dense Jacobian over the last axis: (..., n) gives (..., n, n), or (..., n) for logsumexp.
 

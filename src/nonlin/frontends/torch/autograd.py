@@ -1,0 +1,255 @@
+"""One differentiable call for every program. The derivatives of a program are programs, so it serves all orders.
+
+A call takes the cheapest of four routes: straight to the kernel, through a light autograd node, through a node that
+torch.func can transform, or through an operator that compilers, tracers and tensor subclasses can see.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import (
+    _are_functorch_transforms_active,
+    _functorch,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import Function, forward_ad
+from torch.nn import Parameter
+
+from nonlin.frontends.base import Rows
+from nonlin.frontends.torch.encoding import decode_call, decode_program, encode_call, encode_program
+from nonlin.frontends.torch.launch import Launch, launch_for
+from nonlin.frontends.torch.operands import FLOATS, Form, Operand, form_of, shape_of, tensors_in
+from nonlin.frontends.torch.pullback import Pullback
+from nonlin.frontends.torch.results import Results
+from nonlin.graph.program import Program
+
+_LAST_AXIS = Rows()
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward mode is at work."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _is_watched() -> bool:
+    """Whether a tracer or a mode must see each operator."""
+    if _is_torch_function_mode_enabled():
+        if torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch):
+            return True
+    return bool(_len_torch_dispatch_stack()) or _is_tracing()  # type: ignore[no-untyped-call]
+
+
+def is_ordinary(operands: Sequence[Operand]) -> bool:
+    """Whether a kernel may use the memory of these operands with nothing in between."""
+    if _is_watched() or is_transformed():
+        return False
+    try:
+        return all(type(x) in (Tensor, Parameter) and x.data_ptr() and not x.is_neg() for x in tensors_in(operands))
+    except RuntimeError:  # a wrapper with no storage
+        return False
+
+
+def direct(program: Program, operands: Sequence[Any], how: Form | Rows | None = None) -> Sequence[Tensor] | None:
+    """The outputs for floats and ordinary tensors, and otherwise None. Without a form, it is that of a user's call.
+
+    Small calls spend most of their time here, so `is_ordinary` is folded into the one loop over the operands.
+    """
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0 or _is_watched():
+        return None
+    key: tuple[Any, ...] = (how,)
+    addresses, is_tracked = [], False
+    try:
+        for x in operands:
+            kind = type(x)
+            if kind is Tensor or kind is Parameter:
+                if not (address := x.data_ptr()) or x.is_neg():
+                    return None
+                key += (x.dtype, x.shape, x.stride(), x.device)
+                addresses.append(address)
+                is_tracked |= x.requires_grad
+            elif kind is float:
+                key += (None,)
+                addresses.append(x)
+            else:
+                return None
+    except RuntimeError:
+        return None
+    launch = program._recent.get(key) or _first_launch(program, operands, how, key)
+    if launch is None:
+        return None
+    if is_tracked and is_grad_enabled():
+        return _record(launch, addresses, *operands)  # type: ignore[no-any-return]
+    return launch.run(operands, addresses)
+
+
+def _first_launch(program: Program, operands: Sequence[Any], how: Form | Rows | None, key: Any) -> Launch | None:
+    if not isinstance(how, Form):
+        if len(operands) != len(program.inputs) or (how is None and program.reduces):
+            return None
+        data = tensors_in([x for x, role in zip(operands, program.roles, strict=True) if role == "data"])
+        if not data or any(x.dtype not in FLOATS for x in data):  # the default dtype may change between calls
+            return None
+        how = form_of(program, operands, how or (_LAST_AXIS if program.spans_rows else None))
+    launch = Launch(program, how, operands)
+    return program.recent(key, lambda: launch)
+
+
+def apply(program: Program, form: Form, operands: Sequence[Operand]) -> Sequence[Tensor]:
+    """The outputs, with any reduced axes kept, on whatever route the operands need."""
+    if (outputs := direct(program, operands, form)) is not None:
+        return outputs
+    if any(map(_functorch.is_legacy_batchedtensor, tensors_in(operands))):
+        return _apply_batched(program, form, operands)
+    innermost = _functorch.peek_interpreter_stack()
+    if is_transformed() and (innermost is None or innermost.key() != _functorch.TransformType.Functionalize):
+        return _Transformable.apply(_Call(program, form), *operands)  # type: ignore[no-any-return,no-untyped-call]
+    return _call_operator(program, form, operands)
+
+
+def gradients(pullback: Pullback, cotangents: Sequence[Any], operands: Sequence[Operand]) -> list[Any]:
+    """One entry for each operand: its gradient, or None."""
+    entries: list[Any] = [None] * len(operands)
+    outputs = apply(pullback.program, pullback.form, (*cotangents, *operands))
+    for index, gradient, shape in zip(pullback.by, outputs, pullback.sums):  # noqa: B905 (too slow for this path)
+        entries[index] = gradient if shape is None else gradient.sum_to_size(shape)
+    return entries
+
+
+def needed(flags: Sequence[bool]) -> tuple[int, ...]:
+    return tuple([index for index, flag in enumerate(flags) if flag])
+
+
+class Nonlin(Function):
+    """The light node. Its name is what users see in `grad_fn`."""
+
+    @staticmethod
+    def forward(ctx: Any, launch: Launch, addresses: list[Any], *operands: Operand) -> tuple[Tensor, ...]:
+        outputs = launch.run(operands, addresses)
+        flags = ctx.needs_input_grad
+        pullback = launch.pullbacks.get(flags)
+        if pullback is None:
+            pullback = launch.pullbacks[flags] = Pullback(launch.program, launch.form, operands, needed(flags[2:]))
+        pullback.remember(ctx, operands, outputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
+        pullback = ctx.pullback
+        return None, None, *gradients(pullback, cotangents, pullback.recall(ctx))
+
+
+_record = super(Function, Nonlin).apply  # type: ignore[misc]  # past the checks for torch.func, which `direct` has made
+
+
+@dataclass(frozen=True)
+class _Call:
+    """Not a tuple, which torch.func would take apart."""
+
+    program: Program
+    form: Form
+
+
+class _Transformable(Function):
+    @staticmethod
+    def forward(call: _Call, *operands: Operand) -> tuple[Tensor, ...]:
+        outputs = direct(call.program, operands, call.form)
+        return tuple(outputs or _call_operator(call.program, call.form, operands))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.call, *operands = inputs
+        ctx.numbers = [None if isinstance(x, Tensor) else x for x in operands]
+        tensors = [x if isinstance(x, Tensor) else None for x in operands]
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)  # a tangent of zeros could meet an infinite slope
+        ctx.result_shape = output[0].shape
+
+    @staticmethod
+    def _operands(ctx: Any) -> list[Operand]:
+        return [number if x is None else x for x, number in zip(ctx.saved_tensors, ctx.numbers, strict=True)]
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
+        operands = _Transformable._operands(ctx)
+        pullback = Pullback(ctx.call.program, ctx.call.form, operands, needed(ctx.needs_input_grad[1:]))
+        return None, *gradients(pullback, [0.0 if dy is None else dy for dy in cotangents], operands)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        program = ctx.call.program.jvp(needed([dx is not None for dx in tangents]))
+        return tuple(apply(program, ctx.call.form, (*tensors_in(tangents), *_Transformable._operands(ctx))))
+
+    @staticmethod
+    def vmap(info: Any, batch_axes: tuple[int | None, ...], call: _Call, *operands: Operand) -> tuple[Any, ...]:
+        outputs = apply(call.program, call.form, _batch_first(operands, batch_axes[1:]))
+        return tuple(outputs), (0,) * len(outputs)
+
+
+def _batch_first(operands: Sequence[Any], batch_axes: Sequence[int | None]) -> list[Operand]:
+    """With the batch in front of every axis that any operand has, broadcasting does the rest."""
+    pairs = list(zip(operands, batch_axes, strict=True))
+    rank = max(len(shape_of(x)) + (axis is None) for x, axis in pairs)
+    return [x if axis is None else x.movedim(axis, 0)[:, *[None] * (rank - x.ndim)] for x, axis in pairs]
+
+
+def _apply_batched(program: Program, form: Form, operands: Sequence[Any]) -> Sequence[Tensor]:
+    """For the older vmap behind `is_grads_batched` and `jacobian(vectorize=True)`, which takes no rules."""
+    for level in count(1):
+        axes = [0 if isinstance(x, Tensor) and _functorch.is_legacy_batchedtensor(x) else None for x in operands]
+        if 0 not in axes:
+            break
+        bare = [
+            x if axis is None else torch._remove_batch_dim(x, level, 1, 0)
+            for x, axis in zip(operands, axes, strict=True)
+        ]
+        operands = _batch_first(bare, axes)
+    outputs = apply(program, form, operands)
+    for inner in reversed(range(1, level)):
+        outputs = [torch._add_batch_dim(y, 0, inner) for y in outputs]
+    return outputs
+
+
+def _call_operator(program: Program, form: Form, operands: Sequence[Operand]) -> Sequence[Tensor]:
+    tensors = tensors_in(operands)
+    return _OPERATOR(tensors, encode_program(program), encode_call(form, operands))  # type: ignore[no-any-return]
+
+
+def _run_operator(tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
+    form, operands = decode_call(call, tensors)
+    return launch_for(decode_program(program), form, operands).run(operands)
+
+
+def _fake_operator(tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
+    form, operands = decode_call(call, tensors)
+    return Results(decode_program(program), form, operands).allocate(operands)
+
+
+def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    tensors, program, call = inputs
+    form, operands = decode_call(call, tensors)
+    ctx.is_tensor = [isinstance(x, Tensor) for x in operands]
+    by = needed([isinstance(x, Tensor) and x.requires_grad for x in operands])
+    Pullback(decode_program(program), form, operands, by).remember(ctx, operands, output)
+
+
+def _operator_backward(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:
+    entries = gradients(ctx.pullback, cotangents, ctx.pullback.recall(ctx))
+    return [entries[index] for index in needed(ctx.is_tensor)], None, None
+
+
+_LIBRARY = torch.library.Library("nonlin", "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY.define(  # type: ignore[no-untyped-call]
+    "evaluate(Tensor[] tensors, str program, str call) -> Tensor[]",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+)
+_LIBRARY.impl("evaluate", _run_operator, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_OPERATOR = torch.ops.nonlin.evaluate.default
+torch.library.register_fake(_OPERATOR, _fake_operator, lib=_LIBRARY)
+torch.library.register_autograd(_OPERATOR, _operator_backward, setup_context=_set_up_operator, lib=_LIBRARY)

@@ -1,0 +1,256 @@
+"""A module for any activation, and a counterpart of each activation module in torch.nn.
+
+A counterpart inherits everything but `forward`, so its arguments, checks, state and `isinstance` are PyTorch's own.
+"""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import nonlin as nl
+from nonlin.frontends.torch.operands import to_tensor
+
+
+class Activation(nn.Module):
+    """A module for an activation or its name. Keywords set its parameters.
+
+    An `nn.Parameter` is learned and any other tensor or array is a buffer, each under its own name.
+
+    >>> import torch, nonlin as nl, nonlin.torch
+    >>> list(nonlin.torch.Activation(nl.swish, beta=torch.nn.Parameter(torch.ones(8))).state_dict())
+    ['beta']
+    """
+
+    def __init__(self, activation: nl.Activation | str, /, **parameters: Any) -> None:
+        super().__init__()
+        whole = nl.get(activation).bind(**parameters)
+        arrays = {name: value for name, value in whole.bound.items() if isinstance(value, Tensor | np.ndarray)}
+        numbers = {name: value for name, value in whole.bound.items() if name not in arrays}
+        self.activation = type(whole)(whole.definition, numbers)
+        self._tensor_names = tuple(arrays)
+        for name, value in arrays.items():
+            if isinstance(value, nn.Parameter):
+                self.register_parameter(name, value)
+            else:
+                self.register_buffer(
+                    name, value if isinstance(value, Tensor) else to_tensor(value, torch.device("cpu"))
+                )
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        for name in self._tensor_names:
+            options.setdefault(name, getattr(self, name))
+        return self.activation(*inputs, **options)
+
+    def extra_repr(self) -> str:
+        numbers = [f"{name}={value!r}" for name, value in self.activation.bound.items()]
+        return ", ".join([self.activation.__name__, *numbers, *self._tensor_names])
+
+
+class Fixed(nn.Module):
+    """A function with no parameters, which a feed-forward layer can fuse as `gated`."""
+
+    activation: ClassVar[nl.Activation]
+    gated: ClassVar[nl.GatedActivation]
+    inplace = False
+
+    def __init_subclass__(cls, activation: nl.Activation | None = None) -> None:
+        if activation is not None:
+            cls.activation, cls.gated = activation, nl.gated(activation)
+
+    def forward(self, input: Tensor) -> Any:
+        return self.activation(input, out=input) if self.inplace else self.activation(input)
+
+
+class ReLU(Fixed, nn.ReLU, activation=nl.relu):
+    """torch.nn.ReLU, by nl.relu."""
+
+
+class SiLU(Fixed, nn.SiLU, activation=nl.silu):
+    """torch.nn.SiLU, by nl.silu."""
+
+
+class Mish(Fixed, nn.Mish, activation=nl.mish):
+    """torch.nn.Mish, by nl.mish."""
+
+
+class SELU(Fixed, nn.SELU, activation=nl.selu):
+    """torch.nn.SELU, by nl.selu."""
+
+
+class Sigmoid(Fixed, nn.Sigmoid, activation=nl.sigmoid):
+    """torch.nn.Sigmoid, by nl.sigmoid."""
+
+
+class LogSigmoid(Fixed, nn.LogSigmoid, activation=nl.log_sigmoid):
+    """torch.nn.LogSigmoid, by nl.log_sigmoid."""
+
+
+class Tanh(Fixed, nn.Tanh, activation=nl.tanh):
+    """torch.nn.Tanh, by nl.tanh."""
+
+
+class Tanhshrink(Fixed, nn.Tanhshrink, activation=nl.tanh_shrink):
+    """torch.nn.Tanhshrink, by nl.tanh_shrink."""
+
+
+class Softsign(Fixed, nn.Softsign, activation=nl.softsign):
+    """torch.nn.Softsign, by nl.softsign."""
+
+
+class Hardsigmoid(Fixed, nn.Hardsigmoid, activation=nl.hard_sigmoid):
+    """torch.nn.Hardsigmoid, by nl.hard_sigmoid."""
+
+
+class Hardswish(Fixed, nn.Hardswish, activation=nl.hard_swish):
+    """torch.nn.Hardswish, by nl.hard_swish."""
+
+
+class GELU(nn.GELU):
+    """torch.nn.GELU, by nl.gelu or nl.gelu_tanh."""
+
+    def _is_exact(self) -> bool:
+        if self.approximate not in ("none", "tanh"):
+            raise ValueError(f"approximate must be 'none' or 'tanh', not {self.approximate!r}")
+        return self.approximate == "none"
+
+    @property
+    def gated(self) -> nl.GatedActivation:
+        return nl.geglu if self._is_exact() else nl.geglu_tanh
+
+    def forward(self, input: Tensor) -> Any:
+        return nl.gelu(input) if self._is_exact() else nl.gelu_tanh(input)
+
+
+class LeakyReLU(nn.LeakyReLU):
+    """torch.nn.LeakyReLU, by nl.leaky_relu."""
+
+    def forward(self, input: Tensor) -> Any:
+        return nl.leaky_relu(input, self.negative_slope, out=input if self.inplace else None)
+
+
+class PReLU(nn.PReLU):
+    """torch.nn.PReLU, by nl.prelu. Channels lie on axis 1."""
+
+    def forward(self, input: Tensor) -> Any:
+        channels = self.weight.numel()
+        if channels != 1 and (input.ndim < 2 or input.shape[1] != channels):
+            raise RuntimeError(f"PReLU has {channels} slopes, which do not match axis 1 of shape {tuple(input.shape)}")
+        return nl.prelu(input, self.weight.reshape(() if channels == 1 else (channels, *[1] * (input.ndim - 2))))
+
+
+class ELU(nn.ELU):
+    """torch.nn.ELU, by nl.elu."""
+
+    def forward(self, input: Tensor) -> Any:
+        return nl.elu(input, self.alpha, out=input if self.inplace else None)
+
+
+class CELU(nn.CELU):
+    """torch.nn.CELU, by nl.celu."""
+
+    def forward(self, input: Tensor) -> Any:
+        return nl.celu(input, self.alpha, out=input if self.inplace else None)
+
+
+class Threshold(nn.Threshold):
+    """torch.nn.Threshold, by nl.threshold."""
+
+    def forward(self, input: Tensor) -> Any:
+        return nl.threshold(input, self.threshold, self.value, out=input if self.inplace else None)
+
+
+class Hardtanh(nn.Hardtanh):
+    """torch.nn.Hardtanh, by nl.hard_tanh."""
+
+    def forward(self, input: Tensor) -> Any:
+        return nl.hard_tanh(input, self.min_val, self.max_val, out=input if self.inplace else None)
+
+
+class ReLU6(nn.ReLU6):
+    """torch.nn.ReLU6, by nl.hard_tanh."""
+
+    forward = Hardtanh.forward  # type: ignore[assignment]
+
+
+class Hardshrink(nn.Hardshrink):
+    """torch.nn.Hardshrink, by nl.hard_shrink."""
+
+    def forward(self, input: Tensor) -> Any:
+        return nl.hard_shrink(input, self.lambd)
+
+
+class Softshrink(nn.Softshrink):
+    """torch.nn.Softshrink, by nl.soft_shrink."""
+
+    def forward(self, input: Tensor) -> Any:
+        return nl.soft_shrink(input, self.lambd)
+
+
+def _as_autocast_would(x: Tensor) -> Tensor:
+    """On CUDA, autocast gives PyTorch's softmax and softplus in float32."""
+    return x.float() if x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda") else x
+
+
+@nl.activation
+def softplus_with_threshold(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
+    return np.where(beta * x > threshold, x, nl.softplus(x, beta))
+
+
+class Softplus(nn.Softplus):
+    """torch.nn.Softplus, by nl.softplus, but x itself where beta * x is above `threshold`."""
+
+    def forward(self, input: Tensor) -> Any:
+        return softplus_with_threshold(_as_autocast_would(input), self.beta, self.threshold)
+
+
+class GLU(nn.GLU):
+    """torch.nn.GLU, by nl.glu."""
+
+    def forward(self, input: Tensor) -> Any:
+        if self.dim == -1:
+            return nl.glu.packed(input, layout="gate_last")
+        return nl.glu.packed(input.movedim(self.dim, -1), layout="gate_last").movedim(-1, self.dim)
+
+
+def _axis(dim: int | None, x: Tensor) -> int:
+    """PyTorch's choice when no `dim` is given."""
+    return dim if dim is not None else 0 if x.ndim in (0, 1, 3) else 1
+
+
+class Softmax(nn.Softmax):
+    """torch.nn.Softmax, by nl.softmax. A row of -inf gives zeros, where PyTorch gives NaN."""
+
+    def forward(self, input: Tensor) -> Any:
+        return nl.softmax(_as_autocast_would(input), _axis(self.dim, input))
+
+
+class Softmin(nn.Softmin):
+    """torch.nn.Softmin, by nl.softmax."""
+
+    def forward(self, input: Tensor) -> Any:
+        return nl.softmax(_as_autocast_would(input), _axis(self.dim, input), scale=-1.0)
+
+
+class Softmax2d(nn.Softmax2d):
+    """torch.nn.Softmax2d, by nl.softmax."""
+
+    def forward(self, input: Tensor) -> Any:
+        if input.ndim not in (3, 4):
+            raise ValueError(f"Softmax2d needs 3 or 4 axes, not {input.ndim}")
+        return nl.softmax(_as_autocast_would(input), -3)
+
+
+class LogSoftmax(nn.LogSoftmax):
+    """torch.nn.LogSoftmax, by nl.log_softmax."""
+
+    def forward(self, input: Tensor) -> Any:
+        return nl.log_softmax(_as_autocast_would(input), _axis(self.dim, input))
+
+
+COUNTERPARTS: dict[type, type[nn.Module]] = {
+    getattr(nn, name): kind
+    for name, kind in list(globals().items())
+    if isinstance(kind, type) and kind.__module__ == __name__ and hasattr(nn, name)
+}
