@@ -29,7 +29,7 @@ def test_worker_processes(client):
     lazy = [snake(x), snake.derivative(x), nl.log_softmax(x), nl.logsumexp(x, None), nl.softmax.vjp(x, x)]
     wanted = [snake(X), snake.derivative(X), scipy.special.log_softmax(X, -1), scipy.special.logsumexp(X)]
     for got, want in zip(dask.compute(*lazy), [*wanted, nl.softmax.vjp(X, X)], strict=True):
-        np.testing.assert_allclose(got, want, rtol=1e-12)
+        np.testing.assert_allclose(got, want, rtol=1e-12, atol=1e-15)  # a gradient cancels near its zeros
 
 
 def test_a_worker_compiles_once_and_starts_no_threads(client):

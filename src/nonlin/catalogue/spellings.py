@@ -37,6 +37,8 @@ DIFFERENCES: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
     },
 }
 
+KERAS_LAYER_SLOPE = 0.3  # of keras.layers.LeakyReLU; the function leaky_relu has 0.2
+
 
 def _plain(name: str) -> str:
     return name.strip().lower().replace("_", "").replace("-", "").replace(" ", "")
@@ -55,8 +57,10 @@ def get(name: str | Activation, source: str | None = None) -> Activation:
     >>> import nonlin as nl
     >>> nl.get("gelu_new") is nl.gelu_tanh
     True
-    >>> nl.get("LeakyReLU", source="keras")
+    >>> nl.get("leaky_relu", source="keras")
     <activation leaky_relu(x, slope=0.2, *, out=None)>
+    >>> nl.get("LeakyReLU", source="keras")  # the layer
+    <activation leaky_relu(x, slope=0.3, *, out=None)>
     """
     if source is not None and str(source).lower() not in DIFFERENCES:
         raise ValueError(f"source must be one of {', '.join(map(repr, DIFFERENCES))}, not {source!r}")
@@ -68,7 +72,10 @@ def get(name: str | Activation, source: str | None = None) -> Activation:
     own = {_plain(spelling): own for spelling, own in spellings.items()}.get(_plain(name))
     if own is None:
         raise UnknownNameError(f"no activation is named {name!r}.{suggestion(name.lower(), spellings)} See nl.names().")
-    differences = DIFFERENCES[source.lower()] if source else {}
+    library = source.lower() if source else None
+    if library == "keras" and name.strip().lower() == "leakyrelu":
+        return BUILT_INS[own].bind(slope=KERAS_LAYER_SLOPE)
+    differences = DIFFERENCES[library] if library else {}
     if own not in differences or (differences[own][0] != own and _plain(name) != _plain(own)):
         return BUILT_INS[own]
     meant, defaults = differences[own]

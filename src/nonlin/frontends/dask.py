@@ -7,6 +7,7 @@ from typing import Any
 
 import dask.array
 import numpy as np
+from dask.base import is_dask_collection
 
 from nonlin.frontends.base import Array, Rows
 from nonlin.frontends.dask_stages import stages
@@ -86,7 +87,7 @@ class DaskFrontend(NamespaceFrontend):
     def as_array(self, x: Array) -> Array:
         if _is_lazy(x):
             return x
-        if dask.is_dask_collection(x):
+        if is_dask_collection(x):
             raise TypeError(
                 f"nonlin takes Dask arrays, and will not compute a {type(x).__name__} silently: "
                 "convert it with to_dask_array or dask.array.from_delayed, or use map_partitions"

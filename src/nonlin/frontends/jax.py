@@ -22,6 +22,8 @@ def _operand(value: Any) -> Array:
         return value
     if type(value) is int:
         return float(value)
+    if hasattr(value, "__jax_array__"):  # such as a Flax parameter
+        return value.__jax_array__()
     array = to_array(value)
     dtype_format(array.dtype)  # refuses strings and objects
     return array.astype(array.dtype.newbyteorder("="), copy=False)

@@ -17,10 +17,10 @@ from jax.interpreters import ad, batching, mlir
 from nonlin.frontends.base import Array
 from nonlin.frontends.jax_operations import Call, compute, padded
 
-differentiable = jax.custom_jvp(compute, nondiff_argnums=(0,))
+differentiable: Any = jax.custom_jvp(compute, nondiff_argnums=(0,))
 
 # Takes a tangent for each operand in `by`, then the operands.
-_tangent = Primitive("nonlin_tangent")
+_tangent: Any = Primitive("nonlin_tangent")
 _tangent.multiple_results = True
 
 
@@ -53,7 +53,8 @@ def _types(*types: Any, call: Call, by: tuple[int, ...]) -> list[Any]:
     """Tangents are spread, so an output is typed like one of them, or like its sum along the row."""
     if not call.program.reduces:
         return [types[0]] * len(call.program.outputs)
-    return jax.make_jaxpr(lambda x: x.sum(call.axes, keepdims=True))(types[0]).out_avals * len(call.program.outputs)
+    (summed,) = jax.make_jaxpr(lambda x: x.sum(call.axes, keepdims=True))(types[0]).out_avals
+    return [summed] * len(call.program.outputs)
 
 
 def _jvp(args: Sequence[Array], tangents: Sequence[Any], *, call: Call, by: tuple[int, ...]) -> Any:
@@ -64,7 +65,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, call: Call, by: tuple[int,
     tangents, operands = args[: len(by)], args[len(by) :]
     backward = call._replace(program=call.program.vjp(by))
     gradients = differentiable(backward, *map(ad.instantiate_zeros, cotangents), *operands)
-    wanted = [y if ad.is_undefined_primal(x) else None for x, y in zip(tangents, gradients, strict=True)]
+    wanted = [y if isinstance(x, ad.UndefinedPrimal) else None for x, y in zip(tangents, gradients, strict=True)]
     return wanted + [None] * len(operands)
 
 

@@ -72,7 +72,8 @@ def compute(call: Call, *operands: Array) -> list[Array]:
     def apply(node: Node, *args: Array) -> Array:
         match node.op:
             case "const":  # hidden, or XLA would rewrite a/2 + b/2 as (a + b)/2, which overflows, and a/3 as a·(1/3)
-                return lax.optimization_barrier(jnp.asarray(machine.precision.round(node.attr), working))
+                constant = jnp.asarray(machine.precision.round(node.attr), working)
+                return lax.optimization_barrier(constant)  # type: ignore[no-untyped-call]
             case "truth":
                 return jnp.asarray(node.attr)
             case "bits":

@@ -19,7 +19,7 @@ class _Dimensions(Labels):
         arrays = xr.align(*map(xr.DataArray, (lead, *others)), join="exact", copy=False)
         sizes = {dim: size for x in arrays for dim, size in x.sizes.items()}
         self.dims, self.shape = tuple(sizes), tuple(sizes.values())
-        self.coords = arrays[0].coords
+        self.coords: Any = arrays[0].coords
         for x in arrays[1:]:
             self.coords = self.coords.merge(x.coords).coords
 
@@ -49,7 +49,7 @@ class _Dimensions(Labels):
         return xr.DataArray(variable, self.coords.to_dataset().drop_vars(dropped).coords, name=self.lead.name)
 
     def gradient(self, y: Array, x: Array) -> Array:
-        whole = xr.Variable(self.dims, y).squeeze([dim for dim in self.dims if dim not in x.dims])
+        whole = xr.DataArray(y, dims=self.dims).squeeze([dim for dim in self.dims if dim not in x.dims])
         return x.copy(deep=False, data=whole.transpose(*x.dims).data)
 
     def reduced_cotangent(self, dy: Array, rows: Rows) -> Array:

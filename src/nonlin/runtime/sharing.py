@@ -36,6 +36,9 @@ def solo() -> Iterator[None]:
 
 
 def _register(threadpoolctl: Any) -> None:
+    if not hasattr(threadpoolctl, "register"):  # before 3.2; its import must not fail on our account
+        return
+
     class Controller(threadpoolctl.LibController):  # type: ignore[misc]
         user_api = internal_api = "nonlin"
         # threadpoolctl knows a pool by a loaded shared library. Our kernels have none, so NumPy's core stands for them.

@@ -1,0 +1,6 @@
+"""`python -m nonlin`."""
+
+from nonlin.cli.app import main
+
+if __name__ == "__main__":
+    main()

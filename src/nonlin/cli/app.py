@@ -1,0 +1,165 @@
+"""The commands and their options. Each imports what it needs when it runs."""
+
+import sys
+from collections.abc import Callable, Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import nonlin
+from nonlin.cli.lookup import find, runnable
+from nonlin.cli.output import console, print_json, write_file
+
+app = typer.Typer(
+    help="Activation functions: look them up, plot them, measure their error and speed, and export them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_NAME_HELP = "A name, module:function or file.py:function. Parameters may follow: 'swish(beta=2)'."
+Name = Annotated[str, typer.Argument(help=_NAME_HELP, show_default=False)]
+Names = Annotated[list[str], typer.Argument(help=_NAME_HELP, show_default=False)]
+Source = Annotated[str | None, typer.Option(help="Read names with the defaults of torch, keras, jax, onnx or hf.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_EXTRAS = {"matplotlib": "plot", "ml_dtypes": "bfloat16", "torch": "torch", "jax": "jax"}
+_SUFFIXES = {".h": "c", ".c": "c", ".zig": "zig", ".wgsl": "wgsl"}
+
+
+class CheckedType(StrEnum):
+    """float64 is the reference, so it cannot be checked here."""
+
+    float32 = "float32"
+    float16 = "float16"
+    bfloat16 = "bfloat16"
+
+
+TimedType = StrEnum("TimedType", ["float32", "float64", "float16", "bfloat16"])
+
+
+def _report(data: Any, as_json: bool, print_for_people: Callable[[Any], None]) -> None:
+    (print_json if as_json else print_for_people)(data)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"nonlin {nonlin.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command("list")
+def list_all(as_json: AsJson = False) -> None:
+    """List the built-in activations."""
+    from nonlin.cli.describe import catalogue, print_catalogue
+
+    _report(catalogue(), as_json, print_catalogue)
+
+
+@app.command()
+def show(name: Name, source: Source = None, as_json: AsJson = False) -> None:
+    """Show the formula, parameters, other names, error bound and sample values."""
+    from nonlin.cli.describe import details, print_details
+
+    _report(details(find(name, source)), as_json, print_details)
+
+
+@app.command()
+def plot(
+    names: Names,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A .png, .svg or .pdf file.")],
+    span: Annotated[tuple[float, float] | None, typer.Option("--range", help="By default, where it bends.")] = None,
+    order: Annotated[int, typer.Option(min=0, max=2, help="The highest derivative to draw.")] = 1,
+    source: Source = None,
+) -> None:
+    """Draw curves and derivatives, or the Jacobian of a function along an axis."""
+    functions = [runnable(find(name, source)) for name in names]
+    from nonlin.cli.plot import draw, render
+
+    write_file(output, render(draw(functions, span, order), output.suffix))
+
+
+@app.command()
+def export(
+    names: Names,
+    to: Annotated[str | None, typer.Option(help="c, zig or wgsl. By default, what the file's suffix says.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default, standard output.")] = None,
+    dtype: Annotated[str, typer.Option(help="float32, or float64 in C.")] = "float32",
+    prefix: Annotated[str, typer.Option(help="The start of each exported name.")] = "nl_",
+    derivatives: Annotated[bool, typer.Option(help="Export derivatives too.")] = True,
+    shader: Annotated[bool, typer.Option("--shader", help="Add compute entry points to WGSL.")] = False,
+    source: Source = None,
+) -> None:
+    """Write activations as one self-contained C, Zig or WGSL file."""
+    if (target := to or (output and _SUFFIXES.get(output.suffix))) is None:
+        raise ValueError("name the language: --to c, --to zig or --to wgsl")
+    functions = [find(name, source) for name in names]
+    text = nonlin.export(functions, target, dtype=dtype, prefix=prefix, derivatives=derivatives, shader=shader)
+    if output is None:
+        sys.stdout.write(text)
+    else:
+        write_file(output, text.encode())
+
+
+@app.command()
+def check(
+    name: Name,
+    dtype: CheckedType = CheckedType.float32,
+    exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Try all 2³² float32 inputs.")] = False,
+    source: Source = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure the error, and find the worst input. For your own formula, show where float32 loses digits."""
+    from nonlin.cli import check as checking
+
+    report = checking.check(runnable(find(name, source)), dtype.value, exhaustive=exhaustive)
+    _report(report, as_json, checking.print_report)
+    if any(result["passes"] is False for result in report["results"]):
+        raise typer.Exit(1)
+
+
+@app.command()
+def bench(
+    names: Names,
+    size: Annotated[int, typer.Option(min=1, help="About this many values, in rows of 1,000.")] = 256_000,
+    dtype: TimedType = TimedType.float32,
+    backward: Annotated[bool, typer.Option("--backward", help="Time the forward and backward passes.")] = False,
+    peer: Annotated[
+        list[str] | None, typer.Option(help="Repeat for several. By default all installed, but for torch.compile.")
+    ] = None,
+    source: Source = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time activations beside the other libraries that are installed."""
+    from nonlin.cli import bench as timing
+
+    functions = [runnable(find(name, source)) for name in names]
+    _report(timing.bench(functions, dtype.value, size, peer or (), backward=backward), as_json, timing.print_records)
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        package = error.name.partition(".")[0]
+        wanted = f"'nonlin[{_EXTRAS[package]}]'" if package in _EXTRAS else package
+        return f"this needs {package}: pip install {wanted}"
+    return str(error).replace("nl.names()", "`nonlin list`")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="nonlin")
+    except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+        console(stderr=True).print(f"error: {_explained(error)}", style="red", soft_wrap=True)
+        raise SystemExit(2) from None

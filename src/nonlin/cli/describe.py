@@ -1,0 +1,108 @@
+"""`list` and `show`. The manual's catalogue is written from the same facts."""
+
+from typing import Any
+
+import numpy as np
+
+from nonlin.accuracy.bounds import FORMATS, allowed_ulps, forgiven_nudge
+from nonlin.api.base import Activation
+from nonlin.api.gated import GatedActivation
+from nonlin.catalogue.registry import BUILT_INS
+from nonlin.catalogue.spellings import ALIASES, DIFFERENCES, get, names
+from nonlin.cli.lookup import along_first_input, label, runnable
+from nonlin.cli.output import console, print_table
+
+_POINTS = np.array([-6, -3, -1, -0.5, 0, 0.5, 1, 3, 6])
+_ROW_BOUNDS = {
+    "softmax": "{} + 2·(max − x) ULP",
+    "log_softmax": "{0} ULP; the largest entry {0} + 2·(its lead) ULP",
+    "logsumexp": "{} + 2·(the largest entry's lead) ULP + 4ε·|max|",
+}
+
+
+def kind_of(f: Activation) -> str:
+    if f.definition.program.spans_rows:
+        return "along an axis"
+    return "gated" if isinstance(f, GatedActivation) else "elementwise"
+
+
+def error_bound(f: Activation) -> str | None:
+    """On the value, in float32 and float64. A user's formula has none."""
+    if f.definition.ulp is None:
+        return None
+    ulps = f"{allowed_ulps(f.definition, FORMATS['float32'], 0):g}"
+    if f.definition.program.spans_rows:
+        return _ROW_BOUNDS[f.__name__].format(ulps)
+    return f"{ulps} ULP" + (" + 4ε·|x·f′(x)|" if forgiven_nudge(f.definition, f.bound, FORMATS["float32"], 0) else "")
+
+
+def summary(f: Activation) -> dict[str, Any]:
+    """A built-in's docstring begins "What it is: formula."."""
+    first, _, notes = (f.__doc__ or "").partition("\n")
+    title, _, formula = first.rstrip(".").partition(": ")
+    parameters = [entry for entry in f.__signature__.parameters.values() if entry.name not in (*f.inputs, "out")]
+    return {
+        "name": f.__name__,
+        "kind": kind_of(f),
+        "title": title,
+        "formula": formula,
+        "inputs": f.inputs,
+        "parameters": {x.name: "required" if x.default is x.empty else x.default for x in parameters},
+        "notes": " ".join(notes.split()),
+    }
+
+
+def written_parameters(facts: dict[str, Any]) -> str:
+    return ", ".join(
+        name if value == "required" else f"{name}={value:.8g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in facts["parameters"].items()
+    )
+
+
+def details(f: Activation) -> dict[str, Any]:
+    name = f.__name__
+    is_built_in = name in BUILT_INS and BUILT_INS[name].definition is f.definition
+    return {
+        **summary(f),
+        "other_names": ALIASES.get(name, ()) if is_built_in else (),
+        "elsewhere": {
+            source: label(get(name, source)) for source in DIFFERENCES if is_built_in and name in DIFFERENCES[source]
+        },
+        "error_bound": error_bound(f),
+        "samples": _samples(runnable(f)),
+    }
+
+
+def _samples(f: Activation) -> dict[str, Any]:
+    columns = {name: np.ones_like(_POINTS) for name in f.inputs} | {f.inputs[0]: _POINTS}
+    columns["value"] = np.broadcast_to(along_first_input(f, _POINTS), _POINTS.shape)
+    if not f.definition.program.spans_rows:
+        columns["derivative"] = along_first_input(f, _POINTS, 1)
+    return columns
+
+
+def catalogue() -> list[dict[str, Any]]:
+    return [summary(get(name)) for name in names()]
+
+
+def print_catalogue(entries: list[dict[str, Any]]) -> None:
+    rows = [(entry["name"], entry["formula"], written_parameters(entry)) for entry in entries]
+    print_table(("name", "formula", "parameters"), rows)
+
+
+def print_details(facts: dict[str, Any]) -> None:
+    bound = facts["error_bound"]
+    lines = {
+        "formula": facts["formula"],
+        "kind": facts["kind"],
+        "parameters": written_parameters(facts) or "none",
+        "other names": ", ".join(facts["other_names"]),
+        "elsewhere": "; ".join(f"in {source} it is {meant}" for source, meant in facts["elsewhere"].items()),
+        "error bound": f"{bound} in float32 and float64; 1 ULP in float16 and bfloat16"
+        if bound
+        else "none is promised: `nonlin check` measures the error",
+        "notes": facts["notes"],
+    }
+    console().print(": ".join(filter(None, (facts["name"], facts["title"]))), style="bold")
+    print_table((), [(key, text) for key, text in lines.items() if text])
+    print_table(facts["samples"], zip(*facts["samples"].values(), strict=True))

@@ -1,0 +1,67 @@
+"""From a NAME on the command line to an activation that the commands can call."""
+
+import ast
+import importlib
+import re
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+from nonlin.api.base import Activation, suggestion
+from nonlin.catalogue.registry import activation
+from nonlin.catalogue.spellings import get
+
+_CALL = re.compile(r"(?P<name>.+?)(?P<arguments>\([^()]*\))?", re.DOTALL)
+
+
+def find(text: str, source: str | None = None) -> Activation:
+    """`text` is a name, `module:function` or `file.py:function`, with any parameters after it: `swish(beta=2)`."""
+    if (match := _CALL.fullmatch(text.strip())) is None:
+        raise ValueError("the name of an activation cannot be empty")
+    place, colon, name = match["name"].rpartition(":")
+    found = _load(place, name) if colon else get(name, source)
+    return found.bind(**_parameters(match["arguments"])) if match["arguments"] else found
+
+
+def runnable(f: Activation) -> Activation:
+    """`f`, callable on its inputs alone: prelu has no default slope, so it gets PyTorch's first one."""
+    return get("prelu", "torch") if f is get("prelu") else f
+
+
+def along_first_input(f: Activation, x: Any, order: int = 0) -> Any:
+    """The value, or a derivative, as the first input runs over `x`. Any other inputs are 1."""
+    others = [1.0] * (len(f.inputs) - 1)
+    if order and others:
+        return f.vjp(1.0, x, *others, wrt=f.inputs[0])
+    return f.derivative(x, order=order) if order else f(x, *others)
+
+
+def label(f: Activation) -> str:
+    parameters = ", ".join(f"{name}={value!r}" for name, value in f.bound.items())
+    return f"{f.__name__}({parameters})" if parameters else f.__name__
+
+
+def _parameters(arguments: str) -> dict[str, Any]:
+    try:
+        call: Any = ast.parse(f"f{arguments}", mode="eval").body
+        values = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+        if not call.args and all(isinstance(value, int | float) for value in values.values()):
+            return values
+    except (SyntaxError, ValueError):
+        pass
+    raise ValueError(f"parameters must be numbers given by name, as in 'swish(beta=2)', not {arguments}")
+
+
+def _load(place: str, name: str) -> Activation:
+    is_file = place.endswith(".py")
+    if is_file and not Path(place).is_file():
+        raise FileNotFoundError(f"there is no file {place}")
+    sys.path.insert(0, str(Path(place).resolve().parent if is_file else Path.cwd()))  # as Python itself would
+    try:
+        names = runpy.run_path(place) if is_file else vars(importlib.import_module(place))
+        if name in names:
+            return activation(names[name], name=name)
+    except Exception as error:  # the user's code may raise anything
+        raise ImportError(f"cannot load {place}:{name}: {type(error).__name__}: {error}") from error
+    raise ValueError(f"{place} has no {name!r}.{suggestion(name, filter(lambda key: callable(names[key]), names))}")

@@ -1,0 +1,218 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import nonlin as nl
+from nonlin.cli import check, plot
+from nonlin.cli.app import main
+
+FORMULAS = '''
+import numpy as np
+import nonlin as nl
+
+def naive(x):
+    return np.log(1 + np.exp(x))
+
+@nl.activation
+def stable(x, beta=1.0):
+    """Markup [/bold] and $maths^$: stays text."""
+    return np.logaddexp(beta * x, 0)
+
+def branching(x):
+    return x if x > 0 else 0
+
+with_bias = lambda x, bias: nl.relu(x + bias)
+'''
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Runs a command line in an empty folder that holds `formulas.py`, and gives what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("formulas.py").write_text(FORMULAS)
+
+    def run(line, status=0):
+        with pytest.raises(SystemExit) as exit:
+            main(line.split())
+        printed = capsys.readouterr()
+        assert exit.value.code == status, printed.err
+        if "--json" in line:
+            return json.loads(printed.out, parse_constant=pytest.fail)
+        return printed.err if status == 2 else printed.out
+
+    return run
+
+
+def test_list(run):
+    assert [entry["name"] for entry in run("list --json")] == nl.names()
+    assert all(entry["formula"] for entry in run("list --json"))
+    assert [line.split()[0] for line in run("list").strip().splitlines()[2:]] == nl.names()
+
+
+def test_show(run):
+    text = run("show GELU")
+    assert all(part in text for part in ("x * Phi(x)", "6 ULP", "in jax it is gelu_tanh", "-5.919526e-09"))
+    facts = run("show leaky_relu --source keras --json")
+    assert facts["parameters"] == {"slope": 0.2}
+    assert (facts["samples"]["x"][0], facts["samples"]["derivative"][0]) == (-6, 0.2)
+    assert "gelu_new" in run("show gelu_tanh --json")["other_names"]
+    assert "Markup [/bold] and $maths^$" in run("show formulas.py:stable")
+
+
+@pytest.mark.parametrize("name", ["prelu", "clamped_swiglu", "logsumexp", "formulas:naive", "formulas.py:with_bias"])
+def test_every_kind_of_activation_goes_through_every_command(run, name):
+    assert np.isfinite(run(f"show {name} --json")["samples"]["value"]).all()
+    assert "worst ULP" in run(f"check {name}")
+    assert "nonlin" in run(f"bench {name} --size 100 --peer numpy")
+    run(f"plot {name} --order 2 -o picture.svg")
+    assert "<svg" in Path("picture.svg").read_text()
+
+
+def test_plot(run):
+    run("plot gelu swish(beta=2) softmax --range -2 2 -o picture.png")
+    with Image.open("picture.png") as picture:
+        assert picture.format == "PNG"
+    curves, heat_map, _ = plot.draw([nl.gelu, nl.softmax], (-2, 2), 2).axes
+    x = curves.lines[0].get_xdata()
+    wanted = [nl.gelu(x), nl.gelu.derivative(x), nl.gelu.derivative(x, order=2)]
+    np.testing.assert_array_equal([line.get_ydata() for line in curves.lines], wanted)
+    logits = [float(tick.get_text()) for tick in heat_map.get_xticklabels()]
+    np.testing.assert_array_equal(heat_map.images[0].get_array(), nl.softmax.jacobian(logits))
+
+
+def test_a_plot_reaches_the_last_bend_and_draws_no_line_across_a_jump():
+    capped, jumping = plot.draw([nl.relu6, nl.step]).axes
+    assert capped.get_xlim()[1] > 6
+    assert np.isnan(jumping.lines[0].get_ydata()).sum() == 1
+
+
+@pytest.mark.parametrize(("to", "suffix"), [("c", "h"), ("zig", "zig"), ("wgsl", "wgsl")])
+def test_export(run, to, suffix):
+    run(f"export gelu elu(alpha=2) -o made.{suffix}")
+    wanted = nl.export([nl.gelu, nl.elu.bind(alpha=2)], to)
+    assert Path(f"made.{suffix}").read_text() == run(f"export gelu elu(alpha=2) --to {to}") == wanted
+    assert "bias" in run(f"export formulas.py:with_bias --to {to}").lower()
+
+
+def test_a_failed_export_leaves_the_old_file(run, monkeypatch):
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    Path("old.h").write_text("old")
+    run("export gelu gleu -o old.h", 2)
+    monkeypatch.setattr(os, "fsync", full_disk)
+    assert "cannot write old.h: No space left" in run("export gelu -o old.h", 2)
+    assert Path("old.h").read_text() == "old"
+    assert sorted(os.listdir()) == ["formulas.py", "old.h"]
+
+
+def test_export_keeps_a_link_and_the_files_mode(run):
+    Path("real.h").touch(0o600)
+    Path("link.h").symlink_to("real.h")
+    run("export relu -o link.h")
+    assert "nl_relu" in Path("real.h").read_text()
+    assert Path("real.h").stat().st_mode & 0o777 == 0o600
+
+
+def test_check_reports_a_worst_input_that_is_real(run):
+    value, derivative = run("check gelu --json")["results"]
+    (x,) = value["at"]
+    assert (value["got"], value["want"]) == (nl.gelu(np.float32(x)), nl.gelu(x))
+    assert value["ulps"] == pytest.approx(
+        abs(value["got"] - value["want"]) / abs(np.spacing(np.float32(value["want"])))
+    )
+    assert (value["bound"], derivative["bound"], value["passes"], derivative["passes"]) == (6, 8, True, True)
+    assert run("check mish --dtype bfloat16 --json")["exhaustive"]
+
+
+def test_check_fails_when_a_bound_does(run, monkeypatch):
+    monkeypatch.setattr(nl.gelu.definition, "ulp", 0.25)
+    assert "FAILS" in run("check gelu", 1)
+
+
+def test_check_shows_where_a_formula_loses_digits(run):
+    losses = [loss for loss in run("check formulas.py:naive --json")["losses"] if loss["quantity"] == "value"]
+    lossy = [any(loss["from"] <= x <= loss["to"] for loss in losses) for x in (-20, -1, 0, 10, 100)]
+    assert lossy == [True, False, False, False, True]
+    assert (losses[0]["digits_lost"], losses[-1]["got"]) == (7, "inf")
+    assert "Where float32 loses digits" in run("check formulas.py:naive")
+    assert "No sampled range" in run("check formulas.py:stable")
+
+
+def test_exhaustive_finds_what_samples_miss(run, monkeypatch):
+    # All 2³² inputs take too long for a test, so this sweeps every 4,096th. Only float32 is wrong, at one of those.
+    monkeypatch.setattr(check, "sweep", partial(check.sweep, every=4096))
+    Path("needle.py").write_text("import numpy as np\nf = lambda x: np.where(x == 3.5, (x + 1e9) - 1e9, x)")
+    assert run("check needle.py:f --json")["results"][0]["ulps"] == 0
+    assert run("check needle.py:f --exhaustive --json")["results"][0]["at"] == [3.5]
+
+
+def test_bench(run):
+    records = run("bench sigmoid --size 2000 --peer numpy --peer scipy --json")
+    assert [record["library"] for record in records] == ["nonlin", "numpy", "scipy"]
+    assert all(record["ratio"] == record["seconds"] / records[0]["seconds"] > 0 for record in records)
+    assert 0 < records[0]["ulps"] <= 4
+    assert "forward and backward" in run("bench silu --size 10 --peer numpy --backward --dtype float64")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("show sigmod", "Did you mean 'sigmoid'"),
+        ("shwo gelu", "Did you mean 'show'"),
+        ("show swish(betta=2)", "Did you mean 'beta'"),
+        ("show swish(2)", "given by name"),
+        ("show celu(alpha=0)", "alpha != 0"),
+        ("show gelu --source flax", "'keras'"),
+        ("show formulas.py:nave", "Did you mean 'naive'"),
+        ("show absent.py:f", "no file absent.py"),
+        ("show absent:f", "No module named 'absent'"),
+        ("show formulas:branching", "np.where"),
+        ("plot gelu -o picture.doc", ".png"),
+        ("plot gelu --range 1 1 -o picture.png", "range"),
+        ("plot gelu -o absent/picture.png", "cannot write"),
+        ("export gelu", "--to c"),
+        ("export gelu --to wgls", "Did you mean 'wgsl'"),
+        ("export gelu --to c -o .", "directory"),
+        ("check softmax --exhaustive", "one input"),
+        ("bench gelu --peer troch", "Did you mean 'torch'"),
+    ],
+)
+def test_mistakes_get_a_message(run, line, message):
+    assert message in run(line, 2)
+    assert os.listdir() == ["formulas.py"]
+
+
+@pytest.mark.parametrize(
+    ("package", "line", "extra"),
+    [("matplotlib", "plot gelu -o picture.png", "plot"), ("ml_dtypes", "check gelu --dtype bfloat16", "bfloat16")],
+)
+def test_a_missing_package_names_its_extra(package, line, extra, tmp_path):
+    script = f"import sys; sys.modules[{package!r}] = None; from nonlin.cli.app import main; main()"
+    result = subprocess.run([sys.executable, "-c", script, *line.split()], cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (2, f"error: this needs {package}: pip install 'nonlin[{extra}]'\n")
+
+
+def test_python_dash_m_shows_progress_on_a_terminal_and_keeps_it_out_of_the_json():
+    screen, terminal = pty.openpty()
+    command = [sys.executable, "-m", "nonlin", "check", "tanh", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env={**os.environ, "TERM": "xterm"}) as job:
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError):  # the end of a terminal's output is an error on Linux
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+        assert json.load(job.stdout)["name"] == "tanh"
+    os.close(screen)
+    assert b"100%" in shown
