@@ -93,7 +93,8 @@ def launch(
             key.append(None)
             arguments.append(operand)
         else:
-            address = operand.data_ptr()
+            if not (address := operand.data_ptr()):
+                raise RuntimeError("a tensor has no memory: its storage was freed or never allocated")
             gap = address - previous if 0 < address - previous < WIDEST_ACCESS else 0
             key += (operand.dtype, operand.shape, operand.stride(), operand.get_device(), address % WIDEST_ACCESS, gap)
             arguments.append(previous := address)

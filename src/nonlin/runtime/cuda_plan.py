@@ -10,12 +10,14 @@ from typing import NamedTuple
 from nonlin.graph.primitive import Precision
 from nonlin.graph.program import Program
 from nonlin.runtime.layout import Dimension, Layout, dimensions_of, merge
+from nonlin.targets.triton.arithmetic import machine_of
 from nonlin.targets.triton.printer import lowered
 from nonlin.targets.triton.variant import FORMATS, NUMBER, WARP, WIDEST_ACCESS, Access, Method, Variant, alignment
 
 BLOCK_BYTES = 4096  # of each operand, in the smallest tile: two accesses for each of 128 threads
 ON_CHIP = 32768  # the 32-bit values that a block can hold: half of a multiprocessor's registers
-FEW_ROWS = 128  # fewer rows than this would leave multiprocessors idle, with a block for each
+LOOP_WARPS = 8  # so that several blocks share a multiprocessor, and one loads while another reduces
+FEW_ROWS = 384  # with a block for each, fewer rows than this would leave a large GPU partly idle
 SPLIT_TILE = 4096  # the elements in each block of a row that is split
 SEATS = 128  # the partial results of a row that a block merges
 ACROSS_BYTES = 64  # of neighbouring rows in a tile, when accesses run from row to row
@@ -56,6 +58,7 @@ class _Planner:
         self, program: Program, precision: Precision, layout: Layout, addresses: Sequence[int], interpreted: bool
     ) -> None:
         self.program, self.precision, self.interpreted = program, precision, interpreted
+        self.stages = lowered(program, machine_of(precision, interpreted=interpreted)).stages
         self.formats, self.addresses = layout.formats, addresses
         self.item_size = max(FORMATS[layout.formats[-1]][1], 2)
         self.lanes = WIDEST_ACCESS // self.item_size
@@ -173,43 +176,48 @@ class _Planner:
         lead = self._lead()
         self.inside = merge(sorted(self.inside, key=lambda dimension: -dimension.strides[lead])) or [self._single()]
         self.outside = self.outside or [self._single()]
-        inputs = zip(self.program.roles, self.inside[-1].strides, strict=False)
-        streams = sum(role != "mask" and stride != 0 for role, stride in inputs)
-        capacity = ON_CHIP * 32 // self.precision.width // _power_above(max(streams, 1))
-        neighbours = [dimension for dimension in self.outside if dimension.strides[lead] == 1]
+        neighbours = [dimension for dimension in self.outside if dimension.strides[lead] == 1 and dimension.size > 4]
         if neighbours and self.inside[-1].strides[lead] != 1:
             self._put_last(neighbours[-1])
-            return self._across(capacity)
-        return self._along(capacity)
+            return self._across()
+        return self._along()
 
-    def _along(self, capacity: int) -> Plan:
+    def _capacity(self, *, is_plain: bool) -> int:
+        """The elements that a block can keep between reductions without spilling registers."""
+        inputs = zip(self.program.roles, self.inside[-1].strides, strict=False)
+        streams = max(sum(role != "mask" and stride != 0 for role, stride in inputs), 1)
+        is_lean = is_plain and self.precision.width == 32 and sum(map(len, self.stages)) <= 2
+        return ON_CHIP * 32 // self.precision.width // _power_above(streams) // (1 if is_lean else 2)
+
+    def _along(self) -> Plan:
         lanes, ragged = 1, False
         if len(self.inside) == 1:
             lanes, ragged = self._width(self.inside[0], may_be_ragged=self.length >= _SHORTEST_RAGGED)
-        span = self._span(lanes, ragged)
+        span, capacity = self._span(lanes, ragged), self._capacity(is_plain=lanes > 1 and not ragged)
         if span <= capacity:
             columns = max(_power_above(span), 4)
             rows = max(BLOCK_BYTES // self.item_size // columns, 1)
             self._longest_last(rows)
             return Plan([self._step(self._variant(rows, columns, lanes, ragged), 1)])
-        chunks = _cover(span, capacity // 2)
+        columns = max(capacity, ON_CHIP // 2) // 4 if self.precision.width == 32 else SPLIT_TILE // 4
+        chunks = _cover(span, columns)
         if math.prod(dimension.size for dimension in self.outside) >= FEW_ROWS and chunks <= SEATS:
-            variant = self._variant(1, capacity // 2, lanes, ragged)._replace(method="looped", seats=SEATS)
+            variant = self._variant(1, columns, lanes, ragged)._replace(method="looped", seats=SEATS, warps=LOOP_WARPS)
             return Plan([self._step(variant, chunks)])
         return self._split(self._variant(1, SPLIT_TILE, lanes, ragged)._replace(seats=SEATS), span)
 
-    def _across(self, capacity: int) -> Plan:
+    def _across(self) -> Plan:
         lane, columns = self.outside[-1], max(_power_above(self.length), 4)
         lanes, _ = self._width(lane, may_be_ragged=False)
-        rows = ACROSS_BYTES // self.item_size if lane.size > self.lanes else self.lanes
-        if rows * columns <= capacity // 2:
-            rows = max(rows, BLOCK_BYTES // self.item_size // columns)
+        rows = ACROSS_BYTES // self.item_size
+        if rows * columns <= self._capacity(is_plain=False):
+            rows = max(rows, min(BLOCK_BYTES // self.item_size // columns, _power_above(lane.size)))
             return Plan([self._step(self._variant(rows, columns, lanes, False, across=True), 1)])
         variant = self._variant(rows, SPLIT_TILE // rows, lanes, False, across=True)
         return self._split(variant._replace(seats=ACROSS_SEATS), self.length)
 
     def _split(self, variant: Variant, span: int) -> Plan:
-        """For each stage, one launch that reduces chunks, and more that fold the results until a block can seat them."""
+        """For each stage, a launch that reduces chunks, and more that fold the results until a block can seat them."""
         steps: list[Step] = []
         tables: dict[str, int] = {}
         chunks, all_rows = _cover(span, variant.columns), math.prod(dimension.size for dimension in self.outside)
@@ -218,7 +226,7 @@ class _Planner:
         def add(method: Method, stage: int, chunks: int, **integers: int) -> None:
             steps.append(self._step(variant._replace(method=method, stage=stage), chunks, **tables, **integers))
 
-        for number, stage in enumerate(lowered(self.program, variant).stages):
+        for number, stage in enumerate(self.stages):
             add("reduce", number, chunks, count=count, target=used)
             table, count = used, chunks
             used += len(stage) * all_rows * count

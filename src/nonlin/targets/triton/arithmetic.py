@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from nonlin.graph.lowering import lower
 from nonlin.graph.node import COMPARISONS, REDUCTIONS, Node, make, placeholder, walk
-from nonlin.graph.primitive import HALF, Machine
+from nonlin.graph.primitive import HALF, Machine, Precision
 from nonlin.targets.triton.hardware import EXPONENTIALS, Ranges
 from nonlin.targets.triton.source import Source
 from nonlin.targets.triton.variant import Variant
@@ -18,13 +18,13 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "lt": "<", "le": "<=", "eq": "==",
 _RECIPROCAL = 'tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [{}], tl.float32, True, 1)'
 
 
-def machine_of(variant: Variant) -> Machine:
+def machine_of(precision: Precision, *, interpreted: bool) -> Machine:
     """Exponentials are left to the hardware for 16-bit results.
 
     Otherwise `decay` is expanded only as it is printed, so that the online method can find it in the graph.
     """
-    native = frozenset(EXPONENTIALS if variant.precision is HALF else {"decay"})
-    return Machine(variant.precision, fused=not variant.interpreted, wide_scalars=True, native=native)
+    native = frozenset(EXPONENTIALS if precision is HALF else {"decay"})
+    return Machine(precision, fused=not interpreted, wide_scalars=True, native=native)
 
 
 class Arithmetic:
@@ -32,7 +32,7 @@ class Arithmetic:
 
     def __init__(self, source: Source, variant: Variant) -> None:
         self.source, self.precision, self.interpreted = source, variant.precision, variant.interpreted
-        self.machine = replace(machine_of(variant), native=frozenset())
+        self.machine = machine_of(variant.precision, interpreted=variant.interpreted)
         self.float, self.integer = f"tl.float{self.precision.width}", f"tl.uint{self.precision.width}"
         self._sign = 1 << (self.precision.width - 1)
         self._ranges = Ranges()
@@ -74,7 +74,8 @@ class Arithmetic:
     def _exponential(self, node: Node, x: str) -> str:
         if self.precision is not HALF:
             argument = placeholder("x")
-            return self.evaluate(lower([make("call", argument, attr=node.attr)], self.machine), {argument: x})[0]
+            recipe = lower([make("call", argument, attr=node.attr)], replace(self.machine, native=frozenset()))
+            return self.evaluate(recipe, {argument: x})[0]
         rate, power = EXPONENTIALS[node.attr.name]
         # The square root of the result is never subnormal where the result is above zero, so it is not flushed.
         root = self.source.let(f"tl.exp2({' * '.join([x] * power)} * {self.constant(rate / math.log(4))})")

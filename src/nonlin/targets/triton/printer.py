@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from nonlin.graph.lowering import lower
 from nonlin.graph.node import Node
-from nonlin.graph.primitive import HALF
+from nonlin.graph.primitive import HALF, Machine
 from nonlin.graph.program import Program
-from nonlin.targets.triton.arithmetic import Arithmetic, Known, machine_of, pending
+from nonlin.targets.triton.arithmetic import Arithmetic, Known, pending
 from nonlin.targets.triton.source import Source
 from nonlin.targets.triton.stages import Partial, stages_of
 from nonlin.targets.triton.tiles import Rows, Tile, all_of
@@ -32,9 +32,7 @@ class Lowered(NamedTuple):
     stages: list[list[Partial]]
 
 
-def lowered(program: Program, variant: Variant) -> Lowered:
-    machine = machine_of(variant)
-
+def lowered(program: Program, machine: Machine) -> Lowered:
     def build() -> Lowered:
         outputs = lower(program.outputs, machine)
         return Lowered(outputs, stages_of(outputs))
@@ -45,8 +43,8 @@ def lowered(program: Program, variant: Variant) -> Lowered:
 class _Kernel:
     def __init__(self, program: Program, variant: Variant) -> None:
         self.program, self.variant, self.source = program, variant, Source()
-        self.outputs, self.stages = lowered(program, variant)
         self.arithmetic = Arithmetic(self.source, variant)
+        self.outputs, self.stages = lowered(program, self.arithmetic.machine)
         self.scalar = f"fp{variant.precision.width}"
         self.rows = Rows(self.source, variant, chunked=not program.spans_rows or self.has_workspace)
         self.known: Known = {}  # the reductions that are complete
@@ -143,7 +141,7 @@ class _Kernel:
         seats, let = self.variant.seats, self.source.let
         seat = let(f"{self.rows.arange(seats)}[None, :]", "seat")
         for number, stage in enumerate(self.stages):
-            seated = [let(f"tl.zeros([1, {seats}], {self.arithmetic.float})", "partials") for _ in stage]
+            seated = [let(f"tl.full([1, {seats}], 0, {self.arithmetic.float})", "partials") for _ in stage]
             is_last_reading = self.program.reduces and stage is self.stages[-1]
             with self._each_chunk(backwards=number % 2 == 1) as chunk:
                 roots, tile = [partial.chunk for partial in stage], Tile(self.rows, chunk)
@@ -174,7 +172,7 @@ class _Kernel:
     def _write_partials(self, values: list[str]) -> None:
         for slot, value in enumerate(values):
             place = self._place("target", slot, self.rows.chunk, self.rows.integer("chunks"))
-            self.source.do(f"tl.store({place} + tl.zeros([1, 1], tl.int32), {value}, {self.rows.live})")
+            self.source.do(f"tl.store({place} + tl.full([1, 1], 0, tl.int32), {value}, {self.rows.live})")
 
     def _read_stages(self, count: int) -> None:
         for number, stage in enumerate(self.stages[:count]):

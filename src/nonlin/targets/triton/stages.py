@@ -69,7 +69,8 @@ class _Online:
 
     def _add(self, total: Node, weight: Node) -> None:
         (low_term,) = substitute(total.args, {**self.below_top, weight: weight})
-        if (degree := self._degree(low_term)) is None:
+        needed = {node for node in map_of(total.args) if node.op in REDUCTIONS}
+        if not needed <= {self.peak.chunk} or (degree := self._degree(low_term)) is None:
             return
         low, rescaled = row_sum(low_term), low_term
         if not low_term.equals(0):

@@ -78,6 +78,7 @@ class Tile:
         self.rows, self.source, self.variant = rows, rows.source, rows.variant
         variant, let = self.variant, self.source.let
         self.shape = f"[{variant.rows}, {variant.columns}]"
+        self.pair_shape = f"[{variant.rows}, {2 * variant.columns}]"
         self.start = let(f"{chunk} * {variant.columns}", "start")
         self.position = column = let(f"{self.start} + {rows.arange(variant.columns)}[None, :]", "position")
         self.skew, self.end = "0", rows.integer("length")
@@ -105,33 +106,35 @@ class Tile:
     def _pair_position(self) -> str:
         return f"(2 * {self.start} + {self.rows.arange(2 * self.variant.columns)}[None, :])"
 
+    def _has_columns(self, access: Access) -> bool:
+        return any(step != 0 for step in access.steps[self.variant.outer :])
+
     def _mask(self, access: Access, columns: str) -> str | None:
-        """For an operand that is broadcast along the rows or the columns, only the other half of the mask."""
-        outer = self.variant.outer
+        """An operand that is broadcast along the columns needs no mask for them."""
         if access.pair:
             columns = f"{self._pair_position()} < 2 * {self.rows.on_grid(self.end)}"
-        has_columns = any(step != 0 for step in access.steps[outer:])
-        has_rows = outer and (access.steps[outer - 1] != 0 or (self.variant.ragged and has_columns))
-        return all_of(self.rows.live if has_rows else None, columns if has_columns else None)
+        if self._has_columns(access):
+            return all_of(self.rows.live, columns)
+        return None if access.steps[self.variant.outer - 1] == 0 else self.rows.live
 
     def load(self, operand: int, eviction: str) -> str:
         variant, access = self.variant, self.variant.operands[operand]
         is_ragged = variant.ragged and variant.is_wide(access)
         columns = f"{self.position} < {self.rows.on_grid(self.end, up=True)}" if is_ragged else self.live
         pointers = self._pointers(operand)
-        if variant.ragged and any(step != 0 for step in access.steps[variant.outer :]):
-            pointers = self.filled(pointers)  # each row has its own skew, even where the operand is the same in all
+        if self._has_columns(access):  # a single row, for all to share, would be passed round in shared memory
+            pointers = f"tl.broadcast_to({pointers}, {self.pair_shape if access.pair else self.shape})"
         return self.source.let(f"tl.load({pointers}, {self._mask(access, columns)}, eviction_policy={eviction!r})")
 
     def load_pair(self, even: int) -> tuple[str, str]:
         both = self.load(even, "")
-        halves = self.source.let(f"tl.split(tl.reshape({both}, [{both}.shape[0], {self.variant.columns}, 2]))")
+        halves = self.source.let(f"tl.split(tl.reshape({both}, [{self.variant.rows}, {self.variant.columns}, 2]))")
         return f"{halves}[0]", f"{halves}[1]"
 
     def store(self, operand: int, value: str) -> None:
         variant, rows, access = self.variant, self.rows, self.variant.operands[operand]
-        if not any(step != 0 for step in access.steps[variant.outer :]):  # one value for each row
-            pointers = f"{self._pointers(operand)} + tl.zeros([{variant.rows}, 1], tl.int32)"
+        if not self._has_columns(access):  # one value for each row
+            pointers = f"{self._pointers(operand)} + tl.full([{variant.rows}, 1], 0, tl.int32)"
             self.source.do(f"tl.store({pointers}, {value}, {rows.live})")
         elif variant.ragged and variant.is_wide(access):
             first, last = rows.on_grid(self.skew, up=True), rows.on_grid(self.end)
@@ -149,8 +152,5 @@ class Tile:
         )
 
     def store_pair(self, even: int, *values: str) -> None:
-        joined = f"tl.join({', '.join(self.filled(value) for value in values)})"
-        self._store(even, f"tl.reshape({joined}, [{self.variant.rows}, {2 * self.variant.columns}])", self.live)
-
-    def filled(self, value: str) -> str:
-        return f"tl.broadcast_to({value}, {self.shape})"
+        joined = f"tl.join({', '.join(f'tl.broadcast_to({value}, {self.shape})' for value in values)})"
+        self._store(even, f"tl.reshape({joined}, {self.pair_shape})", self.live)

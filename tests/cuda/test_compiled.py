@@ -1,0 +1,102 @@
+"""Kernels compile for real GPUs, move 16 bytes at a time, and keep to registers."""
+
+import re
+
+import pytest
+import torch
+
+import nonlin as nl
+
+from .compiling import binaries, empty, steps_of
+
+BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+BIG = (8192, 14336)
+
+
+def forward(f, *inputs, axis=None, **options):
+    program, operands, _ = f.resolve(inputs, options)
+    return program, operands, () if axis is None else (axis,)
+
+
+def backward(f, *inputs, **options):
+    program, operands, axes = forward(f, *inputs, **options)
+    return program.vjp(tuple(range(len(inputs)))), (empty(*inputs[0].shape, dtype=inputs[0].dtype), *operands), axes
+
+
+def interleaved():
+    x = empty(8192, 28672)
+    return [x[:, ::2], x[:, 1::2]]
+
+
+WIDE = {
+    "gelu": forward(nl.gelu, empty(*BIG)),
+    "gelu_float64": forward(nl.gelu, empty(*BIG, dtype=F64)),
+    "swiglu_backward": backward(nl.swiglu, empty(*BIG, dtype=F32), empty(*BIG, dtype=F32), beta=1.5),
+    "halves": forward(nl.geglu_tanh, *empty(8192, 28672, dtype=F16).chunk(2, -1)),
+    "interleaved_backward": (*backward(nl.clamped_swiglu, *interleaved(), offset=0.1), interleaved()),
+    "broadcast": forward(nl.prelu, empty(*BIG), empty(14336)),
+    "far": forward(nl.silu, empty(524_416, 4096)),
+    "short_rows": forward(nl.softmax, empty(4096, 128), axis=1),
+    "row_on_chip": forward(nl.softmax, empty(4096, 32_000, dtype=F32), axis=1),
+    "long_rows": forward(nl.softmax, empty(4096, 131_072), axis=1),
+    "backward_on_chip": backward(nl.log_softmax, empty(4096, 8192, dtype=F32), axis=1),
+}
+WIDE_BUT_FOR_ENDS = {
+    "tail": forward(nl.mish, empty(100_001)),
+    "ragged_rows": forward(nl.softmax, empty(4096, 50_257), axis=1),
+    "masked": forward(nl.softmax, empty(64, 512, 512), axis=2, scale=0.1, where=empty(512, 512, dtype=torch.bool)),
+    "few_rows": forward(nl.softmax, empty(4, 128_256), axis=1),
+    "across": forward(nl.logsumexp, empty(10_000, 4096, dtype=F32), axis=0),
+    "transposed": forward(nl.swiglu, empty(*BIG), empty(*BIG[::-1]).T),
+}
+each_gpu = pytest.mark.parametrize("capability", [80, 90])
+
+
+@each_gpu
+@pytest.mark.parametrize("case", WIDE)
+def test_every_access_is_16_bytes(case, capability):
+    (binary,) = binaries(*WIDE[case], capability=capability)
+    assert binary.count(r"LDG.*\.128") == binary.count("LDG") > 0
+    assert binary.count(r"STG.*\.128") == binary.count("STG") > 0
+    assert binary.local_bytes == 0
+
+
+@each_gpu
+@pytest.mark.parametrize("case", WIDE_BUT_FOR_ENDS)
+def test_the_bulk_moves_16_bytes_at_a_time(case, capability):
+    program, *_ = WIDE_BUT_FOR_ENDS[case]
+    found = binaries(*WIDE_BUT_FOR_ENDS[case], capability=capability)
+    assert found[0].count(r"LDG.*\.128")
+    assert program.reduces or found[-1].count(r"STG.*\.128")
+    assert not any(binary.local_bytes for binary in found)
+
+
+@pytest.mark.parametrize("f", [nl.silu, nl.gelu, nl.gelu_tanh, nl.tanh, nl.mish, nl.softplus], ids=lambda f: f.__name__)
+def test_bfloat16_takes_under_40_instructions_a_value(f):
+    (binary,) = binaries(*forward(f, empty(*BIG)))
+    assert binary.per_value < 40
+
+
+def test_only_16_bit_results_use_approximate_instructions():
+    (half,) = binaries(*forward(nl.gelu, empty(*BIG)))
+    assert "ex2.approx" in half.ptx and "rcp.approx" in half.ptx
+    for dtype in (F32, F64):
+        (full,) = binaries(*forward(nl.sqrt_softplus, empty(*BIG, dtype=dtype)))
+        assert not re.search(r"approx|\.ftz|div\.full", full.ptx)
+        assert not re.search(r"\b(mul|add|sub)\.f(32|64)", full.ptx)  # without .rn, ptxas may fuse them
+
+
+def test_parameters_are_float32():
+    (binary,) = binaries(*forward(nl.soft_shrink, empty(*BIG, dtype=F32), lambd=0.1))
+    assert "f64" not in binary.ptx
+
+
+def test_sizes_fall_into_few_classes():
+    def variants(calls):
+        return {step.variant for call in calls for step in steps_of(*call)}
+
+    sizes = [int(1.3**power) for power in range(3, 50)]
+    assert len(variants(forward(nl.swiglu, empty(n, 14336), empty(n, 14336)) for n in [1, *sizes[:40]])) == 1
+    assert len(variants(forward(nl.silu, empty(n)) for n in sizes)) <= 2
+    assert len(variants(forward(nl.softmax, empty(n, 1024), axis=1) for n in [1, *sizes])) == 1
+    assert len(variants(forward(nl.softmax, empty(2, 32_768 + 8 * n), axis=1) for n in sizes)) <= 3

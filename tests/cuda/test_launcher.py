@@ -1,0 +1,70 @@
+"""The host side of a launch."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+
+import nonlin as nl
+from nonlin.graph.primitive import SINGLE
+from nonlin.runtime import cuda
+
+from . import mock_driver
+
+
+def run_python(*arguments, **environment):
+    done = subprocess.run([sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def build_libcuda(folder):
+    backend = Path(triton.__file__).parent / "backends" / "nvidia"
+    used = set(re.findall(r"\b(cu[A-Z]\w+)\(", "".join(path.read_text() for path in backend.glob("driver.*"))))
+    rest = sorted(name for name in used if f"{name}(" not in mock_driver.LIBRARY)
+    (folder / "main.c").write_text(mock_driver.LIBRARY)
+    (folder / "rest.c").write_text("".join(f"int {name}{v}() {{ return 0; }}\n" for name in rest for v in ("", "_v2")))
+    compiler = ["gcc", "-shared", "-fPIC", f"-I{backend / 'include'}", "-Wl,-soname,libcuda.so.1"]
+    subprocess.run([*compiler, "main.c", "rest.c", "-o", "libcuda.so.1"], cwd=folder, check=True)
+
+
+def test_tritons_launcher_gets_the_right_arguments_device_and_stream(tmp_path):
+    build_libcuda(tmp_path)
+    paths = dict.fromkeys(("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"), str(tmp_path))
+    assert run_python("-P", mock_driver.__file__, **paths) == "ok\n"
+
+
+def test_the_interpreter_as_users_turn_it_on():
+    script = """
+import sys, torch, nonlin as nl
+import nonlin.frontends.torch, nonlin.torch
+from nonlin.runtime import cuda
+x, y = torch.randn(3, 100), torch.empty(3, 100)
+program, operands, _ = nl.softmax.resolve([x], {"scale": 0.5})
+cuda.launch(program, program.precision("float32"), operands, [y], (1,))
+torch.testing.assert_close(y, (0.5 * x).softmax(1))
+print("llvmlite" in sys.modules)
+"""
+    assert run_python("-c", script, TRITON_INTERPRET="1") == "False\n"
+
+
+def launch_relu(x, y):
+    cuda.launch(nl.relu.resolve([x], {})[0], SINGLE, [x], [y], ())
+
+
+def test_addresses_that_a_gpu_cannot_reach_are_refused():
+    x, y = torch.zeros(11, 13), torch.zeros(11, 13)
+    with pytest.raises(ValueError, match="one CUDA device, not cpu"):
+        launch_relu(x, y)
+    with pytest.raises(ValueError, match="not cuda:0 and cuda:1"):
+        launch_relu(mock_driver.OnDevice(x, 0), mock_driver.OnDevice(y, 1))
+    with pytest.raises(TypeError, match="float8_e5m2"):
+        launch_relu(mock_driver.OnDevice(x.to(torch.float8_e5m2)), mock_driver.OnDevice(y))
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="no memory"):
+        launch_relu(mock_driver.OnDevice(x), mock_driver.OnDevice(y))

@@ -1,0 +1,130 @@
+"""Every method for rows, against the CPU."""
+
+import math
+
+import pytest
+import torch
+
+import nonlin as nl
+from nonlin.graph.node import placeholder
+from nonlin.graph.ops import row_max, row_sum
+from nonlin.graph.primitive import SINGLE
+from nonlin.graph.program import Program
+from nonlin.runtime import cuda
+
+from .compiling import empty, steps_of
+from .interpreting import assert_close, check, widened
+
+pytestmark = pytest.mark.usefixtures("small_chip")
+each_function = pytest.mark.parametrize("f", [nl.softmax, nl.log_softmax, nl.logsumexp], ids=lambda f: f.__name__)
+
+# A shape and its axes; then the methods of softmax in float32, and whether its accesses are ragged, and run across.
+CASES = {
+    "short": ((40, 5), (1,), "whole", False, False),
+    "aligned": ((5, 64), (1,), "whole", False, False),
+    "ragged": ((9, 101), (1,), "whole", True, False),
+    "looped": ((3, 520), (1,), "looped", False, False),
+    "looped_ragged": ((3, 259), (1,), "looped", True, False),
+    "split": ((2, 516), (1,), "reduce finish", False, False),
+    "folded": ((1, 2051), (1,), "reduce fold finish", True, False),
+    "across": ((2, 6, 20), (1,), "whole", False, True),
+    "across_split": ((2, 33, 7), (1,), "reduce finish", False, True),
+    "across_folded": ((70, 8), (0,), "reduce fold finish", False, True),
+    "two_axes": ((3, 4, 5), (0, 2), "whole", False, False),
+    "one_entry": ((3, 1), (1,), "whole", False, False),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_cases_cover_each_method(case):
+    shape, axes, methods, ragged, across = CASES[case]
+    program, operands, _ = nl.softmax.resolve([empty(*shape, dtype=torch.float32)], {})
+    variants = [step.variant for step in steps_of(program, operands, axes)]
+    assert [variant.method for variant in variants] == methods.split()
+    assert (variants[0].ragged, variants[0].across) == (ragged, across)
+
+
+@each_function
+@pytest.mark.parametrize("case", CASES)
+def test_forward_and_backward(device, f, case):
+    shape, axes, *_ = CASES[case]
+    x = torch.randn(shape, device=device) * 3
+    options = {"axis": axes, "scale": 0.7, "where": torch.rand(shape, device=device) > 0.2}
+    check(f, x, **options)
+    check(f.vjp, torch.randn(f(widened(x), axis=axes).shape, device=device), x, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("case", CASES)
+def test_other_dtypes_in_place(device, dtype, case):
+    shape, axes, *_ = CASES[case]
+    x = torch.randn(shape, device=device).to(dtype)
+    want = nl.softmax(widened(x), axis=axes)
+    assert_close(nl.softmax(x, axis=axes, out=x), want)
+
+
+@pytest.mark.parametrize("length", [16, 101, 520])
+def test_broadcast_bias_scale_and_mask(device, length):
+    x, bias = torch.randn(2, 2, 2, length, device=device).bfloat16(), torch.randn(2, 1, length, device=device)
+    scale, mask = torch.rand(2, 1, 1, device=device), torch.rand(2, 1, 1, length, device=device) > 0.3
+    check(nl.softmax, x, scale=scale, bias=bias, where=mask)
+
+
+def test_the_whole_of_a_transposed_tensor(device):
+    check(nl.logsumexp, torch.randn(30, 20, device=device).T, axis=None)
+    check(nl.softmax, torch.randn(30, 24, device=device)[:, :20], axis=None)
+
+
+@each_function
+@pytest.mark.parametrize(("length", "together"), [(40, 7), (300, 7), (520, 2)], ids=["whole", "looped", "split"])
+def test_special_rows(device, f, length, together):
+    x = torch.randn(7, length, device=device)
+    x[0] = -math.inf
+    x[1, :-3] = -math.inf  # whole chunks are left out
+    x[2, [1, -2]] = math.inf
+    x[3, -5] = math.nan
+    x[4, [2, -1]] = 9  # a tie between chunks
+    x[5] = math.nan
+    x[6] = x[6] * 1e37
+    for rows in x.split(together):
+        check(f, rows)
+    for rows in x[:5].split(together):
+        check(f.vjp, torch.randn(f(widened(rows)).shape, device=device), rows)
+
+
+@pytest.mark.parametrize("rows", [1, 3], ids=["split", "looped"])
+def test_a_dominant_entry_keeps_its_tiny_gradient(device, rows):
+    x, dy = torch.full((rows, 600), -25.0, device=device), torch.zeros(rows, 600, device=device)
+    x[:, 400], dy[:, 400] = 0, 1
+    rest = 599 * math.exp(-25)
+    assert nl.log_softmax(x)[0, 400].item() == pytest.approx(-rest, rel=1e-5)
+    assert nl.log_softmax.vjp(dy, x)[0, 400].item() == pytest.approx(rest, rel=1e-5)
+    assert nl.softmax.vjp(dy, x)[0, 400].item() == pytest.approx(rest, rel=1e-5)
+
+
+@each_function
+@pytest.mark.parametrize("shape", [(2, 9), (3, 136), (1, 300)], ids=["whole", "looped", "split"])
+def test_second_derivatives_take_more_stages(device, f, shape):
+    def curvature(function, x):
+        (gradient,) = torch.autograd.grad((function(x).view(len(x), -1) + shift).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), x)[0]
+
+    x = torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
+    shift = torch.randn_like(x)  # so that the gradient is not nearly constant, which softmax would cancel
+    assert_close(curvature(f, x), widened(curvature(lambda x: getattr(torch, f.__name__)(x, -1), x)), 1000)
+
+
+@each_function
+def test_long_rows_are_read_once_for_all_their_sums(f):
+    x = empty(1, 1024, dtype=torch.float32)
+    program, operands, _ = f.resolve([x], {"scale": 0.5, "bias": x})
+    for each, inputs in ((program, operands), (program.vjp((0,)), (x, *operands))):
+        assert [step.variant.method for step in steps_of(each, inputs, (1,))] == ["reduce", "finish"]
+
+
+def test_a_sum_of_another_form_waits_for_the_peak(interpreter):
+    node, x = placeholder("x"), torch.randn(2, 600)
+    program = Program("spread", [node], [node / row_sum(abs(node - row_max(node)))])
+    cuda.launch(program, SINGLE, [x], [y := torch.empty_like(x)], (1,))
+    assert_close(y, widened(x / (x - x.amax(1, True)).abs().sum(1, True)))
+    check(nl.softmax, x)
