@@ -5,6 +5,7 @@
 array([0., 1., 0., 0.])
 """
 
+from nonlin import webgpu as webgpu
 from nonlin.api.base import Activation
 from nonlin.api.gated import GatedActivation, gated
 from nonlin.api.rows import RowActivation
@@ -44,6 +45,7 @@ from nonlin.catalogue.smooth import (
     swish,
 )
 from nonlin.catalogue.spellings import get, names
+from nonlin.exporting import Quantization, export, int8_table
 from nonlin.graph.node import FormulaError
 from nonlin.runtime.threads import get_num_threads, set_num_threads
 
@@ -52,6 +54,7 @@ __all__ = [
     "Activation",
     "FormulaError",
     "GatedActivation",
+    "Quantization",
     "RowActivation",
     "activation",
     "celu",
@@ -59,6 +62,7 @@ __all__ = [
     "elu",
     "erf",
     "exponential",
+    "export",
     "gated",
     "gated_mlp",
     "geglu",
@@ -74,6 +78,7 @@ __all__ = [
     "hard_swish",
     "hard_tanh",
     "identity",
+    "int8_table",
     "laplace",
     "leaky_relu",
     "log_sigmoid",

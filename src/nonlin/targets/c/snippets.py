@@ -1,0 +1,147 @@
+"""The fixed parts of a C header."""
+
+KEYWORDS = """
+alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class co_await
+co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype default delete do
+double dynamic_cast else enum explicit export extern false float for friend goto if inline int long mutable namespace
+new noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast requires restrict
+return short signed sizeof static static_assert static_cast struct switch template this thread_local throw true try
+typedef typeid typename typeof typeof_unqual union unsigned using virtual void volatile wchar_t while xor xor_eq
+"""
+
+# Common macros and types, and the library functions whose names an activation might take.
+RESERVED = """
+NULL assert complex errno i386 imaginary int8_t linux main memcpy near far noreturn offsetof size_t std stderr stdin
+stdout uint32_t uint64_t unix abs acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 fabs floor
+gamma log log10 log1p log2 pow round select sin sinh sqrt tan tanh trunc
+"""
+
+GUARDS = """
+#include <float.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || defined(_M_FP_FAST) || \\
+    (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
+#error "These functions give wrong results under -ffast-math, -Ofast or /fp:fast. Compile this file without it."
+#endif
+#if defined(__FLT_EVAL_METHOD__) && (__FLT_EVAL_METHOD__ == 2 || __FLT_EVAL_METHOD__ == -1)
+#error "These functions give wrong results in x87 arithmetic. Compile this file with -msse2 -mfpmath=sse."
+#endif
+"""
+
+SNIPPETS = {
+    "INLINE": """
+/* A loop vectorises only if all that it calls is inlined. */
+#if defined(__GNUC__) && defined(__OPTIMIZE__) && !defined(__OPTIMIZE_SIZE__)
+#define $INLINE static inline __attribute__((always_inline, unused))
+#elif defined(__GNUC__)
+#define $INLINE static inline __attribute__((unused))
+#else
+#define $INLINE static inline
+#endif
+""",
+    "MEMCPY": """
+#if defined(__GNUC__)
+#define $MEMCPY __builtin_memcpy
+#else
+#include <string.h>
+#define $MEMCPY memcpy
+#endif
+""",
+    "to_bits": """
+$INLINE $uint $to_bits($real x) {
+    $uint bits;
+    $MEMCPY(&bits, &x, sizeof bits);
+    return bits;
+}
+""",
+    "from_bits": """
+$INLINE $real $from_bits($uint bits) {
+    $real x;
+    $MEMCPY(&x, &bits, sizeof x);
+    return x;
+}
+""",
+    "INFINITY": "#define $INFINITY $from_bits($infinity_bits)",
+    "NAN": "#define $NAN $from_bits($nan_bits)",
+    "where": """
+/* test ? a : b, with no branch for the compiler to move arithmetic into. */
+$INLINE $real $where(int test, $real a, $real b) {
+    const $uint mask = 0 - ($uint)test;
+    return $from_bits(($to_bits(a) & mask) | ($to_bits(b) & ~mask));
+}
+""",
+    "max": """
+/* The larger of the two. A NaN x stays NaN. */
+$INLINE $real $max($real x, $real low) { return $where(x < low, low, x); }
+""",
+    "min": """
+/* The smaller of the two. A NaN x stays NaN. */
+$INLINE $real $min($real x, $real high) { return $where(x > high, high, x); }
+""",
+    "abs": "$INLINE $real $abs($real x) { return $from_bits($to_bits(x) & ~$sign_bit); }",
+    "copysign": """
+$INLINE $real $copysign($real x, $real sign) {
+    return $from_bits(($to_bits(x) & ~$sign_bit) | ($to_bits(sign) & $sign_bit));
+}
+""",
+    "fma": """
+/* a * b + c, in one instruction where there is one. The error bounds hold either way. */
+$INLINE $real $fma($real a, $real b, $real c) {
+#if defined(__GNUC__) && defined(__OPTIMIZE__) && \\
+    (defined($fast_fma) || defined(__FMA__) || defined(__aarch64__))
+    return $builtin_fma(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+""",
+    "LANES": """
+/* A row is reduced in this many independent lanes, so that its loops vectorise. */
+#define $LANES 32
+""",
+    "lane_count": """
+/* How many lanes have work when this many entries remain. */
+$INLINE size_t $lane_count(size_t remaining) { return remaining < $LANES ? remaining : $LANES; }
+""",
+    "fill_lanes": """
+$INLINE void $fill_lanes($real *lanes, $real value) {
+    for (size_t lane = 0; lane < $LANES; lane++) lanes[lane] = value;
+}
+""",
+    "max_of_lanes": """
+$INLINE $real $max_of_lanes($real *lanes) {
+    for (size_t half = $LANES / 2; half > 0; half /= 2)
+        for (size_t lane = 0; lane < half; lane++) lanes[lane] = $max(lanes[lane], lanes[half + lane]);
+    return lanes[0];
+}
+""",
+    "lane_sums": """
+/* Kahan's summation in each lane, whose error does not grow with the length of the row. */
+typedef struct {
+    $real sum[$LANES], excess[$LANES];
+} $lane_sums;
+""",
+    "add_to_lane": """
+$INLINE void $add_to_lane($lane_sums *lanes, size_t lane, $real term) {
+    const $real before = lanes->sum[lane], corrected = term - lanes->excess[lane];
+    const $real after = before + corrected;
+    lanes->excess[lane] = (after - before) - corrected;
+    lanes->sum[lane] = after;
+}
+""",
+    "clear_lanes": """
+$INLINE void $clear_lanes($lane_sums *lanes) {
+    $fill_lanes(lanes->sum, 0);
+    $fill_lanes(lanes->excess, 0);
+}
+""",
+    "sum_of_lanes": """
+$INLINE $real $sum_of_lanes($lane_sums *lanes) {
+    for (size_t half = $LANES / 2; half > 0; half /= 2)
+        for (size_t lane = 0; lane < half; lane++) lanes->sum[lane] += lanes->sum[half + lane];
+    return lanes->sum[0];
+}
+""",
+}

@@ -1,0 +1,95 @@
+"""Turn a graph into statements: decide which values get a variable, and what it is called."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from nonlin.graph.node import Node, walk
+from nonlin.targets.source.dialect import Dialect, Expression
+from nonlin.targets.source.simplify import count_uses
+from nonlin.targets.source.text import Names, variable_name
+
+_LONGEST_EXPRESSION = 5  # operations and constants; a longer one is given a name before it is used
+_NOUNS = {
+    "add": "sum",
+    "sub": "difference",
+    "mul": "product",
+    "div": "quotient",
+    "fma": "sum",
+    "neg": "negated",
+    "abs": "magnitude",
+    "sqrt": "root",
+    "copysign": "with_sign",
+    "round": "whole",
+    "min": "capped",
+    "max": "floored",
+    "where": "chosen",
+    "bits": "pattern",
+    "polynomial": "series",
+    "row_sum": "total",
+    "row_max": "peak",
+    "eq": "is_equal",
+    "ne": "differs",
+}
+
+
+class Scope:
+    """The variables of one block. `known` spells the nodes that need no more statements."""
+
+    def __init__(
+        self, dialect: Dialect, names: Names, hints: Mapping[Node, str], known: Mapping[Node, Expression]
+    ) -> None:
+        self.dialect, self.names, self.hints, self.known = dialect, names, hints, dict(known)
+
+    def inner(self) -> Scope:
+        return Scope(self.dialect, Names(self.names.__contains__), self.hints, self.known)
+
+    def name(self, node: Node) -> str:
+        """Claim a name for `node`, by which it is known from now on."""
+        name = self.names.claim(variable_name(self.hints.get(node) or _noun(node)))
+        self.known[node] = Expression(name)
+        return name
+
+    def pending(self, roots: Sequence[Node]) -> list[Node]:
+        nodes = walk(roots, lambda node: () if node in self.known else node.args)
+        return [node for node in nodes if node not in self.known]
+
+    def evaluate(self, roots: Sequence[Node], stored: Collection[Node] = ()) -> tuple[list[str], list[str]]:
+        """The statements that `roots` need, and then an expression for each. Nodes in `stored` get a variable."""
+        nodes = self.pending(roots)
+        uses, results = count_uses(roots, nodes), set(roots)
+        # Horner's rule repeats its variable, and compilers warn of & and | between calls.
+        stored = {*stored, *(node.args[0] for node in nodes if node.op == "polynomial")}
+        stored |= {arg for node in nodes if node.op in ("and", "or") for arg in node.args if _has_more(arg)}
+        spelled, sizes, lines = dict(self.known), dict[Node, int](), list[str]()
+        for node in nodes:
+            args = [spelled[arg] for arg in node.args]
+            size = 1 + sum(sizes.get(arg, 0) for arg in node.args)
+            wants_name = node not in results and (node in self.hints or size > _LONGEST_EXPRESSION)
+            if node.op == "polynomial":
+                lines += self.dialect.polynomial(self.name(node), args[0], node.attr)
+            elif node.args and (wants_name or node in stored or uses[node] > 1):
+                value = self.dialect.operation(node, args).text
+                lines.append(self.dialect.declare(self.name(node), value, logical=node.is_logical))
+            else:
+                sizes[node] = size
+            spelled[node] = self.known[node] if node in self.known else self.dialect.operation(node, args)
+        return lines, [spelled[root].text for root in roots]
+
+
+def _has_more(comparison: Node) -> bool:
+    return any(arg.args for arg in comparison.args)
+
+
+def _noun(node: Node) -> str:
+    if node.op == "call":
+        return f"{node.attr.name}_value"
+    if node.op == "input":
+        return f"{node.attr.name}_entry"
+    if node.op == "mul" and node.args[0] is node.args[1]:
+        return "square"
+    if node.op == "div" and node.args[0].equals(1):
+        return "reciprocal"
+    if node.op in ("lt", "le"):
+        return "is_above" if node.args[0].op == "const" else "is_below"
+    return "holds" if node.is_logical and node.op not in _NOUNS else _NOUNS.get(node.op, "value")

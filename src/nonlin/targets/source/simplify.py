@@ -1,0 +1,103 @@
+"""Make a graph fit to be read: constants are folded in the working precision, and polynomials become one node.
+
+The result has one operation of its own, `polynomial`, whose `attr` holds the coefficients, highest power first.
+"""
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nonlin.graph.lowering import lower
+from nonlin.graph.node import COMPARISONS, Node, const, make, walk
+from nonlin.graph.primitive import Machine, Primitive, RowPrimitive
+
+_SHORTEST_POLYNOMIAL = 3  # multiply-adds; fewer read well as they are
+_BIT_OPERATORS = {
+    "<<": operator.lshift,
+    ">>": operator.rshift,
+    "&": operator.and_,
+    "|": operator.or_,
+    "+": operator.add,
+}
+_ON_CONSTANTS: dict[str, Callable[..., Any]] = {
+    **COMPARISONS,
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},
+    "div": operator.truediv,
+    "sqrt": np.sqrt,
+    "copysign": np.copysign,
+    "round": np.rint,
+    "fma": lambda a, b, c: np.float64(a) * b + c,
+    "min": min,
+    "max": max,
+}
+
+
+class Readable(NamedTuple):
+    roots: list[Node]
+    names: dict[Node, str]  # what the recipes call their values
+    kept: list[Node]  # the values worth storing between passes over a row
+
+
+def simplify(roots: Sequence[Node], machine: Machine) -> Readable:
+    """Row primitives are expanded. Elementwise ones stay as calls, unless all their arguments are constants."""
+    calls = frozenset(name for name, found in Primitive.by_name.items() if not isinstance(found, RowPrimitive))
+    lowered = lower(roots, replace(machine, native=calls), keep_names=True)
+    new: dict[Node, Node] = {}
+    names: dict[Node, str] = {}
+    kept: list[Node] = []
+    for node in walk(lowered):
+        args = [new[arg] for arg in node.args]
+        new[node] = args[0] if node.op in ("named", "kept") else _folded(node, args, machine)
+        if node.op == "kept":
+            kept.append(args[0])
+        elif node.op == "named" and args[0].args:
+            names.setdefault(args[0], node.attr)
+    return _gather_polynomials(Readable([new[root] for root in lowered], names, kept))
+
+
+def _folded(node: Node, args: list[Node], machine: Machine) -> Node:
+    if node.op == "const":
+        return const(machine.precision.round(node.attr))
+    if any(arg.op != "const" for arg in args) or node.op not in (*_ON_CONSTANTS, "call", "bits"):
+        return make(node.op, *args, attr=node.attr)
+    if node.op == "call":
+        return simplify([node.attr.recipe(machine, *args)], machine).roots[0]
+    width = machine.precision.width
+    real = np.dtype(f"float{width}").type
+    values = [real(arg.attr) for arg in args]
+    if node.op == "bits":
+        pattern = int(values[0].view(f"uint{width}"))
+        for symbol, operand in node.attr:
+            pattern = _BIT_OPERATORS[symbol](pattern, operand) % (1 << width)
+        return const(np.array(pattern, f"uint{width}").view(real).item())
+    with np.errstate(all="ignore"):
+        result = _ON_CONSTANTS[node.op](*values)
+        return make("truth", attr=bool(result)) if node.is_logical else const(real(result))
+
+
+def count_uses(roots: Sequence[Node], nodes: Sequence[Node]) -> Counter[Node]:
+    return Counter([*roots, *(arg for node in nodes for arg in node.args)])
+
+
+def _gather_polynomials(graph: Readable) -> Readable:
+    nodes = walk(graph.roots)
+    uses = count_uses(graph.roots, nodes)
+    chains: dict[Node, tuple[float, ...]] = {}  # the coefficients of each step of Horner's rule
+    new: dict[Node, Node] = {}
+    for node in nodes:
+        if node.op == "fma" and node.args[2].op == "const":
+            inner, variable, term = node.args
+            if inner.op == "const":
+                chains[node] = (inner.attr, term.attr)
+            elif inner in chains and inner.args[1] is variable and uses[inner] == 1:
+                chains[node] = (*chains[inner], term.attr)
+        if len(chains.get(node, ())) > _SHORTEST_POLYNOMIAL:
+            new[node] = Node("polynomial", (new[node.args[1]],), chains[node])
+        else:
+            new[node] = make(node.op, *(new[arg] for arg in node.args), attr=node.attr)
+    names = {new[node]: name for node, name in graph.names.items() if node in new}
+    return Readable([new[root] for root in graph.roots], names, [new[node] for node in graph.kept if node in new])

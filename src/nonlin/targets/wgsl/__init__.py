@@ -1,0 +1,1 @@
+"""WGSL functions and compute shaders."""

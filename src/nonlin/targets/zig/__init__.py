@@ -1,0 +1,1 @@
+"""One Zig file, generic over the float type and over vectors."""

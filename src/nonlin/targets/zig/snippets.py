@@ -1,0 +1,166 @@
+"""The fixed parts of a Zig file."""
+
+ZIG_VERSION = "0.17"
+
+KEYWORDS = """
+addrspace align allowzero and anyframe anytype asm async await break callconv catch comptime const continue defer else
+enum errdefer error export extern fn for if inline linksection noalias noinline nosuspend opaque or orelse packed pub
+resume return struct suspend switch test threadlocal try union unreachable usingnamespace var volatile while
+"""
+
+# The primitive values and types, apart from the integers of each width, and the names that every function may use.
+RESERVED = """
+anyerror anyopaque bool c_char c_int c_long c_longdouble c_longlong c_short c_uint c_ulong c_ulonglong c_ushort
+comptime_float comptime_int f16 f32 f64 f80 f128 false isize noreturn null true type undefined usize void T F
+"""
+
+SNIPPETS = {
+    "std": 'const $std = @import("std");',
+    "Scalar": """
+/// The element type of a vector, or the type itself.
+fn $Scalar(comptime T: type) type {
+    return if (@typeInfo(T) == .vector) @typeInfo(T).vector.child else T;
+}
+""",
+    "Like": """
+/// The shape of T, with elements of type F.
+fn $Like(comptime T: type, comptime F: type) type {
+    return if (@typeInfo(T) == .vector) @Vector(@typeInfo(T).vector.len, F) else F;
+}
+""",
+    "Working": """
+/// The type that arithmetic is done in. An f16 result is computed in f32 and rounded once.
+fn $Working(comptime T: type) type {
+    return switch ($Scalar(T)) {
+        f16 => $Like(T, f32),
+        f32, f64 => T,
+        else => @compileError("expected f16, f32, f64 or a vector of them, found " ++ @typeName(T)),
+    };
+}
+""",
+    "Bits": """
+fn $Bits(comptime T: type) type {
+    return $Like(T, if ($Scalar(T) == f32) u32 else u64);
+}
+""",
+    "widen": """
+fn $widen(x: anytype) $Working(@TypeOf(x)) {
+    return @floatCast(x);
+}
+""",
+    "splat": """
+fn $splat(comptime T: type, x: $Scalar(T)) T {
+    return if (@typeInfo(T) == .vector) @splat(x) else x;
+}
+""",
+    "to_bits": """
+fn $to_bits(x: anytype) $Bits(@TypeOf(x)) {
+    return @bitCast(x);
+}
+""",
+    "from_bits": """
+fn $from_bits(comptime T: type, x: $Bits(T)) T {
+    return @bitCast(x);
+}
+""",
+    "where": """
+fn $where(condition: anytype, a: anytype, b: @TypeOf(a)) @TypeOf(a) {
+    if (@TypeOf(condition) == bool) return if (condition) a else b;
+    return @select($Scalar(@TypeOf(a)), condition, a, b);
+}
+""",
+    "max": """
+/// The larger of the two. Unlike with @max, a NaN x stays NaN.
+fn $max(x: anytype, low: @TypeOf(x)) @TypeOf(x) {
+    return $where(x < low, low, x);
+}
+""",
+    "min": """
+/// The smaller of the two. Unlike with @min, a NaN x stays NaN.
+fn $min(x: anytype, high: @TypeOf(x)) @TypeOf(x) {
+    return $where(x > high, high, x);
+}
+""",
+    "copysign": """
+fn $copysign(x: anytype, sign: @TypeOf(x)) @TypeOf(x) {
+    const T = @TypeOf(x);
+    return $from_bits(T, $to_bits(@abs(x)) | ($to_bits(sign) & $to_bits($splat(T, -0.0))));
+}
+""",
+    "fma": """
+/// a * b + c, in one instruction where there is one. The error bounds hold either way.
+fn $fma(a: anytype, b: @TypeOf(a), c: @TypeOf(a)) @TypeOf(a) {
+    const cpu = @import("builtin").cpu;
+    const is_fused = comptime cpu.arch.isAARCH64() or cpu.has(.x86, .fma);
+    return if (is_fused) @mulAdd(@TypeOf(a), a, b, c) else a * b + c;
+}
+""",
+    "polynomial": """
+/// Horner's rule. The highest power comes first.
+fn $polynomial(x: anytype, comptime coefficients: []const $Scalar(@TypeOf(x))) @TypeOf(x) {
+    const T = @TypeOf(x);
+    var result = $splat(T, coefficients[0]);
+    inline for (coefficients[1..]) |term| result = $fma(result, x, $splat(T, term));
+    return result;
+}
+""",
+    "lanes": """
+/// How many elements of a slice are handled at once: the native vector width.
+fn $lanes(comptime F: type) comptime_int {
+    return $std.simd.suggestVectorLength($Working(F)) orelse 1;
+}
+""",
+    "Native": """
+fn $Native(comptime F: type) type {
+    return @Vector($lanes(F), $Working(F));
+}
+""",
+    "load": """
+/// The first vector of x, with zeros past its end.
+inline fn $load(comptime F: type, x: []const F) $Native(F) {
+    if (x.len >= $lanes(F)) return $widen(@as(@Vector($lanes(F), F), x[0..$lanes(F)].*));
+    var padded: [$lanes(F)]F = @splat(0);
+    @memcpy(padded[0..x.len], x);
+    return $widen(@as(@Vector($lanes(F), F), padded));
+}
+""",
+    "store": """
+/// Write as much of a vector as y has room for.
+inline fn $store(comptime F: type, y: []F, x: $Native(F)) void {
+    const narrow: [$lanes(F)]F = @as(@Vector($lanes(F), F), @floatCast(x));
+    if (y.len >= $lanes(F)) y[0..$lanes(F)].* = narrow else @memcpy(y, narrow[0..y.len]);
+}
+""",
+    "first_lanes": """
+/// The first `count` lanes of x, and `fill` in the others.
+inline fn $first_lanes(x: anytype, count: usize, fill: $Scalar(@TypeOf(x))) @TypeOf(x) {
+    const T = @TypeOf(x);
+    if (count >= @typeInfo(T).vector.len) return x;
+    const places = $std.simd.iota($Scalar(T), @typeInfo(T).vector.len);
+    return $where(places < $splat(T, @floatFromInt(count)), x, $splat(T, fill));
+}
+""",
+    "Sum": """
+/// Kahan's summation in each lane, whose error does not grow with the length of the row.
+fn $Sum(comptime T: type) type {
+    return struct { rounded: T = @splat(0), excess: T = @splat(0) };
+}
+""",
+    "add_term": """
+fn $add_term(comptime T: type, state: *$Sum(T), term: T) void {
+    const corrected = term - state.excess;
+    const after = state.rounded + corrected;
+    state.excess = (after - state.rounded) - corrected;
+    state.rounded = after;
+}
+""",
+    "sum_of_lanes": """
+/// The sum of all lanes, taken in pairs, in every lane.
+fn $sum_of_lanes(x: anytype) @TypeOf(x) {
+    var result = x;
+    comptime var distance = @typeInfo(@TypeOf(x)).vector.len / 2;
+    inline while (distance > 0) : (distance /= 2) result += $std.simd.rotateElementsLeft(result, distance);
+    return result;
+}
+""",
+}
