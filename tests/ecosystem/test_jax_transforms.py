@@ -68,6 +68,17 @@ def test_linearize_and_transpose_without_jit():
     assert_trees_close(jax.linear_transpose(push, X)(X)[0], nl.softmax.vjp(np.asarray(X), np.asarray(X)))
 
 
+def test_transposing_nested_forward_mode():
+    def transposed(f):
+        def curvature(tangent):
+            return jax.jvp(lambda x: jax.jvp(f, (x,), (tangent,))[1], (X,), (X,))[1]
+
+        return jax.linear_transpose(curvature, X)(X)
+
+    assert_trees_close(transposed(nl.tanh), transposed(jnp.tanh))
+    assert_trees_close(transposed(nl.softmax), transposed(jax.nn.softmax))
+
+
 def test_methods_give_jax_arrays_with_numpys_values():
     def methods(x):
         return [

@@ -1,3 +1,6 @@
+import warnings
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -81,6 +84,17 @@ def test_scale_and_bias_along_any_axis(name, axis):
     np.testing.assert_allclose(f(jnp.asarray(x), axis, scale=0.3, bias=bias), want, rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.parametrize("size", [1e5, 1e30])
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_large_scaled_logits_are_the_same_in_every_pass(size, with_bias):
+    x = np.random.default_rng(2).normal(0, size, (50, 7)).astype(np.float32)
+    bias = x[0] if with_bias else None
+    logits = np.float32(0.3) * x + (x[0] if with_bias else 0)
+    for f in (nl.log_softmax, nl.logsumexp):
+        np.testing.assert_allclose(f(jnp.asarray(x), scale=0.3, bias=bias), f(logits), rtol=1e-5)
+        np.testing.assert_allclose(jax.jit(lambda x, f=f: f(0.3 * x))(x), f(np.float32(0.3) * x), rtol=1e-5)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", ["gelu", "silu", "tanh"])
 def test_half_types_round_once(name, dtype):
@@ -118,6 +132,9 @@ def test_dtypes():
     assert nl.gelu(jnp.arange(3)).dtype == nl.gelu(jnp.array([True])).dtype == np.float32
     assert nl.swiglu(half, 2).dtype == nl.softmax(half, bias=jnp.ones(3)).dtype == ml_dtypes.bfloat16
     assert nl.swiglu(half, jnp.ones(3, jnp.float16)).dtype == np.float32
+    with warnings.catch_warnings(action="error"):
+        assert nl.hard_tanh(half, high=1e300).dtype == half.dtype
+    assert isinstance(nl.swiglu(half, SimpleNamespace(__jax_array__=lambda: half)), jax.Array)
     assert isinstance(nl.swiglu([1, 2, 3], half), jax.Array)
     assert isinstance(nl.swiglu(np.ones(3, ">f4"), half), jax.Array)
 

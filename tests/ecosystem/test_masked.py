@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 import scipy.special
@@ -68,6 +69,13 @@ def test_scalars_and_arrays_with_nothing_masked(x):
     assert nl.logsumexp(x[1]) is np.ma.masked
     assert nl.logsumexp(x, None) == pytest.approx(scipy.special.logsumexp(x.compressed()))
     assert_masked_like(nl.softmax(np.ma.masked_array([1, 1])), np.array([0.5, 0.5]), np.zeros(2, bool))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_half_types(dtype):
+    y, data = nl.softmax(np.ma.masked_array(DATA.astype(dtype), HIDDEN)), DATA.astype(dtype)
+    assert y.dtype == dtype
+    assert y.data.tobytes() == nl.softmax(data, where=~HIDDEN).tobytes()
 
 
 def test_out(x):

@@ -44,9 +44,9 @@ def test_operands_broadcast_by_name(x):
 
 
 def test_a_dataset_goes_variable_by_variable(x):
-    data = xr.Dataset({"a": x, "b": x.T * 2}, attrs={"source": "test"})
-    assert_identical(nl.softmax(data, "token"), data.map(nl.softmax, args=["token"], keep_attrs=True))
-    assert_identical(nl.gelu.vjp(data, data), data.map(lambda v: nl.gelu.vjp(v, v), keep_attrs=True))
+    data = xr.Dataset({"a": x, "b": x.T * 2}, {"unused": [1, 2]}, attrs={"source": "test"})
+    assert_identical(nl.softmax(data, "token"), data.assign(a=nl.softmax(x), b=nl.softmax(data["b"], 0)))
+    assert_identical(nl.gelu.vjp(data, data), data.assign({k: nl.gelu.vjp(v, v) for k, v in data.items()}))
 
 
 def test_a_parameter_that_variables_share_gets_the_sum_of_their_gradients(x):

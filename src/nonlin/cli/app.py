@@ -103,7 +103,7 @@ def export(
     source: Source = None,
 ) -> None:
     """Write activations as one self-contained C, Zig or WGSL file."""
-    if (target := to or (output and _SUFFIXES.get(output.suffix))) is None:
+    if (target := to or _SUFFIXES.get(output.suffix if output else "")) is None:
         raise ValueError("name the language: --to c, --to zig or --to wgsl")
     functions = [find(name, source) for name in names]
     text = nonlin.export(functions, target, dtype=dtype, prefix=prefix, derivatives=derivatives, shader=shader)

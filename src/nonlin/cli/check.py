@@ -63,7 +63,8 @@ def check(f: Activation, dtype: str, *, exhaustive: bool) -> dict[str, Any]:
     is_unary = len(f.inputs) == 1 and not spans_rows
     if exhaustive and not is_unary:
         raise ValueError(f"--exhaustive needs an elementwise function of one input, which {f.__name__} is not")
-    results, losses = [], []
+    results: list[dict[str, Any]] = []
+    losses: list[dict[str, Any]] = []
     with progress_bar() as bar:
         for order, quantity in enumerate(_QUANTITIES if is_unary else _QUANTITIES[:1]):
             task = bar.add_task(quantity, total=1)

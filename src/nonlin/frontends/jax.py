@@ -13,15 +13,16 @@ from nonlin.frontends.jax_autodiff import differentiable
 from nonlin.frontends.jax_operations import Call, padded
 from nonlin.frontends.namespace import NamespaceFrontend, checked_dtype
 from nonlin.frontends.numpy_operands import common_shape, dtype_format, to_array
+from nonlin.graph.node import to_single
 from nonlin.graph.program import Program
 
 
 def _operand(value: Any) -> Array:
     """Something that `jit` takes. A Python number stays one, since JAX's weak types never widen an array."""
-    if isinstance(value, jax.Array) or type(value) in (float, bool):
+    if isinstance(value, jax.Array) or type(value) is bool:
         return value
-    if type(value) is int:
-        return float(value)
+    if type(value) in (float, int):  # JAX would warn if it overflowed on the way to float32
+        return to_single(value) if abs(value) > 1e38 and jnp.result_type(float).itemsize == 4 else float(value)
     if hasattr(value, "__jax_array__"):  # such as a Flax parameter
         return value.__jax_array__()
     array = to_array(value)

@@ -62,11 +62,14 @@ def _jvp(args: Sequence[Array], tangents: Sequence[Any], *, call: Call, by: tupl
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, call: Call, by: tuple[int, ...]) -> list[Any]:
-    tangents, operands = args[: len(by)], args[len(by) :]
-    backward = call._replace(program=call.program.vjp(by))
-    gradients = differentiable(backward, *map(ad.instantiate_zeros, cotangents), *operands)
-    wanted = [y if isinstance(x, ad.UndefinedPrimal) else None for x, y in zip(tangents, gradients, strict=True)]
-    return wanted + [None] * len(operands)
+    wanted = tuple(index for index, x in enumerate(args) if isinstance(x, ad.UndefinedPrimal))
+    if wanted[-1] < len(by):
+        program, operands = call.program.vjp(tuple(by[index] for index in wanted)), args[len(by) :]
+    else:  # in nested forward mode, the inner tangent is among the operands
+        program = call.program.jvp(by).vjp(wanted)
+        operands = tuple(ad.zeros_like_aval(x.aval) if index in wanted else x for index, x in enumerate(args))
+    gradients = differentiable(call._replace(program=program), *map(ad.instantiate_zeros, cotangents), *operands)
+    return list(map(dict(zip(wanted, gradients, strict=True)).get, range(len(args))))
 
 
 def _batch(args: Sequence[Array], axes: Sequence[int | None], *, call: Call, by: tuple[int, ...]) -> Any:

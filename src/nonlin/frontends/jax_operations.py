@@ -64,6 +64,14 @@ def padded(x: Array, rank: int) -> Array:
     return lax.expand_dims(x, range(rank - x.ndim)) if x.ndim else x
 
 
+def _rounded(x: Array) -> Array:
+    """`x`, behind a selection that keeps the product which made it from merging into a later FMA.
+
+    XLA computes a row's logits again in each pass, and the largest of them less their maximum must be exactly zero.
+    """
+    return jnp.where(jnp.isnan(x), np.nan, x)
+
+
 def compute(call: Call, *operands: Array) -> list[Array]:
     """The outputs in the working type. Those of a program that reduces keep the row's axes, with length 1."""
     program, working = call.program, working_dtype(call.dtype)
@@ -81,6 +89,10 @@ def compute(call: Call, *operands: Array) -> list[Array]:
                 for step, amount in node.attr:
                     pattern = _BIT_STEPS[step](pattern, pattern.dtype.type(amount % 2**machine.precision.width))
                 return lax.bitcast_convert_type(pattern, working)
+            case "mul" | "fma" if program.spans_rows and node.args[0].op == node.args[1].op == "input":
+                return sum(args[2:], _rounded(args[0] * args[1]))  # scale·x + bias
+            case "sub" if program.spans_rows and node.args[0].op == "input":  # the caller may have scaled x
+                return _rounded(args[0]) - args[1]
             case "row_sum":
                 return call.spread(args[0], operands).sum(call.axes, keepdims=True)
             case "row_max":

@@ -79,7 +79,7 @@ class MaskedFrontend(NamespaceFrontend):
             return (out,)
         first = operands[min(masks)]
         for y in outputs:
-            if y.dtype == first.dtype and first is not np.ma.masked:
+            if y.dtype == first.dtype and first.shape and first.fill_value != np.ma.default_fill_value(first):
                 y.fill_value = first.fill_value
         return tuple(y if y.shape else y[()] for y in outputs)
 

@@ -70,6 +70,12 @@ def _by_variable(function: Callable[..., tuple[Array, ...]], operands: Sequence[
     return [dict(zip(first.data_vars, outputs, strict=True)) for outputs in zip(*results, strict=True)]
 
 
+def _like(dataset: xr.Dataset, variables: dict[Any, Array]) -> xr.Dataset:
+    """New variables, with the dataset's attributes and with those coordinates that belong to no variable."""
+    used = {name for variable in dataset.data_vars.values() for name in variable.coords}
+    return xr.Dataset(variables, dataset.drop_vars([*used, *dataset.data_vars]).coords, dataset.attrs)
+
+
 class XarrayFrontend(LabelledFrontend):
     kinds = (xr.DataArray, xr.Variable, xr.Dataset)
 
@@ -80,9 +86,9 @@ class XarrayFrontend(LabelledFrontend):
             return super().evaluate(program, operands, rows, out)
         if out is not None:
             raise TypeError("out= takes one array, not a Dataset: use the result, or pass one variable")
-        attrs = next(x.attrs for x in operands if isinstance(x, xr.Dataset))
+        first = next(x for x in operands if isinstance(x, xr.Dataset))
         columns = _by_variable(lambda *arrays: self.evaluate(program, arrays, rows), operands)
-        return tuple(xr.Dataset(y, attrs=attrs) for y in columns)
+        return tuple(_like(first, y) for y in columns)
 
     def gradients(
         self, program: Program, by: tuple[int, ...], dy: Array, operands: Sequence[Array], rows: Rows | None = None
@@ -92,7 +98,7 @@ class XarrayFrontend(LabelledFrontend):
         columns = _by_variable(lambda dy, *arrays: self.gradients(program, by, dy, arrays, rows), (dy, *operands))
         like = [operands[index] for index in by]  # an operand that the variables share gets the sum of their gradients
         return tuple(
-            xr.Dataset(y, attrs=x.attrs) if isinstance(x, xr.Dataset) else reduce(operator.add, y.values())
+            _like(x, y) if isinstance(x, xr.Dataset) else reduce(operator.add, y.values())
             for x, y in zip(like, columns, strict=True)
         )
 
