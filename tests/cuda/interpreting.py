@@ -20,9 +20,9 @@ def route_through_interpreter(monkeypatch):
         cuda.launch(self.program, self.precision, operands, outputs, self.results.axes)
         return b""
 
-    def run(self, operands, *_):
+    def run(self, operands):
         run_into(self, operands, outputs := self.results.allocate(operands))
-        return outputs
+        return tuple(outputs)
 
     def reduction(combine):
         return lambda values, axis, keep_dims=False: tl.reduce(values, axis, combine, keep_dims)

@@ -122,6 +122,11 @@ def main():
     assert first["workspace"] == second["workspace"] != bytes(8)
     assert first["blocks"] == second["blocks"] == 2 * struct.unpack("i", second["count"])[0]
 
+    count = len(machine.loaded)
+    for _ in range(3):
+        call(nl.activation(lambda x: x * x), 64)
+    assert len(machine.loaded) == count + 1, "equal formulas share no kernel"
+
     assert "llvmlite" not in sys.modules
     print("ok")
 

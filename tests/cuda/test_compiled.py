@@ -2,10 +2,13 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 
 import nonlin as nl
+from nonlin.graph.primitive import HALF
+from nonlin.targets.triton.printer import print_kernel
 
 from .compiling import binaries, empty, steps_of
 
@@ -78,7 +81,7 @@ def test_bfloat16_takes_under_40_instructions_a_value(f):
 
 
 def test_only_16_bit_results_use_approximate_instructions():
-    (half,) = binaries(*forward(nl.gelu, empty(*BIG)))
+    (half,) = binaries(*forward(nl.silu, empty(*BIG)))
     assert "ex2.approx" in half.ptx and "rcp.approx" in half.ptx
     for dtype in (F32, F64):
         (full,) = binaries(*forward(nl.sqrt_softplus, empty(*BIG, dtype=dtype)))
@@ -100,3 +103,20 @@ def test_sizes_fall_into_few_classes():
     assert len(variants(forward(nl.silu, empty(n)) for n in sizes)) <= 2
     assert len(variants(forward(nl.softmax, empty(n, 1024), axis=1) for n in [1, *sizes])) == 1
     assert len(variants(forward(nl.softmax, empty(2, 32_768 + 8 * n), axis=1) for n in sizes)) <= 3
+
+
+@pytest.mark.parametrize(
+    ("formula", "is_safe"),
+    [
+        (lambda x: x / (2 + np.clip(x, 0, 5)), True),
+        (lambda x: x / (1 + np.exp(-abs(x))), True),
+        (lambda x: x / (1 + abs(x)), False),  # the reciprocal of 3e38 is subnormal
+        (lambda x: x / (1 + np.exp(x)), False),
+        (lambda x: x / np.exp(-abs(x)), False),
+        (lambda x: x / (2 - np.clip(x, 0, 5)), False),
+    ],
+)
+def test_the_reciprocal_needs_a_divisor_in_the_normal_range(formula, is_safe):
+    program, operands, _ = forward(nl.activation(formula), empty(64))
+    (step,) = steps_of(program, operands)
+    assert ("rcp.approx" in print_kernel(program, step.variant._replace(precision=HALF)).text) == is_safe

@@ -60,7 +60,7 @@ def _prepare(
     launches = []
     with torch.cuda.device(-1 if interpreted else device.index):
         for variant, blocks, integers in steps:
-            printed, run, handles, _ = loaded(program, variant, device.index)
+            printed, run, handles = loaded(program, variant, device.index)
             arguments = tuple(integers[name] for name in printed.integers)
             launches.append(_Launch(run, blocks, handles, printed.leftovers, arguments))
     return _Call(launches, workspace, None if interpreted else triton.runtime.driver.active)

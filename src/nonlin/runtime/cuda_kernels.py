@@ -19,6 +19,8 @@ from nonlin.targets.triton.printer import Printed, print_kernel
 from nonlin.targets.triton.variant import Variant
 
 _serial_numbers = itertools.count()
+# Triton unloads code that is freed, but a captured graph may replay it long after its activation has gone.
+_resident: dict[tuple[str, Variant, int], Any] = {}
 
 
 class Kernel(NamedTuple):
@@ -27,7 +29,6 @@ class Kernel(NamedTuple):
     printed: Printed
     run: Callable[..., None]
     handles: tuple[Any, ...]
-    owner: Any  # Triton unloads the code when this is freed
 
 
 def _function(printed: Printed, *, interpreted: bool) -> Any:
@@ -61,7 +62,7 @@ def _interpreted(printed: Printed) -> Kernel:
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # NumPy's, about infinities and NaN
             function[(blocks,)](*arguments)
 
-    return Kernel(printed, run, (), function)
+    return Kernel(printed, run, ())
 
 
 def loaded(program: Program, variant: Variant, device: int) -> Kernel:
@@ -71,8 +72,12 @@ def loaded(program: Program, variant: Variant, device: int) -> Kernel:
         printed = print_kernel(program, variant)
         if variant.interpreted:
             return _interpreted(printed)
-        compiled = compile_for(triton.runtime.driver.active.get_current_target(), printed, variant.warps)
-        run = compiled.run  # this loads the code, and so sets `function`
-        return Kernel(printed, run, (compiled.function, compiled.packed_metadata, None, None, None), compiled)
+        if (key := (printed.text, variant, device)) not in _resident:
+            target = triton.runtime.driver.active.get_current_target()
+            fresh = compile_for(target, printed, variant.warps)
+            _ = fresh.run  # reading this loads the code
+            _resident.setdefault(key, fresh)
+        compiled = _resident[key]
+        return Kernel(printed, compiled.run, (compiled.function, compiled.packed_metadata, None, None, None))
 
     return program.cached((variant, device), build)
