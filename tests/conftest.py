@@ -1,3 +1,4 @@
+import ml_dtypes  # noqa: F401 (registers the name "bfloat16" with NumPy)
 import pytest
 from hypothesis import HealthCheck, settings
 

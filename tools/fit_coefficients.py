@@ -17,7 +17,7 @@ GRID_POINTS = 600
 Curve = Callable[[mp.mpf], mp.mpf]
 
 # For each precision: c and the centre of t in the normal tail, and the largest |x| that it must serve.
-NORMAL_TAIL = {"half": (3.0, 0.5, 14.6), "single": (3.0, 0.5, 14.6), "double": (5.0, 0.5, 38.7)}
+NORMAL_TAIL = {"half": (2.5, 0.5, 14.6), "single": (3.0, 0.5, 14.6), "double": (5.5, 0.5, 38.7)}
 
 
 @dataclass
@@ -123,7 +123,8 @@ def fits(precision: str) -> dict[str, Fit]:
         "tanh_deficit": Fit(
             lambda z: (deficit_denominator(z) - 3) / z, lambda z: z / deficit_denominator(z), 0, 4, terms(3, 5, 11)
         ),
-        "normal_tail": normal_tail(precision, terms(6, 10, 23)),
+        "normal_tail": normal_tail(precision, terms(6, 11, 22)),
+        "gate_tail": normal_tail(precision, terms(5, 9, 22)),
         "erf": Fit(lambda z: erf_ratio(z) - 1, lambda z: 1 / erf_ratio(z), 0, 1, terms(4, 7, 12)),
         "sin": odd_series(mp.sin, 1.6, terms(3, 4, 8)),
         "arctan": odd_series(mp.atan, 1, terms(5, 8, 20)),

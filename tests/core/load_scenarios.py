@@ -147,6 +147,28 @@ def failed_allocations_and_limits_under_a_memory_cap():
     assert np.array_equal(nl.tanh(np.tile(X, 10))[:, :1000], nl.tanh(X))
 
 
+def large_results_are_recycled_and_then_released():
+    large = np.tile(X, 100)
+    nl.tanh(X)
+    before = _resident_megabytes()
+    first = nl.tanh(large)
+    address, kept = first.ctypes.data, memoryview(first.T[:1000].T)
+    del first
+    second = nl.relu(large)
+    assert second.ctypes.data != address and _is_right(np.asarray(kept))
+    del kept
+    third = nl.tanh(large)
+    assert third.ctypes.data == address and np.array_equal(third, np.tile(nl.tanh(X), 100))
+    if (child := os.fork()) == 0:
+        third[:] = 0
+        del third
+        os._exit(0 if _is_right(nl.tanh(large)[:, :1000]) else 1)
+    assert os.waitpid(child, 0)[1] == 0 and _is_right(third[:, :1000])
+    del second, third
+    time.sleep(3)
+    assert _resident_megabytes() - before < 20
+
+
 def a_million_calls_leave_memory_flat():
     def calls(start, stop):
         for step in range(start, stop, 20):
@@ -162,14 +184,14 @@ def a_million_calls_leave_memory_flat():
     assert _resident_megabytes() - before < 5
 
 
-def throwaway_activations_leave_memory_flat(count=int(os.environ.get("THROWAWAY_COUNT", "1000"))):
+def throwaway_activations_leave_memory_flat():
     def use(steps):
         for step in steps:
             assert nl.activation(lambda x: x + step)(X[0, :3])[0] == X[0, 0] + np.float32(step)  # noqa: B023
 
     use(range(300))
     before = _resident_megabytes()
-    use(range(count))
+    use(range(int(os.environ.get("THROWAWAY_COUNT", "1000"))))
     print(growth := _resident_megabytes() - before, file=sys.stderr)
     assert growth < 3
 

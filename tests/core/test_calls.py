@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 
 import nonlin as nl
 from nonlin.runtime import jit
+from nonlin.runtime.recycling import WORTH_RECYCLING  # such results are mapped, unseen by tracemalloc
 
 X = np.linspace(-3, 3, 12, dtype=np.float32).reshape(3, 4)
 BF16 = ml_dtypes.bfloat16
@@ -227,7 +228,7 @@ def test_no_large_temporaries(call):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak - result.nbytes < x.nbytes / 100 + 4e6
+    assert peak - result.nbytes * (result.nbytes < WORTH_RECYCLING) < x.nbytes / 100 + 4e6
 
 
 def test_more_than_two_billion_values():

@@ -47,10 +47,15 @@ def test_kernels_compile_to_vector_code_that_calls_nothing(isa, triple, cpu, sig
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu)
-    for f, across in ((nl.geglu, False), (nl.softmax, False), (nl.log_softmax, True)):
+    for f, traversal in (
+        (nl.geglu, "along"),
+        (nl.softmax, "along"),
+        (nl.softmax, "abreast"),
+        (nl.log_softmax, "across"),
+    ):
         program = f.definition.specialised(())
         operands = (Access(dtype, 1),) * (len(program.inputs) + 1)
-        text = print_kernel(program, Variant(isa, program.precision(dtype), operands, across, "stack")).text
+        text = print_kernel(program, Variant(isa, program.precision(dtype), operands, traversal, "stack")).text
         assembly = jit.emit(text, machine, assembly=True)
         assert sign in assembly
         assert "\tcall" not in assembly and "\tbl\t" not in assembly

@@ -125,7 +125,7 @@ WORST_INPUTS = json.loads(Path(__file__).with_name("worst_inputs.json").read_tex
 
 @pytest.mark.parametrize("name", WORST_INPUTS)
 def test_the_worst_inputs_of_the_sweep(name):
-    for order, inputs in enumerate(WORST_INPUTS[name]):
+    for order, inputs in enumerate(zip(*WORST_INPUTS[name].values(), strict=True)):
         x = np.array([value for value in inputs if value or not order], np.float32)
         if x.size:
             exact = textbook.derivatives(name, x)

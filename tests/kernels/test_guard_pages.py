@@ -69,9 +69,10 @@ def test_every_alignment(dtype):
 
 @each_dtype
 @each_step
-def test_along_rows(dtype, step):
+@pytest.mark.parametrize("rows", [2, 5])  # one at a time, and abreast
+def test_along_rows(dtype, step, rows):
     for length in LENGTHS:
-        x = normal(dtype, 3, length)
+        x = normal(dtype, rows, length)
         check(lambda x, mask, **out: nl.softmax(x, where=mask, **out), (x, x > -1), step, (0, ~0, 1, ~3))
         check(nl.logsumexp, (x,), step, (0, ~0))
 

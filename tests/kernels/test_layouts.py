@@ -70,7 +70,7 @@ def test_rows(data, shape, dtype, f):
         same(as_rows(f.vjp(dy, x, axes, **options, **keep)), f.vjp(as_rows(dy), as_rows(x), **plain, **keep))
 
 
-@pytest.mark.parametrize("length", [2, 12, 13, 31, 32, 33, 64, 129, 1025, 5000])
+@pytest.mark.parametrize("length", [2, 6, 7, 31, 32, 33, 64, 129, 1025, 5000])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_row_has_the_same_bits_whatever_the_other_rows(length, dtype, thread_count):
     x, dy = np.random.default_rng(length).normal(0, 3, (2, 75, length)).astype(dtype)
@@ -131,3 +131,35 @@ def test_packed_layouts(layout, dtype):
 def test_integers_become_float64(dtype):
     x = (np.arange(-20, 21) * 3).astype(dtype)
     same(nl.softsign(x), nl.softsign(x.astype(np.float64)))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+def test_outputs_that_bypass_the_cache(dtype):
+    row = np.random.default_rng(0).normal(size=3001).astype(dtype)
+    x = np.tile(row, (26_000_000 // row.nbytes, 1))
+    want = np.tile(nl.silu(row), len(x)).tobytes()
+    assert nl.silu(x).tobytes() == nl.silu(np.broadcast_to(row, x.shape)).tobytes() == want
+    assert nl.silu(x.ravel(), out=np.empty(x.size + 1, dtype)[1:]).tobytes() == nl.silu(x, out=x).tobytes() == want
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "view"),
+    [
+        ((600_011,), (0,), np.s_[:]),
+        ((600_011, 2), (0,), np.s_[:]),
+        ((130, 2, 1500), (0, 2), np.s_[:]),
+        ((9000, 21), (0, 1), np.s_[:, 1:]),
+        ((5, 7, 40, 3, 50), (0, 1, 2, 3, 4), np.s_[:, ::-1]),
+    ],
+)
+def test_rows_that_are_cut_into_segments(shape, axes, view, thread_count):
+    x, dy = (array[view] for array in np.random.default_rng(0).normal(0, 3, (2, *shape)))
+    mask = np.arange(x.shape[-1]) % 7 != 3
+    weights = np.exp(x) * mask
+    p = weights / weights.sum(axes, keepdims=True)
+    np.testing.assert_allclose(y := nl.softmax(x, axes, where=mask), p, rtol=1e-12)
+    np.testing.assert_allclose(nl.logsumexp(x, axes, where=mask), np.log(weights.sum(axes)), rtol=1e-13)
+    want = p * (dy - (p * dy).sum(axes, keepdims=True))
+    np.testing.assert_allclose(nl.softmax.vjp(dy, x, axes, where=mask), want, rtol=1e-9, atol=1e-18)
+    thread_count(1)
+    same(nl.softmax(x, axes, where=mask, out=x), y)

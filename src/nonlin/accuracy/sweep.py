@@ -7,7 +7,7 @@ import numpy as np
 from nonlin.accuracy.bounds import FORMATS, error_in_ulps, forgiven_nudge
 from nonlin.accuracy.measure import Worst, measure
 from nonlin.api.base import Activation
-from nonlin.frontends.numpy import run
+from nonlin.frontends.numpy_launch import run
 from nonlin.frontends.numpy_operands import NDArray
 from nonlin.graph.node import placeholder
 from nonlin.graph.ops import row_max

@@ -5,7 +5,7 @@ from nonlin.api.definition import Definition
 from nonlin.catalogue.registry import PACKAGE, built_in
 from nonlin.graph.derivatives import with_slopes
 from nonlin.graph.node import Node, Operand, number
-from nonlin.graph.ops import clip, fma, frozen, leftover, twin, where
+from nonlin.graph.ops import clip, fma, frozen, leftover, where
 from nonlin.primitives import logistic, normal
 from nonlin.primitives.arithmetic import exact_fma, finite, sum_error
 
@@ -65,7 +65,7 @@ def laplace(x: Node, mu: Operand = 0.707107, sigma: Operand = 0.282095) -> Node:
     lost = exact_fma(-z, sigma, x - mu) + (sum_error(x, -mu) - leftover(mu)) - z * leftover(sigma)
     correction = frozen(where(abs(z) < 40, lost * (1 / sigma), 0))
     density = normal.normal_pdf(z)
-    value = twin(fma(density, correction, normal.normal_cdf(z)), normal.normal_cdf(z))
+    value = normal.corrected_normal_cdf(z, correction)
     return with_slopes(value, {x: fma(-z * correction, density, density) / sigma})
 
 

@@ -108,11 +108,12 @@ def mish(x: Node) -> Node:
     held = at_least(x, exp_floor())
     near = at_most(held, 21)
     e = bounded_exp(near)
-    n = fma(e, e, 2 * e)
-    reciprocal = 1 / (n + 2)
-    slope = fma(4 * near, fma(e, e, e) * reciprocal, n) * reciprocal
+    denominator, rise = fma(e, e + 2, 2), fma(e, e, e)
+    # n / (n + 2) is a small correction to min(e, 1), and only that correction suffers the division's rounding.
+    factor = fma(-at_most(e, 1), at_most(rise, 2) / denominator, at_most(e, 1))
+    slope = fma(4 * near, rise / (denominator * denominator), factor)
     textbook = where(abs(x) > 1000, at_least(x, 0), x * tanh(log1p_exp(x)))
-    return with_slopes(held * (n / (n + 2)), {x: twin(slope, derivative(textbook, x))})
+    return with_slopes(held * factor, {x: twin(slope, derivative(textbook, x))})
 
 
 @built_in(requires=("b >= 0",))

@@ -72,8 +72,7 @@ class Frontend(ABC):
 
     def identity_mask(self, size: int, like: Array) -> Array:
         """A boolean identity matrix that combines with `like`. This one is a view of 2·size bytes."""
-        line = np.arange(-size, size + 1) == 0
-        return np.lib.stride_tricks.as_strided(line[size:], (size, size), (-1, 1), writeable=False)
+        return np.ndarray((size, size), bool, bytes(size) + b"\1" + bytes(size), size, (-1, 1))
 
     def aligned_cotangent(self, program: Program, dy: Array, operands: Sequence[Array], rows: Rows | None) -> Array:
         """`dy` with the axes put back that the forward call reduced."""

@@ -32,6 +32,7 @@ class Program:
         self.names: tuple[str, ...] = tuple(node.attr.name for node in inputs)
         self.cache: dict[Hashable, Any] = {}
         self._recent: dict[Hashable, Any] = {}
+        self.recall = self._recent.get  # what `recent` holds for a key, or None
         self.shortcut: Callable[..., Any] = _decline  # see runtime.shortcut
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:

@@ -87,6 +87,15 @@ def decay_m1(machine: Machine, x: Node) -> Node:
 
 
 @Primitive
+def exp_excess(machine: Machine, x: Node) -> Node:
+    """exp(x) - 1 - x for |x| up to 64. The terms that cancel do so exactly."""
+    n, shifted = round_product(machine, x, 1 / LN2, machine.precision.exponent_bias)
+    r, power = remainder(machine, x, n), power_of_two(machine, shifted)
+    curve = (r * r * polynomial(r, fitted(machine, "expm1"))).named("curve")
+    return fma(curve, power, fma(r, power, (power - 1) - x))
+
+
+@Primitive
 def expm1(machine: Machine, x: Node) -> Node:
     """exp(x) - 1. Half of it is computed, so that the power of two stays finite."""
     clipped = clip(x, -DECAY_LIMIT, (machine.precision.exponent_bias + 1.25) * LN2).named("clipped")
@@ -95,5 +104,6 @@ def expm1(machine: Machine, x: Node) -> Node:
 
 exp.slopes(exp)
 expm1.slopes(exp)
+exp_excess.slopes(decay_m1)
 decay.slopes(decay)
 decay_m1.slopes(decay)

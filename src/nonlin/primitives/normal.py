@@ -9,7 +9,7 @@ import math
 from nonlin.graph.node import Node, const
 from nonlin.graph.ops import at_least, at_most, copysign, fma, where
 from nonlin.graph.primitive import HALF, Machine, Primitive
-from nonlin.primitives.arithmetic import exact_fma, finite, fitted, polynomial, power_of_two, round_product
+from nonlin.primitives.arithmetic import exact_fma, finite, fitted, polynomial, power_of_two, round_product, sum_error
 from nonlin.primitives.coefficients import NORMAL_TAIL_FORM
 from nonlin.primitives.exponential import LN2, exp_floor, exp_series, headroom, ln2_parts
 
@@ -37,12 +37,12 @@ def bell(machine: Machine, a: Node) -> Node:
     return series * power_of_two(machine, shifted)
 
 
-def _tail_terms(machine: Machine, a: Node) -> tuple[Node, Node, Node]:
+def _tail_terms(machine: Machine, a: Node, fit: str = "gate_tail") -> tuple[Node, Node, Node]:
     """P(t), t and a + c."""
     shift, centre = NORMAL_TAIL_FORM[machine.precision.name]
     denominator = (a + shift).named("denominator")
     t = (a / denominator).named("t")
-    return polynomial((t - centre).named("centred"), fitted(machine, "normal_tail")).named("ratio"), t, denominator
+    return polynomial((t - centre).named("centred"), fitted(machine, fit)).named("ratio"), t, denominator
 
 
 @Primitive
@@ -52,12 +52,19 @@ def normal_pdf(machine: Machine, x: Node) -> Node:
 
 
 @Primitive
-def normal_cdf(machine: Machine, x: Node) -> Node:
-    """The standard normal distribution function."""
+def corrected_normal_cdf(machine: Machine, x: Node, correction: Node) -> Node:
+    """Phi(x + correction), for a correction that is too small to add to x."""
     a = _distance(x)
-    ratio, _, denominator = _tail_terms(machine, a)
-    tail = (ratio / denominator * bell(a)).named("tail")
-    return where(x < 0, tail, where(x == 0, 0.5, 1 - tail))
+    ratio, _, denominator = _tail_terms(machine, a, "normal_tail")
+    quotient, shift = (ratio / denominator).named("quotient"), const(NORMAL_TAIL_FORM[machine.precision.name][0])
+    lost = fma(-quotient, sum_error(a, shift), exact_fma(-quotient, denominator, ratio)) / denominator
+    small = fma(PEAK, where(x < 0, correction, -correction), lost).named("small")
+    tail = fma(quotient, bell(a), small * bell(a)).named("tail")
+    return where(x < 0, tail, where(x == 0, fma(PEAK, correction, 0.5), 1 - tail))
+
+
+def normal_cdf(x: Node) -> Node:
+    return corrected_normal_cdf(x, 0)
 
 
 @Primitive
@@ -91,6 +98,6 @@ def _gate_curvature(x: Node) -> Node:
 
 
 normal_pdf.slopes(lambda x: -finite(x) * normal_pdf(x))
-normal_cdf.slopes(normal_pdf)
+corrected_normal_cdf.slopes(lambda x, correction: (normal_pdf(x), 0))
 normal_gate.slopes(normal_gate_slope)
 erf.slopes(lambda x: 2 / math.sqrt(math.pi) * normal_pdf(math.sqrt(2) * x) / PEAK)

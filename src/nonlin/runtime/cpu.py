@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from nonlin.graph.primitive import Precision
+from nonlin.graph.lowering import lower
+from nonlin.graph.node import REDUCTIONS, walk
+from nonlin.graph.primitive import SINGLE, Machine, Precision
 from nonlin.graph.program import Program
 from nonlin.runtime import cpython
 from nonlin.runtime.jit import Code, instruction_set
@@ -21,12 +23,14 @@ from nonlin.runtime.team import print_team
 from nonlin.runtime.threads import RUN_PLAN, settings
 from nonlin.targets.llvm.builder import Function, module
 from nonlin.targets.llvm.formats import item_size
-from nonlin.targets.llvm.kernel import Variant
+from nonlin.targets.llvm.kernel import Stash, Traversal, Variant
 from nonlin.targets.llvm.memory import KNOWN_STEPS, Access
 from nonlin.targets.llvm.rows import BLOCK
 
-SHORT_ROW = 12  # rows up to this long run one to a lane
+SHORT_ROW = 6  # rows up to this long run one to a lane
+FEWEST_ABREAST = 3
 _TILE_MULTIPLE = 64
+_BEYOND_CACHE = 24 << 20  # bytes of one output
 
 
 def _accesses(layout: Layout, lanes_run_along: Dimension, outputs: int) -> tuple[Access, ...]:
@@ -61,7 +65,8 @@ def _plan_elementwise(program: Program, precision: Precision, layout: Layout, di
     crossing = [dimension for dimension in outer if _gathers(accesses) and _is_nearer(dimension, inner, accesses)]
     rows = crossing[-1] if crossing else outer[-1] if outer else Dimension(1, inner.strides)
     outer = [dimension for dimension in outer if dimension is not rows]
-    kernel = compiled(program, Variant(instruction_set(), precision, accesses))
+    is_huge = total * item_size(layout.formats[-1]) >= _BEYOND_CACHE and inner.size >= 1024 and not crossing
+    kernel = compiled(program, Variant(instruction_set(), precision, accesses, bypasses_cache=is_huge))
     elements = _tile_size(total, kernel.cost)
     length = min(inner.size, _TILE_MULTIPLE if crossing else _round_up(elements))
     tile = min(rows.size, max(elements // length, 1)), length
@@ -72,6 +77,15 @@ def _plan_elementwise(program: Program, precision: Precision, layout: Layout, di
 def _is_nearer(candidate: Dimension, inner: Dimension, accesses: Sequence[Access]) -> bool:
     strides = zip(candidate.strides, inner.strides, accesses, strict=True)
     return any(access.step is None and 0 < abs(near) < 64 <= abs(far) for near, far, access in strides)
+
+
+def longest_abreast(program: Program) -> int:
+    """Rows up to this long run side by side. The more reductions there are, the sooner registers run out."""
+
+    def count() -> int:
+        return sum(node.op in REDUCTIONS for node in walk(lower(program.outputs, Machine(SINGLE))))
+
+    return 450 // program.cached("reductions", count) if program.spans_rows else 0
 
 
 def _plan_rows(
@@ -87,15 +101,16 @@ def _plan_rows(
         along = (*along[:-outputs], *(Access(access.format, None) for access in along[-outputs:]))
     streamed = slice(-outputs if program.reduces else None)
     prefers_across = row.size <= SHORT_ROW or _gathers(sideways[streamed]) < _gathers(along[streamed])
-    across = prefers_across and dimensions[-1].size >= lanes
-    accesses = sideways if across else along
-    rows_at_once = BLOCK * lanes if across else 1
-    if row.size * rows_at_once * precision.width // 8 <= STASH_BYTES:
-        variant = Variant(isa, precision, accesses, across, "stack")
-    elif accesses[-1] == Access(f"float{precision.width}", 1):
-        variant = Variant(isa, precision, accesses, across, "output")
-    else:
-        variant = Variant(isa, precision, accesses, across, "nowhere")
+    traversal: Traversal = (
+        "abreast" if row.size <= longest_abreast(program) and dimensions[-1].size >= FEWEST_ABREAST else "along"
+    )
+    accesses, rows_at_once = along, BLOCK if traversal == "abreast" else 1
+    if prefers_across and dimensions[-1].size >= lanes:
+        traversal, accesses, rows_at_once = "across", sideways, BLOCK * lanes
+    stash: Stash = "stack"
+    if row.size * rows_at_once * precision.width // 8 > STASH_BYTES:
+        stash = "output" if accesses[-1] == Access(f"float{precision.width}", 1) else "nowhere"
+    variant = Variant(isa, precision, accesses, traversal, stash)
     kernel = compiled(program, variant)
     elements = _tile_size(total, kernel.cost)
     tile = min(dimensions[-1].size, _round_up(max(elements // row.size, 1), rows_at_once)), row.size

@@ -14,22 +14,25 @@ import numpy as np
 
 from nonlin.graph.program import Program
 from nonlin.runtime import cpython, plan
-from nonlin.runtime.cpu import SHORT_ROW
+from nonlin.runtime.cpu import FEWEST_ABREAST, SHORT_ROW, longest_abreast
 from nonlin.runtime.cpython import ARRAY_DATA, ARRAY_DTYPE, ARRAY_FLAGS, ARRAY_RANK, ARRAY_SHAPE, TUPLE_ITEMS, TYPE
 from nonlin.runtime.jit import Code, instruction_set
 from nonlin.runtime.kernels import LONGEST_TILE, STASH_BYTES, compiled
+from nonlin.runtime.recycling import WORTH_RECYCLING
 from nonlin.runtime.team import SHARE
 from nonlin.runtime.threads import RUN_PLAN, settings
 from nonlin.targets.llvm.builder import Function, Word, module
 from nonlin.targets.llvm.formats import NUMBER
 from nonlin.targets.llvm.kernel import Variant
 from nonlin.targets.llvm.memory import Access
+from nonlin.targets.llvm.rows import BLOCK
 
 MAX_OPERANDS = 8
 _MANY_ROWS = 64
-# A program's table: this header, then a record for each variant. Bit i of _NUMBERS says that operand i is a float.
-_INPUTS, _OUTPUTS, _SPANS_ROWS, _VARIANTS, _HEADER = range(5)
-_DTYPE, _NUMBERS, _KERNEL, _COST, _LONGEST_ROW, _STRIDES = range(6)  # _COST is in ns for 1,024 elements
+# A program's table: this header, then a record for each variant. Bit i of _KIND says that operand i is a float,
+# and the next bit that rows run abreast. _LONGEST_ABREAST is zero unless the program has rows.
+_INPUTS, _OUTPUTS, _LONGEST_ABREAST, _VARIANTS, _HEADER = range(5)
+_DTYPE, _KIND, _KERNEL, _COST, _LONGEST_ROW, _STRIDES = range(6)  # _COST is in ns for 1,024 elements
 _RECORD = _STRIDES + MAX_OPERANDS
 
 
@@ -49,10 +52,12 @@ class _Entry:
         self.rank, self.shape = self.model.int32(ARRAY_RANK), self.model[ARRAY_SHAPE]
         self.decline_if(self.rank == 0)
         self.matches = self._print_matches()
-        self.variant = self._find_variant(self._read_inputs())
         self.size = self._size()
         self.decline_if(self.size == 0)
-        self.length = function.choose(self.table[_SPANS_ROWS], self.shape[self.rank - 1], self.size)
+        self.length = function.choose(self.table[_LONGEST_ABREAST], self.shape[self.rank - 1], self.size)
+        is_abreast = (self.length <= self.table[_LONGEST_ABREAST]) & (self.size >= self.length * FEWEST_ABREAST)
+        self.variant = self._find_variant(self._read_inputs() | is_abreast << MAX_OPERANDS)
+        self.decline_if(self.size * self.variant[_STRIDES] >= WORTH_RECYCLING)
         self.decline_if(self.length > self.variant[_LONGEST_ROW])
         self.decline_if((self.length <= SHORT_ROW) & (self.size > self.length * _MANY_ROWS))
         self.cost = (self.size * self.variant[_COST]) >> 10
@@ -99,11 +104,11 @@ class _Entry:
             function.either(operand[TYPE] == id(float), read_number, read_array)
         return numbers.word
 
-    def _find_variant(self, numbers: Word) -> Word:
+    def _find_variant(self, kind: Word) -> Word:
         found = self.function.variable(0)
         with self.function.loop(0, self.table[_VARIANTS]) as index:
             record = self.table + 8 * (_HEADER + index * _RECORD)
-            with self.function.when((record[_DTYPE] == self.model[ARRAY_DTYPE]) & (record[_NUMBERS] == numbers)):
+            with self.function.when((record[_DTYPE] == self.model[ARRAY_DTYPE]) & (record[_KIND] == kind)):
                 found.set(record)
         self.decline_if(found.word == 0)
         return found.word
@@ -157,8 +162,8 @@ class _Entry:
     def _run_in_tiles(self) -> None:
         function, rows = self.function, self.size // self.length
         pieces = function.max(self.cost // LONGEST_TILE, 8)
-        tile_rows = (rows + pieces - 1) // pieces
-        tile_length = function.choose(self.table[_SPANS_ROWS], self.length, (self.size // pieces | 63) + 1)
+        tile_rows = function.choose(self.length < 1024, (rows // pieces | BLOCK - 1) + 1, (rows + pieces - 1) // pieces)
+        tile_length = function.choose(self.table[_LONGEST_ABREAST], self.length, (self.size // pieces | 63) + 1)
         record = plan.STRIDES + MAX_OPERANDS
         words = function.stack(plan.HEADER + 2 * record)
         outer, inner = words + 8 * plan.HEADER, words + 8 * (plan.HEADER + record)
@@ -187,20 +192,27 @@ def _bind_table() -> Callable[[bytes], Callable[..., Any]]:
     return cpython.builtin_maker(b"shortcut", code.addresses[0])
 
 
-def install(program: Program, dtype: np.dtype[Any], is_number: tuple[bool, ...]) -> None:
-    """Make `program.shortcut` serve arrays of this very dtype object, with floats at the marked positions."""
+def install(program: Program, model: np.ndarray[Any, Any], is_number: tuple[bool, ...]) -> None:
+    """Make `program.shortcut` serve arrays like `model`, with floats at the marked positions, if it can."""
     records: dict[Any, list[int]] = program.cached("shortcuts", dict)
-    operands = (*is_number, *[False] * len(program.outputs))
-    if (dtype, is_number) in records or len(operands) > MAX_OPERANDS or program.reduces:
+    dtype, length, operands = model.dtype, model.shape[-1], (*is_number, *[False] * len(program.outputs))
+    is_abreast = length <= longest_abreast(program) and model.size >= length * FEWEST_ABREAST
+    if (dtype, is_number, is_abreast) in records or len(operands) > MAX_OPERANDS or program.reduces:
         return
     precision = program.precision(dtype.name)
-    accesses = tuple(Access(NUMBER, 0) if number else Access(dtype.name, 1) for number in operands)
-    stash = "stack" if program.spans_rows else "nowhere"
-    kernel = compiled(program, Variant(instruction_set(), precision, accesses, stash=stash))  # type: ignore[arg-type]
     longest_row = STASH_BYTES * 8 // precision.width if program.spans_rows else 2**62
-    numbers = sum(number << index for index, number in enumerate(is_number))
+    if not model.size or length > longest_row or model.nbytes >= WORTH_RECYCLING:
+        return
+    accesses = tuple(Access(NUMBER, 0) if number else Access(dtype.name, 1) for number in operands)
+    variant = Variant(instruction_set(), precision, accesses, "abreast" if is_abreast else "along")
+    kernel = compiled(program, variant._replace(stash="stack") if program.spans_rows else variant)
+    kind = sum(number << index for index, number in enumerate(is_number)) | is_abreast << MAX_OPERANDS
     strides = [0 if number else dtype.itemsize for number in operands] + [0] * (MAX_OPERANDS - len(operands))
-    records[dtype, is_number] = [id(dtype), numbers, kernel.address, int(kernel.cost * 1024), longest_row, *strides]
+    # The key keeps the dtype object alive, since the table holds its address.
+    records.setdefault(
+        (dtype, is_number, is_abreast),
+        [id(dtype), kind, kernel.address, int(kernel.cost * 1024), longest_row, *strides],
+    )
     known = list(records.values())
-    header = [len(program.inputs), len(program.outputs), program.spans_rows, len(known)]
+    header = [len(program.inputs), len(program.outputs), longest_abreast(program), len(known)]
     program.shortcut = _bind_table()(array("q", header + [word for record in known for word in record]).tobytes())

@@ -5,7 +5,7 @@ operand, inputs first. It covers `rows` rows of `length` elements. Strides are i
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from nonlin.graph.lowering import lower
 from nonlin.graph.node import Node, walk
@@ -18,6 +18,9 @@ from nonlin.targets.llvm.memory import Access, Span, Stream
 from nonlin.targets.llvm.vectors import Known, Vectors, pending
 
 KERNEL_NAME = "kernel"
+# How rows are walked: one at a time, a few side by side, or one in each lane.
+Traversal: TypeAlias = Literal["along", "abreast", "across"]
+Stash: TypeAlias = Literal["stack", "output", "nowhere"]
 
 
 class Variant(NamedTuple):
@@ -26,8 +29,9 @@ class Variant(NamedTuple):
     isa: InstructionSet
     precision: Precision
     operands: tuple[Access, ...]
-    across: bool = False  # each lane holds another row
-    stash: Literal["stack", "output", "nowhere"] = "nowhere"  # where a row keeps values between passes
+    traversal: Traversal = "along"
+    stash: Stash = "nowhere"  # where a row keeps values between passes
+    bypasses_cache: bool = False  # outputs are too large to be read back from the cache
 
 
 class Kernel:
@@ -62,8 +66,8 @@ class Kernel:
         return formats.Rounding("away" if is_approximate else "even", any_nan=not all(is_narrow.values()))
 
     def streams(self, offsets: Sequence[WordLike], lane_strides: Sequence[Word]) -> list[Stream]:
-        operands = zip(self.variant.operands, self.addresses, offsets, lane_strides, strict=True)
-        return [Stream(self.vectors, access, base + offset, stride) for access, base, offset, stride in operands]
+        operands = zip(self.variant.operands, self.addresses, offsets, lane_strides, self.row_strides, strict=True)
+        return [Stream(self.vectors, access, base + offset, *strides) for access, base, offset, *strides in operands]
 
     def row_streams(self, row: Word) -> list[Stream]:
         return self.streams([row * stride for stride in self.row_strides], self.strides)
@@ -114,7 +118,7 @@ class Kernel:
             if self.moves_pairs and len(spans) % 2 == 0:
                 for span, even, odd in zip(spans[::2], values[::2], values[1::2], strict=True):
                     words = formats.encode_pairs(vectors, even, odd, rounding)
-                    self.function.do(f"store {vectors.integers} {words}, ptr {stream.at(span)}, align 1")
+                    stream.write(vectors.integers, words, span)
             else:
                 for span, value in zip(spans, values, strict=True):
                     stream.store(span, formats.encode(vectors, value, self.variant.operands[index].format, rounding))

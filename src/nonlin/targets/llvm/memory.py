@@ -21,20 +21,26 @@ class Span(NamedTuple):
 
     start: Word
     room: Word | None = None
+    row: Word | None = None  # rows on from the stream's own
 
 
 def live_lanes(vectors: Vectors, count: Word) -> str:
-    limit = vectors.splat("i32", vectors.emit(f"trunc i64 {count} to i32"))
-    return vectors.emit(f"icmp slt {vectors.of('i32')} {vectors.sequence('i32', range(vectors.lanes))}, {limit}")
+    """`count` must fit in 32 bits."""
+    integer = f"i{vectors.precision.width}"
+    limit = vectors.splat(integer, count if integer == "i64" else vectors.emit(f"trunc i64 {count} to i32"))
+    return vectors.emit(f"icmp slt {vectors.integers} {vectors.sequence(integer, range(vectors.lanes))}, {limit}")
 
 
 class Stream:
     """The raw elements of an operand, along the direction in which lanes run."""
 
-    def __init__(self, vectors: Vectors, access: Access, base: Word, stride: WordLike = 0) -> None:
+    def __init__(
+        self, vectors: Vectors, access: Access, base: Word, stride: WordLike = 0, row_stride: WordLike = 0
+    ) -> None:
         self.vectors, self.function, self.step, self.base = vectors, vectors.function, access.step, base
         self.element, self.size = raw_type(access.format), item_size(access.format)
-        self.kind = vectors.of(self.element)
+        self.kind, self.row_stride = vectors.of(self.element), row_stride
+        self.bypasses_cache: Word | None = None  # may be true only if `base` is a multiple of 16
         self.stride = stride if access.step is None else access.step * self.size
 
     @property
@@ -42,19 +48,26 @@ class Stream:
         width = self.vectors.isa.vector_bytes
         return self.step == 1 and (width == 64 or (width == 32 and self.size >= 4))
 
-    def at(self, span: Span, lane: int = 0) -> str:
-        return self.base.pointer((span.start + lane if lane else span.start) * self.stride)
+    def at(self, span: Span, lane: WordLike = 0) -> str:
+        base = self.base if span.row is None else self.base + span.row * self.row_stride
+        return base.pointer((span.start + lane) * self.stride)
+
+    def prefetch(self, span: Span) -> None:
+        """Ask for a line in the second-level cache. It is only a hint, so it may lie outside the operand."""
+        self.function.intrinsic("prefetch.p0", "void", ("ptr", self.at(span)), ("i32", 0), ("i32", 2), ("i32", 1))
 
     def _read(self, kind: str, pointer: str) -> str:
         return self.function.emit(f"load {kind}, ptr {pointer}, align 1")
 
-    def shared(self) -> str:
+    def shared(self, span: Span | None = None) -> str:
         """The first element, in every lane."""
-        return self.vectors.splat(self.element, self._read(self.element, self.base.pointer()))
+        return self.vectors.splat(
+            self.element, self._read(self.element, self.at(span) if span else self.base.pointer())
+        )
 
     def load(self, span: Span) -> str:
         if self.step == 0:
-            return self.shared()
+            return self.shared(span)
         if (count := span.room) is None:
             return self._load_whole(span)
         if self._has_masked_load:
@@ -85,8 +98,10 @@ class Stream:
             backwards = self._read(self.kind, self.at(span, lanes - 1))
             return shuffle(self.element, backwards, "poison", reversed(range(lanes)))
         if self.step == 2:  # the second load ends on the last element, not after it
-            offsets = (span.start * self.stride + skipped * self.size for skipped in (0, lanes - 1))
-            low, high = (self._read(self.kind, self.base.pointer(offset)) for offset in offsets)
+            low = self._read(self.kind, first := self.at(span))
+            high = self._read(
+                self.kind, self.function.emit(f"getelementptr {self.element}, ptr {first}, i64 {lanes - 1}")
+            )
             return shuffle(self.element, low, high, [2 * lane + (2 * lane >= lanes) for lane in range(lanes)])
         vector = "poison"
         for lane, pointer in enumerate(self._lane_pointers(span)):
@@ -94,9 +109,20 @@ class Stream:
             vector = self.function.emit(f"insertelement {self.kind} {vector}, {self.element} {element}, i32 {lane}")
         return vector
 
+    def write(self, kind: str, value: str, span: Span) -> None:
+        """Store a contiguous vector."""
+        store = f"store {kind} {value}, ptr {self.at(span)}, align"
+        if self.bypasses_cache is None or (kind == self.kind and self.size * self.vectors.lanes < 16):
+            self.function.do(f"{store} 1")
+        else:
+            do = self.function.do
+            self.function.either(
+                self.bypasses_cache, lambda: do(f"{store} 16, !nontemporal !0"), lambda: do(f"{store} 1")
+            )
+
     def _store_whole(self, span: Span, value: str) -> None:
         if self.step == 1:
-            self.function.do(f"store {self.kind} {value}, ptr {self.at(span)}, align 1")
+            self.write(self.kind, value, span)
             return
         for lane, pointer in enumerate(self._lane_pointers(span)):
             element = self.function.emit(f"extractelement {self.kind} {value}, i32 {lane}")
@@ -115,11 +141,27 @@ class Stream:
             return self.function.intrinsic(
                 name, self.kind, ("ptr", self.at(span)), mask, (self.kind, "zeroinitializer")
             )
+        if self.step == 1 and self.size == 2 and self.vectors.lanes == 8 and self.vectors.isa.vector_bytes == 32:
+            return self._load_part_by_pairs(span, count)
         vector = "poison"
         for lane in range(self.vectors.lanes):  # spare lanes read the last element again
-            element = self._read(self.element, self.at(Span(span.start + self.function.min(count - 1, lane))))
+            element = self._read(self.element, self.at(span, self.function.min(count - 1, lane)))
             vector = self.function.emit(f"insertelement {self.kind} {vector}, {self.element} {element}, i32 {lane}")
         return vector
+
+    def _load_part_by_pairs(self, span: Span, count: Word) -> str:
+        """AVX2 masks only 32-bit lanes. The rest of the vector, and so an odd element, is the last element."""
+        emit, words = self.function.emit, "<4 x i32>"
+        last = self.vectors.splat(self.element, self._read(self.element, self.at(span, count - 1)))
+        live = live_lanes(self.vectors, count)
+        mask = emit(
+            f"shufflevector {self.vectors.truths} {live}, {self.vectors.truths} poison, {words} {self.vectors.sequence('i32', (1, 3, 5, 7))}"
+        )
+        rest = emit(f"bitcast {self.kind} {last} to {words}")
+        loaded = self.function.intrinsic(
+            "masked.load.v4i32.p0", words, ("ptr", self.at(span)), ("<4 x i1>", mask), (words, rest)
+        )
+        return emit(f"bitcast {words} {loaded} to {self.kind}")
 
     def _store_part(self, span: Span, count: Word, value: str) -> None:
         """AVX2's masked store is microcoded on AMD, so only AVX-512 uses one. The others store halves and quarters."""
@@ -133,7 +175,7 @@ class Stream:
 
         def copy(lane: Word, kind: str) -> None:
             source = function.emit(f"getelementptr {self.element}, ptr {spilled.address}, i64 {lane}")
-            function.do(f"store {kind} {self._read(kind, source)}, ptr {self.at(Span(span.start + lane))}, align 1")
+            function.do(f"store {kind} {self._read(kind, source)}, ptr {self.at(span, lane)}, align 1")
 
         if self.step == 1:
             for piece in (lanes >> shift for shift in range(1, lanes.bit_length())):

@@ -6,7 +6,9 @@ from nonlin.graph.program import Program
 from nonlin.targets.llvm.builder import module
 from nonlin.targets.llvm.elementwise import print_elementwise
 from nonlin.targets.llvm.kernel import Kernel, Variant
-from nonlin.targets.llvm.rows import print_across, print_along
+from nonlin.targets.llvm.rows import print_abreast, print_across, print_along
+
+_ROW_PRINTERS = {"along": print_along, "abreast": print_abreast, "across": print_across}
 
 
 class Printed(NamedTuple):
@@ -16,10 +18,8 @@ class Printed(NamedTuple):
 
 def print_kernel(program: Program, variant: Variant) -> Printed:
     kernel = Kernel(program, variant)
-    if not program.spans_rows:
-        print_elementwise(kernel)
-    elif variant.across:
-        print_across(kernel, reduces=program.reduces)
+    if program.spans_rows:
+        _ROW_PRINTERS[variant.traversal](kernel, reduces=program.reduces)
     else:
-        print_along(kernel, reduces=program.reduces)
+        print_elementwise(kernel)
     return Printed(module(kernel.function), sum(bool(node.args) for node in kernel.nodes))

@@ -1,14 +1,13 @@
-"""The kernels of a program with reductions: lanes run along a row, or each lane holds a row of its own.
+"""The kernels of a program with reductions: along one row, along a few rows abreast, or across rows.
 
-Both add a row up in the same order, so they give the same bits. With L lanes, entry j belongs to way j mod L. Each way
+All add a row up in the same order, so they give the same bits. With L lanes, entry j belongs to way j mod L. Each way
 adds `BLOCK` of its entries plainly, and adds those sums with Kahan's compensation. The ways then fold in halves.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
-from nonlin.graph.node import Node, walk
+from nonlin.graph.node import Node
 from nonlin.graph.passes import map_of, reduction_passes
 from nonlin.targets.llvm.builder import Slot, Word
 from nonlin.targets.llvm.formats import NUMBER
@@ -17,7 +16,6 @@ from nonlin.targets.llvm.memory import Access, Span, Stream, live_lanes
 from nonlin.targets.llvm.vectors import Known, Vectors
 
 BLOCK = 4  # also the number of vectors in an unrolled step
-_GROUP_ELEMENTS = 2048  # the rows of a group stay in the first-level cache
 
 
 class _Accumulator:
@@ -26,7 +24,7 @@ class _Accumulator:
     def __init__(self, vectors: Vectors, reduction: Node) -> None:
         self.vectors = vectors
         self.op = "add" if reduction.op == "row_sum" else "max"
-        self.neutral = vectors.constant(-0.0 if self.op == "add" else -math.inf)
+        self.neutral = vectors.constant(0 if self.op == "add" else -math.inf)
         self.block, self.total, self.error = (Slot(vectors.function, vectors.floats) for _ in range(3))
         self.reset()
 
@@ -35,7 +33,8 @@ class _Accumulator:
         self.total.set(self.neutral)
         self.error.set(self.vectors.constant(0))
 
-    def take(self, value: str) -> None:
+    def take(self, value: str, live: str | None = None) -> None:
+        value = value if live is None else self.vectors.select(live, value, self.neutral)
         self.block.set(self.vectors.apply(self.op, self.block.get(), value))
 
     def take_block(self, values: Sequence[str]) -> None:
@@ -99,6 +98,19 @@ class _Passes:
                 stash.store(place, values[self.kept][copy % len(values[self.kept])])
         return [[values[root][copy % len(values[root])] for copy in range(len(spans))] for root in roots]
 
+    def prefetch(self, group: list[Node], streams: Sequence[Stream], spans: list[Span], rows_ahead: int) -> None:
+        """Memory is idle during the pass with the exponential, so that pass fetches the rows to come."""
+        for stream in streams if group is self.reductions[-1] else ():
+            for span in spans if stream.step == 1 and spans[0].room is None else ():
+                stream.prefetch(span._replace(row=(span.row or self.function.constant(0)) + rows_ahead))
+
+    def run(self, known: Known, reduce: Callable[[list[Node]], list[list[str]]]) -> None:
+        """Add to `known` the reductions, and all else that is the same along the row."""
+        for group in self.reductions:
+            self.vectors.evaluate([node.args[0] for node in group], known)
+            known.update(zip(group, reduce(group), strict=True))
+        self.vectors.evaluate(self.kernel.outputs, known)
+
     def finish(self, known: Known, streams: Sequence[Stream], spans: list[Span], offsets: list[Word]) -> None:
         if self.kept is not None:
             stash, places = self.stash(streams, spans, offsets)
@@ -107,71 +119,85 @@ class _Passes:
 
 
 def print_along(kernel: Kernel, *, reduces: bool) -> None:
-    """Short rows go through each pass a group at a time. That overlaps their latencies, and lets the arithmetic on
-    their reductions run once, with a row in each lane."""
-    function, vectors, lanes = kernel.function, kernel.vectors, kernel.vectors.lanes
-    group_size = function.min(function.max(_GROUP_ELEMENTS // kernel.length, 1), lanes)
-    pitch = (kernel.length | (lanes - 1)) + 1
-    passes = _Passes(kernel, group_size * pitch)
-    by_lane: Known = {}
-    tables: dict[Node, str] = {}
+    function, vectors = kernel.function, kernel.vectors
+    passes = _Passes(kernel, kernel.length + vectors.lanes)
+    with function.loop(0, kernel.rows) as row:
+        streams = kernel.row_streams(row)
+        known = kernel.shared_inputs(streams, lambda access: access.step == 0)
 
-    def table_of(node: Node) -> str:
-        return tables.get(node) or tables.setdefault(node, function.reserve(f"{vectors.floats}, align 64"))
-
-    def entry_of(node: Node, member: Word) -> str:
-        return function.emit(f"getelementptr {vectors.element}, ptr {table_of(node)}, i64 {member}")
-
-    @contextmanager
-    def each_row(first: Word, roots: Sequence[Node]) -> Iterator[tuple[Word, list[Stream], Known]]:
-        vectors.evaluate(roots, by_lane)
-        numbers = {node: values for node, values in by_lane.items() if node.args and not node.is_logical}
-        needed = [node for node in walk(roots, lambda node: () if node in numbers else node.args) if node in numbers]
-        for node in needed:
-            function.do(f"store {vectors.floats} {by_lane[node][0]}, ptr {table_of(node)}")
-        with function.loop(0, function.min(group_size, kernel.rows - first)) as member:
-            streams = kernel.row_streams(first + member)
-            known = kernel.shared_inputs(streams, lambda access: access.step == 0)
-            for node in needed:
-                scalar = function.emit(f"load {vectors.element}, ptr {entry_of(node, member)}")
-                known[node] = [vectors.splat(vectors.element, scalar)]
-            vectors.evaluate(roots, known)
-            yield member, streams, known
-
-    def reduce(first: Word, group: list[Node]) -> None:
-        with each_row(first, [node.args[0] for node in group]) as (member, streams, known):
+        def reduce(group: list[Node]) -> list[list[str]]:
             accumulators = [_Accumulator(vectors, node) for node in group]
 
             def step(spans: list[Span]) -> None:
-                terms = passes.terms(group, known, streams, spans, [member * pitch + span.start for span in spans])
+                passes.prefetch(group, streams, spans[:: 64 // kernel.variant.isa.vector_bytes], 1)
+                terms = passes.terms(group, known, streams, spans, [span.start for span in spans])
                 for accumulator, values in zip(accumulators, terms, strict=True):
                     if (count := spans[0].room) is None:
                         accumulator.take_block(values)
                     else:
-                        accumulator.take(vectors.select(live_lanes(vectors, count), values[0], accumulator.neutral))
+                        accumulator.take(values[0], live_lanes(vectors, count))
 
             kernel.sweep(kernel.length, BLOCK, step)
-            for node, accumulator in zip(group, accumulators, strict=True):
+            for accumulator in accumulators:
                 accumulator.end_block()
-                scalar = function.emit(f"extractelement {vectors.floats} {accumulator.fold_lanes()}, i32 0")
-                function.do(f"store {vectors.element} {scalar}, ptr {entry_of(node, member)}")
-        by_lane.update({node: [function.emit(f"load {vectors.floats}, ptr {table_of(node)}")] for node in group})
+            return [[accumulator.fold_lanes()] for accumulator in accumulators]
 
-    for group in passes.reductions:
-        for node in group:  # lanes with no row must not hold slow values
-            function.do(f"store {vectors.floats} {vectors.constant(1)}, ptr {table_of(node)}")
-    with function.loop(0, kernel.rows, group_size) as first:
-        for group in passes.reductions:
-            reduce(first, group)
-        with each_row(first, kernel.outputs) as (member, streams, known):
+        def finish(spans: list[Span]) -> None:
+            passes.finish(known, streams, spans, [span.start for span in spans])
 
-            def finish(spans: list[Span]) -> None:
-                passes.finish(known, streams, spans, [member * pitch + span.start for span in spans])
+        passes.run(known, reduce)
+        if reduces:
+            kernel.write(known, streams, [Span(function.constant(0), function.constant(1))])
+        else:
+            kernel.sweep(kernel.length, BLOCK, finish)
 
-            if reduces:
-                kernel.write(known, streams, [Span(function.constant(0), function.constant(1))])
-            else:
-                kernel.sweep(kernel.length, BLOCK, finish)
+
+def print_abreast(kernel: Kernel, *, reduces: bool) -> None:
+    """In a short row each step waits for the last, so BLOCK rows take their steps together."""
+    function, vectors, lanes = kernel.function, kernel.vectors, kernel.vectors.lanes
+    passes = _Passes(kernel, (kernel.length + lanes) * BLOCK)
+    with function.loop(0, kernel.rows, BLOCK) as first:
+        streams = kernel.row_streams(first)
+        known = kernel.shared_inputs(streams, lambda access: access.format == NUMBER)
+        rows = [function.min(kernel.rows - first - 1, copy) for copy in range(BLOCK)]  # spares repeat the last row
+
+        def places(start: Word, room: Word | None) -> tuple[list[Span], list[Word]]:
+            return [Span(start, room, row) for row in rows], [start * BLOCK + copy * lanes for copy in range(BLOCK)]
+
+        def reduce(group: list[Node]) -> list[list[str]]:
+            accumulators = [[_Accumulator(vectors, node) for _ in rows] for node in group]
+            each = [accumulator for copies in accumulators for accumulator in copies]
+
+            def step(start: Word, room: Word | None) -> None:
+                spans, offsets = places(start, room)
+                passes.prefetch(group, streams, spans, BLOCK)
+                terms, live = passes.terms(group, known, streams, spans, offsets), room and live_lanes(vectors, room)
+                for accumulator, term in zip(each, (term for copies in terms for term in copies), strict=True):
+                    accumulator.take(term, live)
+
+            def end_block() -> None:
+                for accumulator in each:
+                    accumulator.end_block()
+
+            with function.loop(0, whole, lanes) as start:
+                step(start, None)
+                if any(node.op == "row_sum" for node in group):
+                    with function.when((start + lanes) % (BLOCK * lanes) == 0):
+                        end_block()
+            with function.when(whole < kernel.length):
+                step(whole, kernel.length - whole)
+            end_block()
+            return [[accumulator.fold_lanes() for accumulator in copies] for copies in accumulators]
+
+        whole = kernel.length & -lanes
+        passes.run(known, reduce)
+        if reduces:
+            kernel.write(known, streams, places(function.constant(0), function.constant(1))[0])
+        else:
+            with function.loop(0, whole, lanes) as start:
+                passes.finish(known, streams, *places(start, None))
+            with function.when(whole < kernel.length):
+                passes.finish(known, streams, *places(whole, kernel.length - whole))
 
 
 def print_across(kernel: Kernel, *, reduces: bool) -> None:
@@ -218,10 +244,7 @@ def print_across(kernel: Kernel, *, reduces: bool) -> None:
 
             return [[folded(accumulator) for accumulator in copies] for copies in accumulators]
 
-        for group in passes.reductions:
-            vectors.evaluate([node.args[0] for node in group], known)
-            known.update(zip(group, reduce(group), strict=True))
-        vectors.evaluate(kernel.outputs, known)
+        passes.run(known, reduce)
         if reduces:
             kernel.write(known, first, spans)
         else:
