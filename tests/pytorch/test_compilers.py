@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,6 +16,7 @@ import nonlin as nl
 import nonlin.torch
 
 telu = nl.activation(lambda x, beta=1.0: x * np.tanh(np.exp(beta * x)))
+unused = nl.activation(lambda x, a=1.0, b=2.0: a * x + b)
 steep = nl.leaky_relu.bind(slope=0.3)
 
 
@@ -41,13 +41,12 @@ def leaves(device, *shapes):
     return [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_one_graph_serves_every_shape(device):
-    backend = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(everything, backend=backend, fullgraph=True, dynamic=True)
+    compiled = torch.compile(everything, backend="aot_eager", fullgraph=True, dynamic=True)
     for rows, columns in ((3, 8), (5, 14), (9, 2)):
         inputs = leaves(device, (rows, columns), (columns,))
         assert_close(with_gradients(compiled, *inputs), with_gradients(everything, *inputs))
-    assert backend.frame_count == 1
 
 
 def test_inductor_agrees_on_strides_and_values(device):
@@ -64,8 +63,9 @@ def test_inductor_agrees_on_strides_and_values(device):
 @pytest.mark.parametrize(
     "call",
     [
-        lambda x: nl.leaky_relu.bind(slope=0.2)(x),
-        lambda x: nl.gated(nl.softsign)(x, x),
+        lambda x: unused.bind(a=0.2)(x),
+        lambda x: nl.gated(unused)(x, x),
+        lambda x: nl.get("gelu_new")(x),
         lambda x: nl.gated_mlp(x, x, x, x),
         lambda x: nl.softmax.jacobian(x),
         lambda x: nl.glu.packed.vjp(x[:, :2], x, layout="gate_last"),
@@ -157,5 +157,7 @@ def test_tracers_of_real_tensors_see_the_call():
     def call(x):
         return nl.mish(x)
 
-    for traced in (make_fx(call)(example), make_fx(call, pre_dispatch=True)(example), torch.jit.trace(call, example)):
-        assert_close(traced(x), F.mish(x))
+    for trace in (make_fx(call), make_fx(call, pre_dispatch=True), lambda example: torch.jit.trace(call, example)):
+        for _ in range(3):  # so that the quickest route is open
+            call(example)
+        assert_close(trace(example)(x), F.mish(x))

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import nonlin as nl
@@ -242,3 +243,22 @@ def test_forked_workers_after_a_threaded_call():
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+def test_a_repeated_call_notices_every_change(device):
+    x = torch.randn(4, 4, device=device)
+    for other in (x.T, x[:2], x.double(), torch._neg_view(x), x.clone().requires_grad_(), x.to("meta")):
+        for _ in range(3):
+            nl.leaky_relu(x, 0.5)
+        got, want = nl.leaky_relu(other, 0.25), F.leaky_relu(other, 0.25)
+        same(got, want)
+        assert got.requires_grad == want.requires_grad
+    for value in (0.0, 0.0, -0.0):
+        assert nl.threshold(x, 100, value).signbit().all() == np.signbit(value)
+    for _ in range(3):
+        nl.relu(x)
+    same(torch.func.vmap(lambda row: nl.relu(x) + row)(x)[0], x.relu() + x[0])
+    same(make_fx(lambda x: nl.relu(x))(x)(-x), (-x).relu())
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="no memory"):
+        nl.relu(x)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import marshal
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from numpy import ndarray
@@ -19,6 +20,7 @@ from nonlin.frontends.shortcuts import SHORTCUTS
 from nonlin.graph.program import Program
 
 _OUT = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
+_RESOLVED_LIMIT = 64
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:
@@ -38,9 +40,11 @@ class Activation:
         self._positional = tuple(name for name, entry in arguments.items() if entry.kind != entry.KEYWORD_ONLY)
         self._arguments = frozenset(arguments)
         # The programs of a call with no options, whose shortcuts are tried before any argument is looked at.
-        self._forward = definition.specialised(self.bound)
+        self._forward = Program("", (), general.outputs) if is_capturing() else definition.specialised(self.bound)
         self._backward = self._slope = Program("", (), ())
-        self._bound_operands = tuple(self.bound[name] for name in self._forward.names if name in self.bound)
+        self._resolved: dict[bytes, tuple[Program, tuple[float, ...], Rows | None]] = {}
+        values = [self.bound[name] for name in self._forward.names if name in self.bound]
+        self._bound_operands = tuple([float(value) if type(value) is int else value for value in values])
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -61,13 +65,35 @@ class Activation:
                 return y
         if is_capturing():
             return capture("__call__", self, args, options)
-        if args and not options and (shortcut := SHORTCUTS.get(type(args[0]))):
-            outputs = shortcut(self._forward, args + self._bound_operands)
+        out = options.pop("out", None) if options else None
+        if args and (shortcut := SHORTCUTS.get(type(args[0]))):
+            if not options and len(args) == len(self.inputs):
+                outputs = shortcut(self._forward, args + self._bound_operands, None, out)
+            else:
+                outputs = self._with_numbers(shortcut, args, options, out)
             if outputs is not None:
                 return outputs[0]
-        out = options.pop("out", None)
         program, operands, rows = self.resolve(args, options)
         return frontend_for(operands).evaluate(program, operands, rows, out)[0]
+
+    def _with_numbers(
+        self, shortcut: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any], out: Any
+    ) -> Any:
+        """Try a front end's shortcut on a call whose other arguments are numbers, which are bound and checked once."""
+        count = len(self.inputs)
+        try:
+            key = marshal.dumps((len(args), args[count:], options), 2)  # unlike a tuple, it tells 1 from 1.0 and True
+        except ValueError:
+            return None
+        if (known := self._resolved.get(key)) is None:
+            program, operands, rows = self.resolve(args, options)
+            are_numbers = all(type(value) in (int, float) for value in operands[count:]) and "mask" not in program.roles
+            if not are_numbers or len(args) < count or program.reduces or (rows and type(rows.axis) is not int):
+                return None
+            if len(self._resolved) >= _RESOLVED_LIMIT:
+                self._resolved.clear()
+            known = self._resolved[key] = program, tuple(map(float, operands[count:])), rows
+        return shortcut(known[0], args[:count] + known[1], known[2], out)
 
     def bind(self, **parameters: Any) -> Self:
         """The same activation with other defaults. It shares its kernels with every other binding."""

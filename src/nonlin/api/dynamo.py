@@ -26,6 +26,12 @@ def capture(name: str, activation: Any, args: tuple[Any, ...], options: dict[str
     )
 
 
+def run_while_capturing(function: F) -> F:
+    """torch.compiler.assume_constant_result, without the import of torch."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def one_node(function: F) -> F:
     """For a function whose first argument is an activation."""
     name = f"{function.__module__}.{function.__qualname__}"

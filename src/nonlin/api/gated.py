@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nonlin.api.base import Activation
-from nonlin.api.definition import Definition
-from nonlin.api.dynamo import capture, is_capturing
+from nonlin.api.definition import BY_TOKEN, Definition
+from nonlin.api.dynamo import capture, is_capturing, run_while_capturing
 from nonlin.frontends import frontend_for
 from nonlin.frontends.base import Array, PackedLayout
 from nonlin.graph.node import placeholder, substitute
@@ -86,11 +86,13 @@ def gated(activation: Activation) -> GatedActivation:
     """
     if not isinstance(activation, Activation):
         raise TypeError(f"gated takes an activation, not {type(activation).__name__}: wrap a formula in nl.activation")
-    inner = activation.definition
-    if len(activation.inputs) != 1 or inner.program.spans_rows:
+    return GatedActivation(_gated_form(activation.definition.token), activation.bound)
+
+
+@run_while_capturing
+def _gated_form(token: str) -> Definition:
+    inner = BY_TOKEN[token]
+    if inner.program.roles.count("data") != 1 or inner.program.spans_rows:
         raise ValueError(f"gated needs an elementwise activation of one input, which {inner.name} is not")
     doc = f"{inner.name}(gate) * up."
-    definition = inner.program.cached(
-        "gated", lambda: gated_definition(inner, f"gated_{inner.name}", doc, inner.module)
-    )
-    return GatedActivation(definition, activation.bound)
+    return inner.program.cached("gated", lambda: gated_definition(inner, f"gated_{inner.name}", doc, inner.module))

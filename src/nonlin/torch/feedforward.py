@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
-import nonlin as nl
+from nonlin.api import base
 from nonlin.api.dynamo import one_node
+from nonlin.catalogue import gates
 from nonlin.frontends.torch.gated_linear import gated_linear
 from nonlin.torch.modules import Activation
 
@@ -28,7 +29,7 @@ def is_bare(module: Any) -> bool:
 
 
 @one_node
-def _gated_linear(activation: nl.Activation, gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _gated_linear(activation: base.Activation, gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     program, operands, _ = activation.resolve((gate, up), {})
     y = gated_linear(program, operands, weight, bias)
     return torch.nn.functional.linear(activation(gate, up), weight, bias) if y is None else y
@@ -41,7 +42,7 @@ def keeps_its_input(down: Any) -> bool:
     return type(down.weight) in (nn.Parameter, Tensor) and down.weight.requires_grad
 
 
-def project(activation: nl.Activation, gate: Tensor, up: Tensor, down: Any) -> Any:
+def project(activation: base.Activation, gate: Tensor, up: Tensor, down: Any) -> Any:
     """down(activation(gate, up)). A wrapped, quantised or hooked `down` is called as the module that it is."""
     if keeps_its_input(down) and isinstance(gate, Tensor):
         return _gated_linear(activation, gate, up, down.weight, down.bias)
@@ -58,7 +59,7 @@ class GatedMLP(nn.Module):
         self,
         dim: int,
         hidden: int,
-        activation: nl.Activation | str = nl.swiglu,
+        activation: base.Activation | str = gates.swiglu,
         *,
         bias: bool = False,
         device: Any = None,

@@ -7,24 +7,25 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-import nonlin as nl
+from nonlin.api.gated import gated
+from nonlin.catalogue import exponential, rectifiers, saturating, smooth
 
 MODULE = "transformers.activations"
 FUNCTIONS = {
-    "AccurateGELUActivation": nl.gelu_tanh,
-    "ClippedGELUActivation": nl.gelu_10,
-    "FastGELUActivation": nl.gelu_tanh,
-    "GELUActivation": nl.gelu,
-    "GELUTanh": nl.gelu_tanh,
-    "LaplaceActivation": nl.laplace,
-    "MishActivation": nl.mish,
-    "NewGELUActivation": nl.gelu_tanh,
-    "PytorchGELUTanh": nl.gelu_tanh,
-    "QuickGELUActivation": nl.quick_gelu,
-    "ReLUSquaredActivation": nl.relu2,
-    "SiLUActivation": nl.silu,
-    "SqrtSoftplusActivation": nl.sqrt_softplus,
-    "XIELUActivation": nl.xielu,
+    "AccurateGELUActivation": smooth.gelu_tanh,
+    "ClippedGELUActivation": smooth.gelu_10,
+    "FastGELUActivation": smooth.gelu_tanh,
+    "GELUActivation": smooth.gelu,
+    "GELUTanh": smooth.gelu_tanh,
+    "LaplaceActivation": saturating.laplace,
+    "MishActivation": smooth.mish,
+    "NewGELUActivation": smooth.gelu_tanh,
+    "PytorchGELUTanh": smooth.gelu_tanh,
+    "QuickGELUActivation": smooth.quick_gelu,
+    "ReLUSquaredActivation": rectifiers.relu2,
+    "SiLUActivation": smooth.silu,
+    "SqrtSoftplusActivation": smooth.sqrt_softplus,
+    "XIELUActivation": exponential.xielu,
 }
 # Some of them call whatever is in their attribute `act`: a method of their own, or one of these.
 _BUILT_IN = {
@@ -56,18 +57,18 @@ def _fixed(self: Any, input: Tensor) -> Any:
 
 
 def _laplace(self: Any, input: Tensor, *args: Any, **options: Any) -> Any:
-    return nl.laplace(input, *args, **options)
+    return saturating.laplace(input, *args, **options)
 
 
 def _xielu(self: Any, input: Tensor) -> Any:
     alpha_p, alpha_n = functional.softplus(self.alpha_p), self.beta + functional.softplus(self.alpha_n)
-    return nl.xielu(input, alpha_p, alpha_n, self.beta, self.eps)
+    return exponential.xielu(input, alpha_p, alpha_n, self.beta, self.eps)
 
 
 def attributes(name: str) -> dict[str, Any]:
     """What a patched subclass of that class defines."""
     activation = FUNCTIONS[name]
-    if activation is nl.xielu:
+    if activation is exponential.xielu:
         return {"forward": _xielu}
-    forward = _laplace if activation is nl.laplace else _fixed
-    return {"forward": forward, "activation": activation, "gated": nl.gated(activation)}
+    forward = _laplace if activation is saturating.laplace else _fixed
+    return {"forward": forward, "activation": activation, "gated": gated(activation)}

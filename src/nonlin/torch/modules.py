@@ -9,7 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-import nonlin as nl
+from nonlin.api import base
+from nonlin.api.gated import GatedActivation
+from nonlin.api.gated import gated as gated_form
+from nonlin.catalogue import along_axis, exponential, gates, rectifiers, registry, saturating, smooth, spellings
 from nonlin.frontends.torch.operands import to_tensor
 
 
@@ -23,9 +26,9 @@ class Activation(nn.Module):
     ['beta']
     """
 
-    def __init__(self, activation: nl.Activation | str, /, **parameters: Any) -> None:
+    def __init__(self, activation: base.Activation | str, /, **parameters: Any) -> None:
         super().__init__()
-        whole = nl.get(activation).bind(**parameters)
+        whole = spellings.get(activation).bind(**parameters)
         arrays = {name: value for name, value in whole.bound.items() if isinstance(value, Tensor | np.ndarray)}
         numbers = {name: value for name, value in whole.bound.items() if name not in arrays}
         self.activation = type(whole)(whole.definition, numbers)
@@ -51,59 +54,59 @@ class Activation(nn.Module):
 class Fixed(nn.Module):
     """A function with no parameters, which a feed-forward layer can fuse as `gated`."""
 
-    activation: ClassVar[nl.Activation]
-    gated: ClassVar[nl.GatedActivation]
+    activation: ClassVar[base.Activation]
+    gated: ClassVar[GatedActivation]
     inplace = False
 
-    def __init_subclass__(cls, activation: nl.Activation | None = None) -> None:
+    def __init_subclass__(cls, activation: base.Activation | None = None) -> None:
         if activation is not None:
-            cls.activation, cls.gated = activation, nl.gated(activation)
+            cls.activation, cls.gated = activation, gated_form(activation)
 
     def forward(self, input: Tensor) -> Any:
         return self.activation(input, out=input) if self.inplace else self.activation(input)
 
 
-class ReLU(Fixed, nn.ReLU, activation=nl.relu):
+class ReLU(Fixed, nn.ReLU, activation=rectifiers.relu):
     """torch.nn.ReLU, by nl.relu."""
 
 
-class SiLU(Fixed, nn.SiLU, activation=nl.silu):
+class SiLU(Fixed, nn.SiLU, activation=smooth.silu):
     """torch.nn.SiLU, by nl.silu."""
 
 
-class Mish(Fixed, nn.Mish, activation=nl.mish):
+class Mish(Fixed, nn.Mish, activation=smooth.mish):
     """torch.nn.Mish, by nl.mish."""
 
 
-class SELU(Fixed, nn.SELU, activation=nl.selu):
+class SELU(Fixed, nn.SELU, activation=exponential.selu):
     """torch.nn.SELU, by nl.selu."""
 
 
-class Sigmoid(Fixed, nn.Sigmoid, activation=nl.sigmoid):
+class Sigmoid(Fixed, nn.Sigmoid, activation=saturating.sigmoid):
     """torch.nn.Sigmoid, by nl.sigmoid."""
 
 
-class LogSigmoid(Fixed, nn.LogSigmoid, activation=nl.log_sigmoid):
+class LogSigmoid(Fixed, nn.LogSigmoid, activation=smooth.log_sigmoid):
     """torch.nn.LogSigmoid, by nl.log_sigmoid."""
 
 
-class Tanh(Fixed, nn.Tanh, activation=nl.tanh):
+class Tanh(Fixed, nn.Tanh, activation=saturating.tanh):
     """torch.nn.Tanh, by nl.tanh."""
 
 
-class Tanhshrink(Fixed, nn.Tanhshrink, activation=nl.tanh_shrink):
+class Tanhshrink(Fixed, nn.Tanhshrink, activation=saturating.tanh_shrink):
     """torch.nn.Tanhshrink, by nl.tanh_shrink."""
 
 
-class Softsign(Fixed, nn.Softsign, activation=nl.softsign):
+class Softsign(Fixed, nn.Softsign, activation=saturating.softsign):
     """torch.nn.Softsign, by nl.softsign."""
 
 
-class Hardsigmoid(Fixed, nn.Hardsigmoid, activation=nl.hard_sigmoid):
+class Hardsigmoid(Fixed, nn.Hardsigmoid, activation=rectifiers.hard_sigmoid):
     """torch.nn.Hardsigmoid, by nl.hard_sigmoid."""
 
 
-class Hardswish(Fixed, nn.Hardswish, activation=nl.hard_swish):
+class Hardswish(Fixed, nn.Hardswish, activation=rectifiers.hard_swish):
     """torch.nn.Hardswish, by nl.hard_swish."""
 
 
@@ -116,18 +119,18 @@ class GELU(nn.GELU):
         return self.approximate == "none"
 
     @property
-    def gated(self) -> nl.GatedActivation:
-        return nl.geglu if self._is_exact() else nl.geglu_tanh
+    def gated(self) -> GatedActivation:
+        return gates.geglu if self._is_exact() else gates.geglu_tanh
 
     def forward(self, input: Tensor) -> Any:
-        return nl.gelu(input) if self._is_exact() else nl.gelu_tanh(input)
+        return smooth.gelu(input) if self._is_exact() else smooth.gelu_tanh(input)
 
 
 class LeakyReLU(nn.LeakyReLU):
     """torch.nn.LeakyReLU, by nl.leaky_relu."""
 
     def forward(self, input: Tensor) -> Any:
-        return nl.leaky_relu(input, self.negative_slope, out=input if self.inplace else None)
+        return rectifiers.leaky_relu(input, self.negative_slope, out=input if self.inplace else None)
 
 
 class PReLU(nn.PReLU):
@@ -137,55 +140,57 @@ class PReLU(nn.PReLU):
         channels = self.weight.numel()
         if channels != 1 and (input.ndim < 2 or input.shape[1] != channels):
             raise RuntimeError(f"PReLU has {channels} slopes, which do not match axis 1 of shape {tuple(input.shape)}")
-        return nl.prelu(input, self.weight.reshape(() if channels == 1 else (channels, *[1] * (input.ndim - 2))))
+        return rectifiers.prelu(
+            input, self.weight.reshape(() if channels == 1 else (channels, *[1] * (input.ndim - 2)))
+        )
 
 
 class ELU(nn.ELU):
     """torch.nn.ELU, by nl.elu."""
 
     def forward(self, input: Tensor) -> Any:
-        return nl.elu(input, self.alpha, out=input if self.inplace else None)
+        return exponential.elu(input, self.alpha, out=input if self.inplace else None)
 
 
 class CELU(nn.CELU):
     """torch.nn.CELU, by nl.celu."""
 
     def forward(self, input: Tensor) -> Any:
-        return nl.celu(input, self.alpha, out=input if self.inplace else None)
+        return exponential.celu(input, self.alpha, out=input if self.inplace else None)
 
 
 class Threshold(nn.Threshold):
     """torch.nn.Threshold, by nl.threshold."""
 
     def forward(self, input: Tensor) -> Any:
-        return nl.threshold(input, self.threshold, self.value, out=input if self.inplace else None)
+        return rectifiers.threshold(input, self.threshold, self.value, out=input if self.inplace else None)
 
 
 class Hardtanh(nn.Hardtanh):
     """torch.nn.Hardtanh, by nl.hard_tanh."""
 
     def forward(self, input: Tensor) -> Any:
-        return nl.hard_tanh(input, self.min_val, self.max_val, out=input if self.inplace else None)
+        return rectifiers.hard_tanh(input, self.min_val, self.max_val, out=input if self.inplace else None)
 
 
 class ReLU6(nn.ReLU6):
     """torch.nn.ReLU6, by nl.hard_tanh."""
 
-    forward = Hardtanh.forward  # type: ignore[assignment]
+    forward = Hardtanh.forward
 
 
 class Hardshrink(nn.Hardshrink):
     """torch.nn.Hardshrink, by nl.hard_shrink."""
 
     def forward(self, input: Tensor) -> Any:
-        return nl.hard_shrink(input, self.lambd)
+        return rectifiers.hard_shrink(input, self.lambd)
 
 
 class Softshrink(nn.Softshrink):
     """torch.nn.Softshrink, by nl.soft_shrink."""
 
     def forward(self, input: Tensor) -> Any:
-        return nl.soft_shrink(input, self.lambd)
+        return rectifiers.soft_shrink(input, self.lambd)
 
 
 def _as_autocast_would(x: Tensor) -> Tensor:
@@ -193,9 +198,9 @@ def _as_autocast_would(x: Tensor) -> Tensor:
     return x.float() if x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda") else x
 
 
-@nl.activation
+@registry.activation
 def softplus_with_threshold(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
-    return np.where(beta * x > threshold, x, nl.softplus(x, beta))
+    return np.where(beta * x > threshold, x, smooth.softplus(x, beta))
 
 
 class Softplus(nn.Softplus):
@@ -210,8 +215,8 @@ class GLU(nn.GLU):
 
     def forward(self, input: Tensor) -> Any:
         if self.dim == -1:
-            return nl.glu.packed(input, layout="gate_last")
-        return nl.glu.packed(input.movedim(self.dim, -1), layout="gate_last").movedim(-1, self.dim)
+            return gates.glu.packed(input, layout="gate_last")
+        return gates.glu.packed(input.movedim(self.dim, -1), layout="gate_last").movedim(-1, self.dim)
 
 
 def _axis(dim: int | None, x: Tensor) -> int:
@@ -223,14 +228,14 @@ class Softmax(nn.Softmax):
     """torch.nn.Softmax, by nl.softmax. A row of -inf gives zeros, where PyTorch gives NaN."""
 
     def forward(self, input: Tensor) -> Any:
-        return nl.softmax(_as_autocast_would(input), _axis(self.dim, input))
+        return along_axis.softmax(_as_autocast_would(input), _axis(self.dim, input))
 
 
 class Softmin(nn.Softmin):
     """torch.nn.Softmin, by nl.softmax."""
 
     def forward(self, input: Tensor) -> Any:
-        return nl.softmax(_as_autocast_would(input), _axis(self.dim, input), scale=-1.0)
+        return along_axis.softmax(_as_autocast_would(input), _axis(self.dim, input), scale=-1.0)
 
 
 class Softmax2d(nn.Softmax2d):
@@ -239,14 +244,14 @@ class Softmax2d(nn.Softmax2d):
     def forward(self, input: Tensor) -> Any:
         if input.ndim not in (3, 4):
             raise ValueError(f"Softmax2d needs 3 or 4 axes, not {input.ndim}")
-        return nl.softmax(_as_autocast_would(input), -3)
+        return along_axis.softmax(_as_autocast_would(input), -3)
 
 
 class LogSoftmax(nn.LogSoftmax):
     """torch.nn.LogSoftmax, by nl.log_softmax."""
 
     def forward(self, input: Tensor) -> Any:
-        return nl.log_softmax(_as_autocast_would(input), _axis(self.dim, input))
+        return along_axis.log_softmax(_as_autocast_would(input), _axis(self.dim, input))
 
 
 COUNTERPARTS: dict[type, type[nn.Module]] = {

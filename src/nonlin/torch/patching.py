@@ -48,6 +48,7 @@ def _known_base(kind: type) -> type | None:
 def patched_class(original: Any, family: str | None) -> type:
     """It keeps the name of the original, by which sharding and offloading policies find layers."""
     base = _known_base(original)
+    attributes: dict[str, Any]
     if family is not None:
         attributes = {"forward": layers.fused_forward(layers.FAMILIES[family], original.forward)}
     elif original in COUNTERPARTS:
@@ -55,16 +56,16 @@ def patched_class(original: Any, family: str | None) -> type:
     elif base in COUNTERPARTS:
         counterpart = COUNTERPARTS[base]
         attributes = {name: getattr(counterpart, name) for name in ("forward", *_HELPERS) if hasattr(counterpart, name)}
-        attributes |= {} if hasattr(original, "inplace") else {"inplace": False}  # type: ignore[dict-item]
+        attributes |= {} if hasattr(original, "inplace") else {"inplace": False}
     else:
         attributes = huggingface.attributes(base.__name__)  # type: ignore[union-attr]
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return restore_module, (original, family), self.__getstate__()
 
-    return type(original)(
-        original.__name__, (original,), {**attributes, "__reduce_ex__": reduce, "__module__": __name__}
-    )  # type: ignore[no-any-return]
+    attributes = {**attributes, "__reduce_ex__": reduce, "__module__": __name__}
+    kind: type = type(original)(original.__name__, (original,), attributes)
+    return kind
 
 
 def restore_module(original: type, family: str | None) -> Any:
@@ -96,8 +97,8 @@ def _objection_to_layer(module: nn.Module, family: layers.Family) -> str | None:
 
 def _swap(module: nn.Module, report: PatchReport) -> str | bool:
     """True if it was patched, False if it is of no interest, or the reason for leaving it."""
-    original, family = type(module), layers.family_of(module)
-    base = _known_base(original)
+    original: type = type(module)
+    base, family = _known_base(original), layers.family_of(module)
     if isinstance(module, nn.RReLU):
         return "its slopes are random"
     if base is None and family is None:

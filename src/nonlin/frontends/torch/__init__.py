@@ -8,7 +8,7 @@ from torch import Tensor
 from nonlin.frontends.base import Array, Frontend, PackedLayout, Rows
 from nonlin.frontends.shortcuts import SHORTCUTS
 from nonlin.frontends.torch import containers, in_place, packed
-from nonlin.frontends.torch.autograd import apply, direct, is_ordinary
+from nonlin.frontends.torch.autograd import apply, direct
 from nonlin.frontends.torch.operands import (
     FLOATS,
     Form,
@@ -17,10 +17,12 @@ from nonlin.frontends.torch.operands import (
     form_of,
     prepare,
     shape_of,
+    shapes_of,
     tensors_in,
     to_tensor,
 )
 from nonlin.frontends.torch.pullback import Pullback
+from nonlin.frontends.torch.routes import is_ordinary
 from nonlin.graph.program import Program
 
 
@@ -31,16 +33,18 @@ def _apply(program: Program, form: Form, operands: Sequence[Operand]) -> Sequenc
 
 def _is_simply_packed(x: Array, parameters: Sequence[Array]) -> bool:
     are_numbers = all(type(value) is float for value in parameters)
-    return are_numbers and isinstance(x, Tensor) and x.dtype in FLOATS and is_ordinary([x]) and not x.is_nested
+    return are_numbers and isinstance(x, Tensor) and x.dtype in FLOATS and is_ordinary([x])
 
 
 class TorchFrontend(Frontend):
     def evaluate(
         self, program: Program, operands: Sequence[Array], rows: Rows | None = None, out: Array = None
     ) -> tuple[Array, ...]:
-        if out is None and (rows is None or (type(rows.axis) is int and not program.reduces)):
-            if (outputs := direct(program, operands, rows)) is not None:
-                return tuple(outputs)
+        is_simple = out is None and (rows is None or type(rows.axis) is int)
+        if is_simple and (outputs := direct(program, operands, rows)) is not None:
+            if rows is not None and program.reduces and not rows.keepdims:
+                return tuple([y.squeeze(rows.axis) for y in outputs])
+            return tuple(outputs)
         if any(x.is_nested for x in tensors_in(operands)):
             if rows is not None or out is not None:
                 raise TypeError(f"{program.name}: nested tensors take only elementwise functions, without out=")
@@ -71,7 +75,7 @@ class TorchFrontend(Frontend):
         if common_shape(backward, prepared) != result:
             shape = tuple(shape_of(prepared[0]))
             raise ValueError(f"dy has shape {shape}, but the result of {program.name} has shape {result}")
-        pullback, entries = Pullback(program, form, prepared[1:], by), []
+        pullback, entries = Pullback(program, form, shapes_of(prepared[1:]), by), []
         for index, gradient, total in zip(by, _apply(backward, pullback.form, prepared), pullback.sums, strict=True):
             x = prepared[1 + index]
             is_own = program.roles[index] == "parameter" and isinstance(x, Tensor) and x.dtype in FLOATS
@@ -98,9 +102,9 @@ class TorchFrontend(Frontend):
     def packed_gradient(
         self, program: Program, dy: Array, x: Array, parameters: Sequence[Array], layout: PackedLayout
     ) -> Array:
-        if _is_simply_packed(x, parameters) and isinstance(dy, Tensor):
-            if (dy.shape, dy.dtype) == (self.split(x, layout)[0].shape, x.dtype):
-                return packed.gradient(program, x.dtype, dy, x, parameters, layout)
+        is_simple = _is_simply_packed(x, parameters) and isinstance(dy, Tensor)
+        if is_simple and (dy.shape, dy.dtype) == (self.split(x, layout)[0].shape, x.dtype):
+            return packed.gradient(program, x.dtype, dy, x, parameters, layout)
         return super().packed_gradient(program, dy, x, parameters, layout)
 
     def linear(self, x: Array, weight: Array) -> Tensor:

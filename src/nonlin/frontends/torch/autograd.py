@@ -4,100 +4,45 @@ A call takes the cheapest of four routes: straight to the kernel, through a ligh
 torch.func can transform, or through an operator that compilers, tracers and tensor subclasses can see.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch._C import (
-    _are_functorch_transforms_active,
-    _functorch,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import Function, forward_ad
-from torch.nn import Parameter
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
+from torch._C import _functorch
+from torch.autograd import Function
+from torch.autograd.graph import increment_version
 
 from nonlin.frontends.base import Rows
 from nonlin.frontends.torch.encoding import decode_call, decode_program, encode_call, encode_program
 from nonlin.frontends.torch.launch import Launch, launch_for
-from nonlin.frontends.torch.operands import FLOATS, Form, Operand, form_of, shape_of, tensors_in
+from nonlin.frontends.torch.operands import Form, Operand, shape_of, shapes_of, tensors_in
 from nonlin.frontends.torch.pullback import Pullback
 from nonlin.frontends.torch.results import Results
+from nonlin.frontends.torch.routes import find_launch, is_transformed
 from nonlin.graph.program import Program
 
-_LAST_AXIS = Rows()
 
-
-def is_transformed() -> bool:
-    """Whether torch.func or forward mode is at work."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def _is_watched() -> bool:
-    """Whether a tracer or a mode must see each operator."""
-    if _is_torch_function_mode_enabled():
-        if torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch):
-            return True
-    return bool(_len_torch_dispatch_stack()) or _is_tracing()  # type: ignore[no-untyped-call]
-
-
-def is_ordinary(operands: Sequence[Operand]) -> bool:
-    """Whether a kernel may use the memory of these operands with nothing in between."""
-    if _is_watched() or is_transformed():
-        return False
-    try:
-        return all(type(x) in (Tensor, Parameter) and x.data_ptr() and not x.is_neg() for x in tensors_in(operands))
-    except RuntimeError:  # a wrapper with no storage
-        return False
-
-
-def direct(program: Program, operands: Sequence[Any], how: Form | Rows | None = None) -> Sequence[Tensor] | None:
-    """The outputs for floats and ordinary tensors, and otherwise None. Without a form, it is that of a user's call.
-
-    Small calls spend most of their time here, so `is_ordinary` is folded into the one loop over the operands.
-    """
-    if _are_functorch_transforms_active() or forward_ad._current_level >= 0 or _is_watched():
-        return None
-    key: tuple[Any, ...] = (how,)
-    addresses, is_tracked = [], False
-    try:
-        for x in operands:
-            kind = type(x)
-            if kind is Tensor or kind is Parameter:
-                if not (address := x.data_ptr()) or x.is_neg():
-                    return None
-                key += (x.dtype, x.shape, x.stride(), x.device)
-                addresses.append(address)
-                is_tracked |= x.requires_grad
-            elif kind is float:
-                key += (None,)
-                addresses.append(x)
-            else:
-                return None
-    except RuntimeError:
-        return None
-    launch = program._recent.get(key) or _first_launch(program, operands, how, key)
-    if launch is None:
-        return None
-    if is_tracked and is_grad_enabled():
-        return _record(launch, addresses, *operands)  # type: ignore[no-any-return]
-    return launch.run(operands, addresses)
-
-
-def _first_launch(program: Program, operands: Sequence[Any], how: Form | Rows | None, key: Any) -> Launch | None:
-    if not isinstance(how, Form):
-        if len(operands) != len(program.inputs) or (how is None and program.reduces):
+def direct(
+    program: Program, operands: Sequence[Any], how: Form | Rows | None = None, out: Any = None
+) -> Sequence[Tensor] | None:
+    """The outputs for floats and ordinary tensors, and otherwise None. Without a form, it is that of a user's call."""
+    launch: Launch | None = program.cache.get(how)
+    if launch is None or not launch.fits(operands):
+        launch = find_launch(program, operands, how)
+        if launch is None:
             return None
-        data = tensors_in([x for x, role in zip(operands, program.roles, strict=True) if role == "data"])
-        if not data or any(x.dtype not in FLOATS for x in data):  # the default dtype may change between calls
-            return None
-        how = form_of(program, operands, how or (_LAST_AXIS if program.spans_rows else None))
-    launch = Launch(program, how, operands)
-    return program.recent(key, lambda: launch)
+    if launch.by and is_grad_enabled():
+        return _record(launch, *operands) if out is None else None
+    if out is None:
+        return launch.run(operands)
+    if out is not operands[0] or not launch.suits_in_place or (out.is_inference() and not is_inference_mode_enabled()):
+        return None
+    launch.run_into(operands, (out,))
+    increment_version(out)
+    return (out,)
 
 
 def apply(program: Program, form: Form, operands: Sequence[Operand]) -> Sequence[Tensor]:
@@ -112,11 +57,13 @@ def apply(program: Program, form: Form, operands: Sequence[Operand]) -> Sequence
     return _call_operator(program, form, operands)
 
 
-def gradients(pullback: Pullback, cotangents: Sequence[Any], operands: Sequence[Operand]) -> list[Any]:
+def gradients(pullback: Pullback, cotangents: Sequence[Any], operands: Sequence[Operand]) -> Sequence[Any]:
     """One entry for each operand: its gradient, or None."""
-    entries: list[Any] = [None] * len(operands)
     outputs = apply(pullback.program, pullback.form, (*cotangents, *operands))
-    for index, gradient, shape in zip(pullback.by, outputs, pullback.sums):  # noqa: B905 (too slow for this path)
+    if pullback.gives_all:
+        return outputs
+    entries: list[Any] = [None] * len(operands)
+    for index, gradient, shape in zip(pullback.by, outputs, pullback.sums, strict=True):
         entries[index] = gradient if shape is None else gradient.sum_to_size(shape)
     return entries
 
@@ -129,22 +76,19 @@ class Nonlin(Function):
     """The light node. Its name is what users see in `grad_fn`."""
 
     @staticmethod
-    def forward(ctx: Any, launch: Launch, addresses: list[Any], *operands: Operand) -> tuple[Tensor, ...]:
-        outputs = launch.run(operands, addresses)
-        flags = ctx.needs_input_grad
-        pullback = launch.pullbacks.get(flags)
-        if pullback is None:
-            pullback = launch.pullbacks[flags] = Pullback(launch.program, launch.form, operands, needed(flags[2:]))
-        pullback.remember(ctx, operands, outputs)
-        return tuple(outputs)
+    def forward(ctx: Any, launch: Launch, *operands: Operand) -> tuple[Tensor, ...]:
+        outputs = launch.run(operands)
+        launch.pullback.remember(ctx, operands, outputs)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
         pullback = ctx.pullback
-        return None, None, *gradients(pullback, cotangents, pullback.recall(ctx))
+        return None, *gradients(pullback, cotangents, pullback.recall(ctx))
 
 
-_record = super(Function, Nonlin).apply  # type: ignore[misc]  # past the checks for torch.func, which `direct` has made
+# Past the checks for torch.func, which `direct` has made.
+_record: Callable[..., tuple[Tensor, ...]] = super(Function, Nonlin).apply
 
 
 @dataclass(frozen=True)
@@ -169,7 +113,6 @@ class _Transformable(Function):
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
         ctx.set_materialize_grads(False)  # a tangent of zeros could meet an infinite slope
-        ctx.result_shape = output[0].shape
 
     @staticmethod
     def _operands(ctx: Any) -> list[Operand]:
@@ -178,7 +121,7 @@ class _Transformable(Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
         operands = _Transformable._operands(ctx)
-        pullback = Pullback(ctx.call.program, ctx.call.form, operands, needed(ctx.needs_input_grad[1:]))
+        pullback = Pullback(ctx.call.program, ctx.call.form, shapes_of(operands), needed(ctx.needs_input_grad[1:]))
         return None, *gradients(pullback, [0.0 if dy is None else dy for dy in cotangents], operands)
 
     @staticmethod
@@ -223,7 +166,7 @@ def _call_operator(program: Program, form: Form, operands: Sequence[Operand]) ->
 
 def _run_operator(tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
     form, operands = decode_call(call, tensors)
-    return launch_for(decode_program(program), form, operands).run(operands)
+    return list(launch_for(decode_program(program), form, operands).run(operands))
 
 
 def _fake_operator(tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
@@ -236,7 +179,7 @@ def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) ->
     form, operands = decode_call(call, tensors)
     ctx.is_tensor = [isinstance(x, Tensor) for x in operands]
     by = needed([isinstance(x, Tensor) and x.requires_grad for x in operands])
-    Pullback(decode_program(program), form, operands, by).remember(ctx, operands, output)
+    Pullback(decode_program(program), form, shapes_of(operands), by).remember(ctx, operands, output)
 
 
 def _operator_backward(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:

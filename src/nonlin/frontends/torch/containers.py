@@ -28,9 +28,9 @@ def apply_distributed(program: Program, form: Form, operands: Sequence[Any]) -> 
 
     def cut_axis(mesh_axis: int) -> int | None:
         for x in spread:
-            if type(placement := x.placements[mesh_axis]) is Shard and x.shape[placement.dim] != 1:
-                if (axis := placement.dim + rank - x.ndim) not in results.axes:
-                    return int(axis)
+            is_cut = type(placement := x.placements[mesh_axis]) is Shard and x.shape[placement.dim] != 1
+            if is_cut and (axis := placement.dim + rank - x.ndim) not in results.axes:
+                return int(axis)
         return None
 
     cuts = [cut_axis(mesh_axis) for mesh_axis in range(mesh.ndim)]

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn.functional import linear
 
-from nonlin.frontends.torch.autograd import apply, is_transformed
+from nonlin.frontends.torch.autograd import apply
 from nonlin.frontends.torch.containers import is_distributed
 from nonlin.frontends.torch.operands import FLOATS, Form
+from nonlin.frontends.torch.routes import is_transformed
 from nonlin.graph.program import Program
 
 

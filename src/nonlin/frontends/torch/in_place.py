@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._autograd import CreationMeta, _get_creation_meta  # type: ignore[attr-defined]
+from torch._C._autograd import CreationMeta, _get_creation_meta
 from torch.autograd import Function
 
 from nonlin.frontends import numpy_operands
-from nonlin.frontends.torch.autograd import apply, gradients, is_ordinary, needed
+from nonlin.frontends.torch.autograd import apply, gradients, needed
 from nonlin.frontends.torch.launch import launch_for
-from nonlin.frontends.torch.operands import Form, Operand, device_of, tensors_in
+from nonlin.frontends.torch.operands import Form, Operand, device_of, shapes_of, tensors_in
 from nonlin.frontends.torch.pullback import Pullback, is_rectifier
+from nonlin.frontends.torch.routes import is_ordinary
 from nonlin.graph.program import Program
 
 
@@ -63,7 +64,7 @@ class NonlinInPlace(Function):
         launch_for(program, form, operands).run_into(operands, [out])
         ctx.mark_dirty(out)
         ctx.is_view = out._base is not None
-        Pullback(program, form, operands, needed(ctx.needs_input_grad[3:])).remember(ctx, operands, [out])
+        Pullback(program, form, shapes_of(operands), needed(ctx.needs_input_grad[3:])).remember(ctx, operands, [out])
         return out
 
     @staticmethod

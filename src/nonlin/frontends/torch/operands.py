@@ -38,6 +38,11 @@ def shape_of(operand: Operand) -> tuple[int, ...]:
     return operand.shape if isinstance(operand, Tensor) else ()
 
 
+def shapes_of(operands: Sequence[Operand]) -> list[tuple[int, ...] | None]:
+    """With None for a number."""
+    return [tuple(x.shape) if isinstance(x, Tensor) else None for x in operands]
+
+
 def device_of(operands: Sequence[Any]) -> torch.device:
     """As in PyTorch, a CPU tensor with no axes goes with any device."""
     devices = {x.device for x in tensors_in(operands) if x.ndim or not x.is_cpu}

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.autograd import Function
 
 from nonlin.frontends.base import PackedLayout, halves
-from nonlin.frontends.torch.autograd import apply, is_ordinary
+from nonlin.frontends.torch.autograd import apply
 from nonlin.frontends.torch.launch import launch_for
 from nonlin.frontends.torch.operands import Form, Operand
 from nonlin.frontends.torch.results import WORTH_HUGE_PAGES, ask_for_huge_pages
+from nonlin.frontends.torch.routes import is_ordinary
 from nonlin.graph.program import Program
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nonlin.frontends.torch.operands import Form, Operand, common_shape, shape_of
+from nonlin.frontends.torch.operands import Form, Operand
 from nonlin.graph.node import walk
 from nonlin.graph.ops import where
 from nonlin.graph.program import Program
@@ -28,32 +28,47 @@ def _reads(program: Program) -> list[bool]:
     return [node in nodes or node.is_logical for node in program.inputs]
 
 
-class Pullback:
-    """The gradients by the operands in `by`, for any operands with the shapes and dtypes of these."""
+def _was_broadcast(shape: tuple[int, ...], shapes: Sequence[tuple[int, ...] | None]) -> bool:
+    return any(
+        len(other) > len(shape)
+        or any(own == 1 and size != 1 for own, size in zip(shape[::-1], other[::-1], strict=False))
+        for other in shapes
+        if other is not None
+    )
 
-    def __init__(self, program: Program, form: Form, operands: Sequence[Operand], by: tuple[int, ...]) -> None:
+
+class Pullback:
+    """The gradients by the operands in `by`. `shapes` has an entry for each operand, which is None for a number."""
+
+    def __init__(
+        self, program: Program, form: Form, shapes: Sequence[tuple[int, ...] | None], by: tuple[int, ...]
+    ) -> None:
         self.by, self.program = by, program.vjp(by)
-        full, working = common_shape(program, operands), form.widest
-        shapes = [tuple(shape_of(operands[index])) for index in by]
         # The shape to sum each gradient to, if its operand was broadcast. Sums and parameters need float32 at least.
-        self.sums = [None if len(shape) == len(full) and shape == full else shape for shape in shapes]
-        is_plain = [
-            shape is None and program.roles[index] == "data" for index, shape in zip(by, self.sums, strict=True)
-        ]
-        wide = torch.promote_types(working, torch.float32)
-        self.form = Form(form.axes, tuple(working if plain else wide for plain in is_plain))
+        self.sums = [shape if _was_broadcast(shape, shapes) else None for shape in (shapes[i] or () for i in by)]
+        is_plain = [shape is None and program.roles[i] == "data" for i, shape in zip(by, self.sums, strict=True)]
+        wide = torch.promote_types(form.widest, torch.float32)
+        self.form = Form(form.axes, tuple(form.widest if plain else wide for plain in is_plain))
         self.keeps_result = is_rectifier(program)
         is_read = self.program.cached("is_read", lambda: _reads(self.program)[len(program.outputs) :])
-        self.kept = [index for index, x in enumerate(operands) if isinstance(x, Tensor) and is_read[index]]
+        self.kept = [index for index, shape in enumerate(shapes) if shape is not None and is_read[index]]
+        # The usual case, which needs no bookkeeping.
+        self.keeps_all = len(self.kept) == len(shapes)
+        self.gives_all = len(by) == len(shapes) and all(shape is None for shape in self.sums)
 
     def remember(self, ctx: Any, operands: Sequence[Operand], outputs: Sequence[Tensor]) -> None:
         ctx.pullback = self
-        ctx.numbers = [x if type(x) is float else 0.0 for x in operands]
-        ctx.save_for_backward(*(outputs if self.keeps_result else [operands[index] for index in self.kept]))
+        if self.keeps_all:
+            ctx.save_for_backward(*(outputs if self.keeps_result else operands))
+        else:
+            ctx.numbers = [x if type(x) is float else 0.0 for x in operands]
+            ctx.save_for_backward(*[operands[index] for index in self.kept])
 
-    def recall(self, ctx: Any) -> list[Operand]:
+    def recall(self, ctx: Any) -> tuple[Operand, ...]:
         """The operands, with zeros for those that the gradients do not read."""
-        operands: list[Operand] = ctx.numbers.copy()
-        for index, tensor in zip(self.kept, ctx.saved_tensors):  # noqa: B905 (this runs in every backward pass)
+        if self.keeps_all:
+            return ctx.saved_tensors  # type: ignore[no-any-return]
+        operands = ctx.numbers.copy()
+        for index, tensor in zip(self.kept, ctx.saved_tensors, strict=True):
             operands[index] = tensor
-        return operands
+        return tuple(operands)
