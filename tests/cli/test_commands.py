@@ -105,6 +105,12 @@ def test_export(run, to, suffix):
     assert "bias" in run(f"export formulas.py:with_bias --to {to}").lower()
 
 
+def test_export_under_another_name(run):
+    assert "'other=swish(beta=2)'" in run("export swish swish(beta=2) --to c", 2)
+    wanted = nl.export({"swish": nl.swish, "steep": nl.swish.bind(beta=2)}, "c")
+    assert run("export swish steep=swish(beta=2) --to c") == wanted
+
+
 def test_a_failed_export_leaves_the_old_file(run, monkeypatch):
     def full_disk(_):
         raise OSError(28, "No space left on device")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import nonlin
-from nonlin.cli.lookup import find, runnable
+from nonlin.cli.lookup import find, find_named, runnable
 from nonlin.cli.output import console, print_json, write_file
 
 app = typer.Typer(
@@ -102,10 +102,10 @@ def export(
     shader: Annotated[bool, typer.Option("--shader", help="Add compute entry points to WGSL.")] = False,
     source: Source = None,
 ) -> None:
-    """Write activations as one self-contained C, Zig or WGSL file."""
+    """Write activations as one self-contained C, Zig or WGSL file. ALIAS=NAME renames one."""
     if (target := to or _SUFFIXES.get(output.suffix if output else "")) is None:
         raise ValueError("name the language: --to c, --to zig or --to wgsl")
-    functions = [find(name, source) for name in names]
+    functions = find_named(names, source)
     text = nonlin.export(functions, target, dtype=dtype, prefix=prefix, derivatives=derivatives, shader=shader)
     if output is None:
         sys.stdout.write(text)

@@ -5,6 +5,7 @@ import importlib
 import re
 import runpy
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,17 @@ def find(text: str, source: str | None = None) -> Activation:
     place, colon, name = match["name"].rpartition(":")
     found = _load(place, name) if colon else get(name, source)
     return found.bind(**_parameters(match["arguments"])) if match["arguments"] else found
+
+
+def find_named(texts: Iterable[str], source: str | None = None) -> dict[str, Activation]:
+    """Each activation by its own name, or by the one that stands before it: `steep=swish(beta=2)`."""
+    found: dict[str, Activation] = {}
+    for text in dict.fromkeys(texts):
+        alias = re.match(r"(\w+)=", text)
+        f = find(text[alias.end() :] if alias else text, source)
+        if found.setdefault(name := alias[1] if alias else f.__name__, f) is not f:
+            raise ValueError(f"two functions would be named {name}: rename one, as in 'other={text}'")
+    return found
 
 
 def runnable(f: Activation) -> Activation:
