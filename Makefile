@@ -7,6 +7,7 @@ demo: .venv/core
 	$(BIN)/python examples/demo.py
 
 test: .venv/test
+	tools/install_system_packages.sh
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -124,7 +124,7 @@ def squareplus(x: Node, b: Operand = 4) -> Node:
     """
     b, size = number(b), finite(abs(x))
     radius = where(fma(x, x, b) == math.inf, size, where(b == 0, size, sqrt(fma(x, x, b))))
-    larger = fma(0.5, abs(x), 0.5 * radius)
+    larger = where(fma(x, x, b) == math.inf, abs(x), 0.5 * (abs(x) + radius))
     value = where(x < 0, (0.25 * b) / larger, larger)
     slope = where(value == 0, 0, at_most(finite(value) / radius, 1))
     curvature = times(b, 0.5 / radius / radius / radius)

@@ -28,7 +28,7 @@ class _Row:
         self.rest = row_sum(where(self.on_top, 0, self.weight)).named("rest")
         self.total = at_least(self.ties + self.rest, 1).named("total")
         self.dominated = self.total < 2
-        self.log_total = log1p(at_least(self.ties - 1, 0) + self.rest).named("log_total")
+        self.log_total = log1p(at_least((self.ties - 1) + self.rest, 0)).named("log_total")
         self.probability = self.weight * (1 / self.total)
 
     def mean(self, values: Node) -> tuple[Node, Node]:

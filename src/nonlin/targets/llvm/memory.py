@@ -154,9 +154,8 @@ class Stream:
         emit, words = self.function.emit, "<4 x i32>"
         last = self.vectors.splat(self.element, self._read(self.element, self.at(span, count - 1)))
         live = live_lanes(self.vectors, count)
-        mask = emit(
-            f"shufflevector {self.vectors.truths} {live}, {self.vectors.truths} poison, {words} {self.vectors.sequence('i32', (1, 3, 5, 7))}"
-        )
+        truths, seconds = self.vectors.truths, self.vectors.sequence("i32", (1, 3, 5, 7))
+        mask = emit(f"shufflevector {truths} {live}, {truths} poison, {words} {seconds}")
         rest = emit(f"bitcast {self.kind} {last} to {words}")
         loaded = self.function.intrinsic(
             "masked.load.v4i32.p0", words, ("ptr", self.at(span)), ("<4 x i1>", mask), (words, rest)
