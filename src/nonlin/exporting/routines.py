@@ -15,7 +15,7 @@ from nonlin.targets.source.simplify import simplify
 from nonlin.targets.source.text import Names, variable_name
 
 _LONGEST_FORMULA = 40  # nodes; beyond this the code says it better than a comment
-_SHADER_BOUND = "Relative error: under 1e-4 down to results of 1e-30"
+_SHADER_BOUND = "Relative error: under 1e-4 down to results of 1e-30, away from its zeros."
 _ROW_BOUNDS = {
     "softmax": "8 + 2 * (max - x) ULP",
     "log_softmax": "8 ULP, and for the largest entry 8 + 2 * (its lead) ULP",
@@ -85,7 +85,7 @@ def _value_bound(activation: Activation, values: dict[str, float], to: str) -> s
     if definition.ulp is None:
         return "Error: a few ULP for each function in it, which its algebra may magnify. `nonlin check` measures it."
     if to == "wgsl":
-        return f"{_SHADER_BOUND}."
+        return _SHADER_BOUND
     if definition.program.spans_rows:
         return f"Error: at most {_ROW_BOUNDS[definition.name]}, at any row length."
     rounds = definition.rounds_input
@@ -101,7 +101,7 @@ def _derivatives(name: str, activation: Activation, program: Program, to: str) -
             )
             for by, x in enumerate(activation.inputs)
         ]
-    bound = f"{_SHADER_BOUND}, away from its zeros." if to == "wgsl" else "Error: at most 8 ULP + 4 eps * |x * f''(x)|."
+    bound = _SHADER_BOUND if to == "wgsl" else "Error: at most 8 ULP + 4 eps * |x * f''(x)|."
     comment = f"The slope of {name}." + f" {bound}" * (activation.definition.ulp is not None)
     return [Routine(f"{name}_derivative", program.derivative(), [comment])]
 
@@ -110,4 +110,8 @@ def _backward(forward: Routine) -> Routine:
     comment = (
         f"The backward pass of {forward.name}: the gradient dx by its input x, from the gradient dy by its result."
     )
-    return Routine(f"{forward.name}_vjp", forward.program.vjp((0,)), [comment], "dx")
+    program = forward.program.vjp((0,))
+    if forward.program.reduces:
+        notes = [comment, "dy has one entry for each row."]
+        return Routine(f"{forward.name}_vjp", program, notes, "dx", frozenset(program.inputs[:1]))
+    return Routine(f"{forward.name}_vjp", program, [comment], "dx")

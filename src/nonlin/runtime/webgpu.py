@@ -40,8 +40,8 @@ def _device() -> Any:
         adapter = wgpu.gpu.request_adapter_sync(power_preference="high-performance")
     except RuntimeError as error:
         raise RuntimeError(
-            "WebGPU found no adapter. Install the Vulkan, Metal or Direct3D 12 driver of your GPU. With no GPU, install "
-            "Mesa's software driver: on Debian or Ubuntu, apt-get install mesa-vulkan-drivers"
+            "WebGPU found no adapter. Install the Vulkan, Metal or Direct3D 12 driver of your GPU. With no GPU, "
+            "install Mesa's software driver: on Debian or Ubuntu, apt-get install mesa-vulkan-drivers"
         ) from error
     return adapter.request_device_sync()
 
@@ -52,14 +52,13 @@ def adapter_info() -> dict[str, Any]:
 
 
 def run(program: Program, operands: Sequence[Operand], shape: tuple[int, ...]) -> NDArray:
-    """The float32 output, of the operands' shape. Rows lie on the last axis, which a program that reduces leaves at 1."""
+    """The float32 output, of the operands' shape. Rows lie on the last axis, which a reduction leaves at 1."""
     if program.spans_rows and shape[-1] > LONGEST_ROW:
         return _run_in_stages(program, operands, shape)
     cols = shape[-1] if program.spans_rows else 1
     out = np.empty((*shape[:-1], 1) if program.reduces else shape, np.float32)
     if not out.size or not cols:
-        out.fill(program.of_empty_row)
-        return out
+        return np.full_like(out, program.of_empty_row) if program.reduces else out
     rows = out.reshape(-1, 1 if program.reduces else cols)
     step = max(BINDING_ELEMENTS // cols, 1)
     for start in range(0, len(rows), step):

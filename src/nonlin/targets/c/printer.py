@@ -101,7 +101,8 @@ class CPrinter(Printer):
 
     def array_head(self, name: str, inputs: Sequence[str], output: str, *sizes: str) -> str:
         arguments = [*(f"const {self.real} *{x}" for x in inputs), f"{self.real} *{output}"]
-        return f"static inline void {self.published[name]}({', '.join([*arguments, *(f'size_t {n}' for n in sizes)])})"
+        arguments += [f"size_t {size}" for size in sizes]
+        return f"{self.use('STATIC')} void {self.published[name]}({', '.join(arguments)})"
 
     def elementwise(self, routine: Routine) -> list[str]:
         scalar, names = self.scalar_function(routine), self.local_names()
@@ -114,7 +115,7 @@ class CPrinter(Printer):
     def rows(self, routine: Routine) -> list[str]:
         passes = _Passes(self, routine)
         moves = [
-            *(f"{x} += cols" for x in passes.inputs.values()),
+            *(f"{x} += {1 if node in routine.per_row else 'cols'}" for node, x in passes.inputs.items()),
             f"{passes.y} += {1 if routine.program.reduces else 'cols'}",
         ]
         loop = braced(f"for (size_t row = 0; row < rows; row++, {', '.join(moves)})", passes.statements())
@@ -126,9 +127,9 @@ class _Passes(RowPasses):
     def __init__(self, printer: CPrinter, routine: Routine) -> None:
         names = printer.local_names()
         names.claimed |= {"rows", "cols", "row", "start", "count", "lane", "i"}
-        super().__init__(printer, routine, names)
-        self.inputs = dict(zip(self.program.inputs, printer.arguments(self.program.inputs, names), strict=True))
+        self.inputs = dict(zip(routine.program.inputs, printer.arguments(routine.program.inputs, names), strict=True))
         self.y = names.claim(routine.result)
+        super().__init__(printer, routine, names, {node: f"{self.inputs[node]}[0]" for node in routine.per_row})
 
     def read(self, node: Node | None) -> str:
         return f"{self.y if node is None else self.inputs[node]}[i]"

@@ -8,7 +8,7 @@ from nonlin.graph.primitive import Machine
 def square_root(machine: Machine, x: Node) -> Node:
     """sqrt(x) within 0.75 ULP, by Heron's method from a guess that halves the exponent."""
     fraction, bias = machine.precision.fraction_bits, machine.precision.exponent_bias
-    tiny = (x < 2.0 ** (1 - bias)).named("is_tiny")
+    tiny = x < 2.0 ** (1 - bias)
     normal = where(tiny, x * 4.0**fraction, x).named("normal")
     # Half the pattern of 1.0, less the offset that centres the guess: it is then within 3.6%.
     root = bits(normal, (">>", 1), ("+", round((bias / 2 - 0.0368) * 2**fraction))).named("guess")

@@ -31,14 +31,19 @@ GUARDS = """
 """
 
 SNIPPETS = {
+    "STATIC": """
+#if defined(__GNUC__)
+#define $STATIC static inline __attribute__((unused))
+#else
+#define $STATIC static inline
+#endif
+""",
     "INLINE": """
 /* A loop vectorises only if all that it calls is inlined. */
 #if defined(__GNUC__) && defined(__OPTIMIZE__) && !defined(__OPTIMIZE_SIZE__)
-#define $INLINE static inline __attribute__((always_inline, unused))
-#elif defined(__GNUC__)
-#define $INLINE static inline __attribute__((unused))
+#define $INLINE $STATIC __attribute__((always_inline))
 #else
-#define $INLINE static inline
+#define $INLINE $STATIC
 #endif
 """,
     "MEMCPY": """

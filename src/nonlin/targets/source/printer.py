@@ -24,6 +24,7 @@ class Routine(NamedTuple):
     program: Program
     comment: Sequence[str] = ()  # paragraphs
     result: str = "y"
+    per_row: frozenset[Node] = frozenset()  # the inputs that have one value for each row
 
 
 class Printer(Dialect, ABC):

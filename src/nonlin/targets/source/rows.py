@@ -23,8 +23,8 @@ class Reduction(NamedTuple):
 class RowPasses(ABC):
     stashes: ClassVar[bool] = True  # whether the output row holds a costly value between passes
 
-    def __init__(self, printer: Printer, routine: Routine, names: Names, constants: Mapping[Node, str] = {}) -> None:
-        """`constants` spells the inputs that are one number for all rows."""
+    def __init__(self, printer: Printer, routine: Routine, names: Names, constants: Mapping[Node, str]) -> None:
+        """`constants` spells the inputs that do not change along a row."""
         self.printer, self.program = printer, routine.program
         graph = simplify(self.program.outputs, printer.machine)
         (self.output,), self._kept = graph.roots, graph.kept

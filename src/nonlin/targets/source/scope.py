@@ -9,7 +9,7 @@ from nonlin.targets.source.dialect import Dialect, Expression
 from nonlin.targets.source.simplify import count_uses
 from nonlin.targets.source.text import Names, variable_name
 
-_LONGEST_EXPRESSION = 5  # operations and constants; a longer one is given a name before it is used
+_LONGEST_EXPRESSION = 4  # operations and constants; a longer one is given a name before it is used
 _NOUNS = {
     "add": "sum",
     "sub": "difference",

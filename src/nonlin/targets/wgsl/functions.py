@@ -56,4 +56,5 @@ class WgslFunctions(Printer):
 
     def define(self, name: str, inputs: Sequence[Node], build: Callable[[Machine], Node]) -> list[str]:
         arguments, lines = self.body(inputs, build(self.machine))
-        return braced(f"fn {name}({', '.join(f'{argument}: f32' for argument in arguments)}) -> f32", lines)
+        listed = [f"{x}: {'bool' if node.is_logical else 'f32'}" for x, node in zip(arguments, inputs, strict=True)]
+        return braced(f"fn {name}({', '.join(listed)}) -> f32", lines)

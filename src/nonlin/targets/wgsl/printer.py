@@ -42,7 +42,7 @@ class WgslPrinter(WgslFunctions):
         if not self._shader:
             return [function]
         bindings, i = Bindings(self, routine, self._scalars), self.local_names().claim("i")
-        inputs = [bindings.scalars.get(node) or f"{bindings.arrays[node]}[{i}]" for node in routine.program.inputs]
+        inputs = [bindings.scalars.get(node) or bindings.entry(node, i) for node in routine.program.inputs]
         store = f"{bindings.output}[{i}] = {call(self.published[routine.name], *inputs).text};"
         grid, position = _GRID, "@builtin(global_invocation_id) id: vec3<u32>"
         body = [
@@ -57,10 +57,10 @@ class WgslPrinter(WgslFunctions):
 
     def rows(self, routine: Routine) -> list[str]:
         bindings = Bindings(self, routine, self._scalars)
-        entries = f"arrayLength(&{next(iter(bindings.arrays.values()))})"
+        full = next(name for x, name in bindings.arrays.items() if x not in routine.per_row and not x.is_logical)
         body = [
             "let row = group.y * groups.x + group.x;",
-            *braced(f"if row >= {entries} / {bindings.cols}", ["return;"]),
+            *braced(f"if row >= arrayLength(&{full}) / {bindings.cols}", ["return;"]),
             f"let start = row * {bindings.cols};",
             *(f"let mask_start = start % arrayLength(&{name});" for x, name in bindings.arrays.items() if x.is_logical),
             *_Passes(self, routine, bindings).statements(),
@@ -105,6 +105,9 @@ class Bindings:
         self._described.append(f"{number} is {wish} ({space.split(', ')[-1]}, {kind})")
         return self._printer.binding(number, wish, space, kind)
 
+    def entry(self, node: Node, index: str) -> str:
+        return f"{self.arrays[node]}[{index}]" + " != 0u" * node.is_logical
+
     def describe(self) -> str:
         return f"Bindings of group 0: {'; '.join(self._described)}."
 
@@ -115,12 +118,14 @@ class _Passes(RowPasses):
     def __init__(self, printer: WgslPrinter, routine: Routine, bindings: Bindings) -> None:
         names = printer.local_names()
         names.claimed |= {"group", "groups", "lane", "row", "start", "mask_start", "block", "i"}
-        super().__init__(printer, routine, names, bindings.scalars)
+        per_row = {node: bindings.entry(node, "row") for node in routine.per_row}
+        super().__init__(printer, routine, names, bindings.scalars | per_row)
         self.bindings = bindings
 
     def read(self, node: Node | None) -> str:
-        array = self.bindings.output if node is None else self.bindings.arrays[node]
-        return f"{array}[mask_start + i] != 0u" if node is not None and node.is_logical else f"{array}[start + i]"
+        if node is None:
+            return f"{self.bindings.output}[start + i]"
+        return self.bindings.entry(node, "mask_start + i" if node.is_logical else "start + i")
 
     def write(self, value: str) -> str:
         return f"{self.read(None)} = {value};"

@@ -138,8 +138,7 @@ class ZigPrinter(Printer):
     def rows(self, routine: Routine) -> list[str]:
         passes = _Passes(self, routine)
         entries = f"{passes.rows} * {passes.cols}"
-        lengths = [f"{x}.len == {entries}" for x in passes.slices[:-1]]
-        lengths.append(f"{passes.slices[-1]}.len == {passes.rows if routine.program.reduces else entries}")
+        lengths = [f"{x}.len == {entries if x in passes.views else passes.rows}" for x in passes.slices]
         statements = self._generic(lambda: _Passes(self, routine).statements())
         loop = braced(f"for (0..{passes.rows}) |{passes.row}|", [*passes.start_of_row(), *statements])
         head = self.slice_head(routine.name, passes.slices[:-1], passes.slices[-1], passes.rows, passes.cols)
@@ -152,18 +151,20 @@ class _Passes(RowPasses):
 
     def __init__(self, printer: ZigPrinter, routine: Routine) -> None:
         names = printer.local_names()
-        super().__init__(printer, routine, names)
-        self.slices = [*printer.arguments(self.program.inputs, names), names.claim(routine.result)]
+        self.slices = [*printer.arguments(routine.program.inputs, names), names.claim(routine.result)]
         self.rows, self.cols, self.row, self.i = map(names.claim, ("rows", "cols", "row", "i"))
-        self.views = {x: names.claim(f"{x}_row") for x in (self.slices[:-1] if self.program.reduces else self.slices)}
+        self._slice_of = dict(zip((*routine.program.inputs, None), self.slices, strict=True))
+        short = {*routine.per_row, None} if routine.program.reduces else routine.per_row
+        self.views = {x: names.claim(f"{x}_row") for node, x in self._slice_of.items() if node not in short}
+        constants = {node: printer.fill(f"$splat(T, {self._slice_of[node]}[{self.row}])") for node in routine.per_row}
+        super().__init__(printer, routine, names, constants)
         self._is_first_loop = True
 
     def start_of_row(self) -> list[str]:
         return [f"const {view} = {x}[{self.row} * {self.cols} ..][0..{self.cols}];" for x, view in self.views.items()]
 
     def _rest_of_row(self, node: Node | None) -> str:
-        slices = dict(zip((*self.program.inputs, None), self.slices, strict=True))
-        return f"{self.views[slices[node]]}[{self.i}..]"
+        return f"{self.views[self._slice_of[node]]}[{self.i}..]"
 
     def read(self, node: Node | None) -> str:
         return self.printer.fill(f"$load(F, {self._rest_of_row(node)})")

@@ -1,0 +1,94 @@
+"""The exported shaders in headless Chromium, through the code of the browser example."""
+
+import base64
+import json
+import shutil
+
+import numpy as np
+from export import cases, shaders
+from export.browser import open_page
+from export.tools import EXAMPLES
+
+import nonlin as nl
+
+SHOWN = ["gelu", "silu", "mish", "elu", "tanh", "softplus"]
+LARGEST = float(np.finfo(np.float32).max)
+WAIT_FOR_PAGE = """
+while ((document.querySelector("#status")?.textContent ?? "Computing").startsWith("Computing"))
+  await new Promise((resolve) => setTimeout(resolve, 50));
+return document.querySelector("#status").textContent;
+"""
+LOAD = """
+window.device = await (await navigator.gpu.requestAdapter()).requestDevice();
+window.module = device.createShaderModule({ code: await (await fetch("all.wgsl")).text() });
+window.compute = (await import("./compute.js")).compute;
+return (await module.getCompilationInfo()).messages.map((note) => `${note.lineNum}: ${note.message}`);
+"""
+
+
+@nl.activation
+def extremes(x):
+    return np.where(x < -1, -np.inf, np.where(x > 1, np.minimum(x * 1e38, LARGEST), np.where(x == 0, np.nan, -LARGEST)))
+
+
+def shader_caller(page):
+    def call(name, *arrays, **options):
+        encoded = json.dumps([base64.b64encode(x.tobytes()).decode() for x in arrays])
+        reply = page.evaluate(f"""
+            const inputs = {encoded}.map((text) => new Uint32Array(Uint8Array.fromBase64(text).buffer));
+            const values = await compute(device, module, "nl_{name}_main", inputs, {json.dumps(options)});
+            return new Uint8Array(values.buffer).toBase64();
+        """)
+        return np.frombuffer(base64.b64decode(reply), np.float32)
+
+    return call
+
+
+def check_the_drawing(page):
+    assert page.evaluate(WAIT_FOR_PAGE).startswith("Computed by the exported shaders")
+    curves = page.evaluate(
+        'return [...document.querySelectorAll(".value[points]")].map((c) => c.getAttribute("points"))'
+    )
+    for name, points in zip(SHOWN, curves, strict=True):
+        across, down = np.array([point.split(",") for point in points.split()], float).T
+        np.testing.assert_allclose(3.5 - down / 40, nl.get(name)(across / 40 - 4), atol=1e-5)
+
+
+def check_rows(call, name):
+    f, random = cases.ROWS[name], np.random.default_rng(0)
+    for x in cases.rows_to_try("float32", lengths=(1, 257)):
+        wide, cols = x.astype(float), x.shape[1]
+        mask = random.random(cols) < 0.7
+        for suffix, where, masks in (("", None, []), ("_masked", mask, [mask.astype(np.uint32)])):
+            want = f(wide, where=where)
+            shaders.check_rows(name, call(name + suffix, x, *masks, cols=cols, outputs=want.size), want.ravel())
+            if x.size < 1000:
+                dy = random.uniform(-1, 1, want.shape).astype(np.float32)
+                got = call(f"{name}{suffix}_vjp", dy, x, *masks, cols=cols, outputs=x.size)
+                cases.assert_close(got, f.vjp(dy.astype(float), wide, where=where).ravel(), 1e-5, 1e-5)
+
+
+def test_example_and_every_shader(tmp_path):
+    """One test, since starting the browser is much of the cost."""
+    shutil.copytree(EXAMPLES / "browser", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "activations.wgsl").write_text(nl.export(SHOWN, "wgsl", shader=True))
+    (tmp_path / "all.wgsl").write_text(nl.export({**cases.ALL, "extremes": extremes}, "wgsl", shader=True))
+    with open_page(tmp_path) as page:
+        check_the_drawing(page)
+        (tmp_path / "page.png").write_bytes(page.screenshot())
+        assert page.evaluate(LOAD) == []
+        call, x = shader_caller(page), shaders.inputs(12_000)
+        for order, suffix in enumerate(("", "_derivative")):
+            errors = {
+                name: shaders.check(name, f, x, call(name + suffix, x), order)
+                for name, f in cases.ELEMENTWISE.items()
+                if name in cases.BUILT_INS and (name != "step" or not order)
+            }
+            print(f"order {order}: {max(errors.values()):.1f} ULP, in {max(errors, key=errors.get)}")
+        gate, up = np.random.default_rng(0).uniform(-9, 9, (2, 1003)).astype(np.float32)
+        for name, f in cases.GATED.items():
+            cases.assert_close(call(name, gate, up), f(gate.astype(float), up.astype(float)), 1e-4)
+        cases.check_own_formula(call, "float32")
+        np.testing.assert_array_equal(call("extremes", np.float32([-2, 9, 0, 1])), [-np.inf, LARGEST, np.nan, -LARGEST])
+        for name in cases.ROWS:
+            check_rows(call, name)

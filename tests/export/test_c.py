@@ -1,0 +1,141 @@
+"""The C header, through gcc, clang (Zig's) and an AArch64 emulator."""
+
+import re
+import subprocess
+
+import numpy as np
+import pytest
+from export import cases
+from export.tools import EXAMPLES, STRICT, ZIG, driver, run
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nonlin as nl
+
+CORTEX_M = {"cortex_m4": "thumb-freestanding-eabihf", "cortex_m0": "thumb-freestanding-eabi"}
+
+
+def write_kernels(folder, functions, dtype):
+    (folder / "nl.h").write_text(nl.export(functions, "c", dtype=dtype))
+    real, lines, signatures = (
+        "float" if dtype == "float32" else "double",
+        ['#include "nl.h"'],
+        cases.signatures(functions),
+    )
+    for index, (name, count) in enumerate(signatures.items()):
+        arrays = ", ".join(f"at[{position}]" for position in range(count + 1))
+        on_rows = name.removesuffix("_vjp") in cases.ROWS
+        call = f"nl_{name}({arrays}, rows, cols)" if on_rows else f"nl_{name}_array({arrays}, rows * cols)"
+        head = f"void kernel{index}({real} **at, void *a, void *b, size_t rows, size_t cols)"
+        lines.append(f"{head} {{ (void)a; (void)b; {call}; }}")
+    (folder / "kernels.c").write_text("\n".join(lines) + "\n")
+    return list(signatures)
+
+
+@pytest.mark.parametrize(
+    ("functions", "dtype", "compiler"),
+    [
+        (cases.BUILT_INS, "float32", ["gcc", "-O3", "-march=native"]),  # which also fuses operations of its own accord
+        (cases.ALL, "float32", ["gcc", "-O0", "-std=c99", "-ffp-contract=off"]),
+        (cases.BUILT_INS, "float64", ["gcc", "-O1", "-march=native"]),
+        (cases.ALL, "float64", ["gcc", "-O0", "-std=c99", "-ffp-contract=off"]),
+        (cases.FEW_AND_OWN, "float32", [*ZIG, "cc", "-O3", "-march=native", "-g0"]),
+        (cases.FEW, "float32", ["aarch64-linux-gnu-gcc", "-O2"]),
+        (cases.FEW, "float64", ["aarch64-linux-gnu-gcc", "-Os"]),
+    ],
+    ids=["float-fma", "float-plain", "double-fma", "double-plain", "clang", "aarch64-float", "aarch64-double"],
+)
+def test_holds_the_contract(tmp_path, functions, dtype, compiler):
+    names = write_kernels(tmp_path, functions, dtype)
+    run(*compiler, *STRICT, "-c", "kernels.c", "-o", "kernels.o", cwd=tmp_path)
+    assert set(re.findall(r"U (\w+)", run("nm", "-u", "kernels.o", cwd=tmp_path))) <= {"memset", "memcpy", "memmove"}
+    with driver(tmp_path, names, ["kernels.o"], aarch64="aarch64" in compiler[0]) as call:
+        cases.check(call, functions, dtype)
+
+
+@pytest.mark.parametrize("compiler", [["g++", "-std=c++11"], ["g++", "-std=c++20"], [*ZIG, "c++", "-nostdlib++"]])
+def test_is_valid_cpp_beside_the_standard_headers(tmp_path, compiler):
+    (tmp_path / "f.h").write_text(nl.export({**cases.ALL, "prelu": nl.prelu}, "c"))
+    (tmp_path / "d.h").write_text(nl.export(cases.ALL, "c", dtype="float64", prefix="wide_"))
+    includes = "".join(f'#include "{name}"\n' for name in ("math.h", "stdlib.h", "f.h", "f.h", "d.h"))
+    (tmp_path / "a.cpp").write_text(includes + "double f(float x) { return wide_gelu(double(nl_prelu(x, 2))); }\n")
+    run(*compiler, *STRICT, "-c", "a.cpp", "-o", "a.o", cwd=tmp_path)
+
+
+@pytest.mark.parametrize("flag", ["-ffast-math", "-Ofast", "-ffinite-math-only", "-funsafe-math-optimizations"])
+def test_refuses_fast_math(flag):
+    command = ["gcc", flag, "-fsyntax-only", "-x", "c", "-"]
+    done = subprocess.run(command, input=nl.export(["gelu"], "c"), capture_output=True, text=True)
+    assert done.returncode != 0
+    assert "wrong results under -ffast-math" in done.stderr
+
+
+def test_array_loops_vectorise(tmp_path):
+    functions = {name: f for name, f in cases.BUILT_INS.items() if name not in (*cases.ROWS, "identity")}
+    header = nl.export(functions, "c", derivatives=False)
+    (tmp_path / "a.c").write_text(header.replace("NL_STATIC void", "void"))
+    report = run("gcc", "-O3", "-fopt-info-vec-optimized", "-fno-ipa-icf", "-c", "a.c", cwd=tmp_path)
+    loops = {number for number, line in enumerate(header.splitlines(), 1) if "i < n; i++" in line}
+    assert len(loops) == len(functions)
+    assert loops <= set(map(int, re.findall(r"a\.c:(\d+):\d+: optimized: loop vectorized", report)))
+
+
+def build_for_cortex_m(folder, cpu, source):
+    """The bytes of code and constants, and the functions that it needs from outside."""
+    (folder / "m.c").write_text(source)
+    flags = ["-target", CORTEX_M[cpu], f"-mcpu={cpu}", "-Os", "-g0", "-fno-unwind-tables"]
+    run(*ZIG, "cc", *flags, *STRICT, "-c", "m.c", "-o", "m.o", cwd=folder)
+    sections = re.findall(r"^\.(?:text|rodata)\S* +(\d+)", run("size", "-A", "m.o", cwd=folder), re.MULTILINE)
+    return sum(map(int, sections)), set(re.findall(r"U (\w+)", run("nm", "-u", "m.o", cwd=folder)))
+
+
+@pytest.mark.parametrize(("name", "limit"), [("gelu", 700), ("silu", 400), ("tanh", 400), ("softmax", 1000)])
+def test_is_small_on_cortex_m4(tmp_path, name, limit):
+    call = "nl_softmax(x, x, n, n)" if name == "softmax" else f"nl_{name}_array(x, x, n)"
+    source = nl.export([name], "c") + f"void f(float *x, size_t n) {{ {call}; }}\n"
+    size, needs = build_for_cortex_m(tmp_path, "cortex_m4", source)
+    print(f"{name}: {size} bytes")
+    assert 0 < size <= limit
+    assert all(symbol.startswith("__aeabi_mem") for symbol in needs)
+
+
+def test_float_needs_no_doubles_and_no_libm(tmp_path):
+    """With no floating-point unit, each operation is a call that names its type."""
+    write_kernels(tmp_path, cases.FEW_AND_OWN, "float32")
+    _, needs = build_for_cortex_m(tmp_path, "cortex_m0", (tmp_path / "kernels.c").read_text())
+    assert "__aeabi_fmul" in needs
+    assert all(re.fullmatch(r"__aeabi_(f(add|sub|mul|div|cmp\w+)|mem\w+)", symbol) for symbol in needs), needs
+
+
+def test_int8_table_runs_with_no_floating_point(tmp_path):
+    codes = nl.Quantization(input_scale=1 / 16, input_zero_point=-3, output_scale=1 / 256, output_zero_point=-128)
+    source = nl.export(["sigmoid"], "c", dtype="int8", quantization=codes) + (
+        "void kernel0(int8_t **at, void *a, void *b, size_t rows, size_t cols) {"
+        " (void)a; (void)b; nl_sigmoid_int8_array(at[0], at[1], rows * cols); }\n"
+    )
+    size, needs = build_for_cortex_m(tmp_path, "cortex_m0", source)
+    print(f"int8: {size} bytes")
+    assert 256 < size < 330
+    assert not needs
+    x = np.arange(-128, 128)
+    with driver(tmp_path, ["sigmoid"], ["m.c"]) as call:
+        got = call("sigmoid", x.astype(np.int8), in_place=0)
+    assert got.tolist() == np.minimum(np.rint(256 / (1 + np.exp(-(x + 3) / 16))) - 128, 127).tolist()
+
+
+@settings(max_examples=30)
+@given(st.floats(1e-3, 1), st.floats(1e-3, 1), st.integers(-128, 127), st.integers(-128, 127))
+def test_int8_table_is_within_half_a_step(scale_in, scale_out, zero_in, zero_out):
+    codes = nl.Quantization(
+        input_scale=scale_in, output_scale=scale_out, input_zero_point=zero_in, output_zero_point=zero_out
+    )
+    x = scale_in * (np.arange(-128, 128) - zero_in)
+    want = np.clip(x / (1 + np.exp(-x)) / scale_out + zero_out, -128, 127)
+    assert np.abs(nl.int8_table("silu", codes) - want).max() <= 0.5 + 1e-9
+
+
+def test_example(tmp_path):
+    (tmp_path / "activations.h").write_text(nl.export(["gelu", "softmax"], "c"))
+    run("gcc", "-std=c99", *STRICT, "-I.", EXAMPLES / "c" / "classify.c", "-o", "classify", cwd=tmp_path)
+    printed = re.findall(r"class \d: (\S+)", run("./classify", cwd=tmp_path))
+    np.testing.assert_allclose(np.array(printed, float), nl.softmax(nl.gelu([-6, -0.5, 1, 3])), atol=1e-4)

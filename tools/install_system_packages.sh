@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Install the Debian packages that tests/export builds and runs with, if any are missing.
+set -euo pipefail
+
+packages=(g++ gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libvulkan1 mesa-vulkan-drivers chromium)
+if ! command -v apt-get >/dev/null; then
+    echo "There is no apt-get here. The export tests need this system's equivalents of: ${packages[*]}" >&2
+    exit 0
+fi
+
+missing=()
+for package in "${packages[@]}"; do
+    [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+done
+((${#missing[@]})) || exit 0
+
+as_root=(env DEBIAN_FRONTEND=noninteractive)
+((EUID == 0)) || as_root=(sudo "${as_root[@]}")
+"${as_root[@]}" apt-get update -qq
+"${as_root[@]}" apt-get install -qq --yes --no-install-recommends "${missing[@]}"
