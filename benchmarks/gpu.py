@@ -124,9 +124,7 @@ def report(case: Case, dtype: torch.dtype, seconds: dict[str, float]) -> str:
     ours = seconds["nonlin"]
     share = case.passes / 2 * seconds["copy"] / ours
     speedups = {peer: seconds[peer] / ours for peer in PEERS if peer in seconds}
-    met = share >= case.share_of_copy and all(
-        speedup >= case.speedups.get(peer, 0) for peer, speedup in speedups.items()
-    )
+    met = share >= case.share_of_copy and all(speedups[peer] >= case.speedups.get(peer, 0) for peer in speedups)
     terabytes = case.passes * torch.Size(case.shape).numel() * dtype.itemsize / ours / 1e12
     cells = [case.name, " × ".join(map(str, case.shape)), str(dtype).removeprefix("torch."), f"{ours * 1e6:.1f}"]
     cells += ["", ""] if case.host else [f"{terabytes:.2f}", f"{share:.0%}"]

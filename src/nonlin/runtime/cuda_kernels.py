@@ -6,6 +6,7 @@ compiled for an explicit signature, and launched with plain addresses.
 
 import itertools
 import linecache
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from nonlin.targets.triton.printer import Printed, print_kernel
 from nonlin.targets.triton.variant import Variant
 
 _serial_numbers = itertools.count()
+_interpreting = threading.Lock()  # the interpreter patches Triton's modules while it runs
 # Triton unloads code that is freed, but a captured graph may replay it long after its activation has gone.
 _resident: dict[tuple[str, Variant, int], Any] = {}
 
@@ -59,7 +61,8 @@ def _interpreted(printed: Printed) -> Kernel:
     function = _function(printed, interpreted=True)
 
     def run(blocks: int, _y: int, _z: int, _stream: None, *arguments: Any) -> None:
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # NumPy's, about infinities and NaN
+        # NumPy would warn of infinities and NaN.
+        with _interpreting, warnings.catch_warnings(action="ignore", category=RuntimeWarning):
             function[(blocks,)](*arguments)
 
     return Kernel(printed, run, ())
