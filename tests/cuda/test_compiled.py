@@ -89,6 +89,13 @@ def test_only_16_bit_results_use_approximate_instructions():
         assert not re.search(r"\b(mul|add|sub)\.f(32|64)", full.ptx)  # without .rn, ptxas may fuse them
 
 
+@pytest.mark.usefixtures("small_chip")
+def test_a_long_row_with_several_stages_compiles():
+    program, operands, axes = backward(nl.softmax, empty(512, 136, dtype=F64), axis=1)
+    (binary,) = binaries(program.vjp((0, 1)), (operands[0], *operands), axes)
+    assert binary.variant.method == "looped"
+
+
 def test_parameters_are_float32():
     (binary,) = binaries(*forward(nl.soft_shrink, empty(*BIG, dtype=F32), lambd=0.1))
     assert "f64" not in binary.ptx

@@ -126,7 +126,7 @@ class _Kernel:
     def _each_chunk(self, *, backwards: bool) -> Iterator[str]:
         chunks = self.rows.integer("chunks")
         done = self.source.let(f"tl.full([], 0, {self.rows.index_type})", "done")
-        with self.source.block(f"while {done} < {chunks}"):
+        with self.source.block(f"while {done} < {chunks}"):  # the interpreter of Triton 3.6 fails on `range`
             yield self.source.let(f"{chunks} - 1 - {done}", "chunk") if backwards else done
             self.source.do(f"{done} = {done} + 1")
 
@@ -148,7 +148,9 @@ class _Kernel:
                 values = self._compute(roots, tile, "" if is_last_reading else "evict_last")
                 for partials, value in zip(seated, values, strict=True):
                     self.source.do(f"{partials} = tl.where({seat} == {chunk}, {value}, {partials})")
-            self._complete(stage, self._merge(stage, seated, f"{seat} < {self.rows.integer('chunks')}"))
+            merged = self._merge(stage, seated, f"{seat} < {self.rows.integer('chunks')}")
+            # As scalars: Triton 3.6 can fail to compile a tensor that two later loops share.
+            self._complete(stage, [let(f"tl.sum(tl.sum({value}, 1), 0)") for value in merged])
         if self.program.reduces:
             self._write("0")
         else:
