@@ -66,7 +66,7 @@ def main() -> None:
         for call in calls.values():
             call()
             np.testing.assert_allclose(y, nl.get(name)(x), rtol=1e-5, atol=1e-6)
-        textbook, ours = (seconds * 1e9 / x.size for seconds in race(calls, rounds=9).values())
+        textbook, ours = (seconds * 1e9 / x.size for seconds in race(calls, rounds=21, seconds=0.0004).values())
         ratios.append(textbook / ours)
         print(f"| `{name}` | {textbook:.2f} | {ours:.2f} | {ratios[-1]:.1f} |")
     print(f"\nThe geometric mean of the ratios is {geometric_mean(ratios):.1f}.")

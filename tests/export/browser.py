@@ -13,7 +13,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 _FLAGS = """
 --headless --enable-unsafe-webgpu --use-webgpu-adapter=swiftshader --remote-debugging-pipe --window-size=1100,800
---disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync --no-proxy-server
+--disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync
+--no-proxy-server
 """
 _ONLY_THIS_MACHINE = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 _PATIENCE = 240  # seconds, after which a stuck browser is ended and the test fails
@@ -38,7 +39,8 @@ class Page:
         self._process.stdin.flush()
         while True:
             while b"\0" not in self._received:
-                assert (more := self._process.stdout.read1()), "Chromium has gone"
+                more = self._process.stdout.read1()
+                assert more, "Chromium has gone"
                 self._received += more
             message, self._received = self._received.split(b"\0", 1)
             if (reply := json.loads(message)).get("id") == self._count:

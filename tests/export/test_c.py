@@ -73,7 +73,7 @@ def test_refuses_fast_math(flag):
 def test_array_loops_vectorise(tmp_path):
     functions = {name: f for name, f in cases.BUILT_INS.items() if name not in (*cases.ROWS, "identity")}
     header = nl.export(functions, "c", derivatives=False)
-    (tmp_path / "a.c").write_text(header.replace("NL_STATIC void", "void"))
+    (tmp_path / "a.c").write_text(header.replace("NL_INLINE void", "void"))
     report = run("gcc", "-O3", "-fopt-info-vec-optimized", "-fno-ipa-icf", "-c", "a.c", cwd=tmp_path)
     loops = {number for number, line in enumerate(header.splitlines(), 1) if "i < n; i++" in line}
     assert len(loops) == len(functions)

@@ -33,7 +33,7 @@ def driver(folder, names, objects, *, aarch64=False):
 
 
 def _call(process, kernel, *inputs, out=None, shape=None, in_place=None):
-    """The output, shaped like `out` or else the first input. `in_place` is the position of the input that it replaces."""
+    """The output, shaped like `out` or else the first input. `in_place` numbers the input that it replaces."""
     rows, cols = shape or np.atleast_2d(inputs[0]).shape
     out = np.zeros_like(inputs[0]) if out is None else out
     operands, memory, offsets = [np.atleast_2d(x) for x in (*inputs, out)], bytearray(_FENCE), []

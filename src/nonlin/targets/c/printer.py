@@ -102,7 +102,7 @@ class CPrinter(Printer):
     def array_head(self, name: str, inputs: Sequence[str], output: str, *sizes: str) -> str:
         arguments = [*(f"const {self.real} *{x}" for x in inputs), f"{self.real} *{output}"]
         arguments += [f"size_t {size}" for size in sizes]
-        return f"{self.use('STATIC')} void {self.published[name]}({', '.join(arguments)})"
+        return f"{self.use('INLINE')} void {self.published[name]}({', '.join(arguments)})"
 
     def elementwise(self, routine: Routine) -> list[str]:
         scalar, names = self.scalar_function(routine), self.local_names()

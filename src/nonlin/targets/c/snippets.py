@@ -39,7 +39,7 @@ SNIPPETS = {
 #endif
 """,
     "INLINE": """
-/* A loop vectorises only if all that it calls is inlined. */
+/* A loop vectorises only if all that it calls is inlined. In place, clang needs to see the caller too. */
 #if defined(__GNUC__) && defined(__OPTIMIZE__) && !defined(__OPTIMIZE_SIZE__)
 #define $INLINE $STATIC __attribute__((always_inline))
 #else

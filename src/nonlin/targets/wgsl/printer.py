@@ -76,7 +76,7 @@ class WgslPrinter(WgslFunctions):
     def binding(self, number: int, wish: str, space: str, kind: str) -> str:
         """The variable of a binding. Entry points share those that they agree on."""
         return self.once(
-            (number, wish, space),
+            (number, wish, space, kind),
             variable_name(wish) + f"_at_{number}" * (self.helper_name(variable_name(wish)) in self.globals),
             lambda name: f"@group(0) @binding({number}) var<{space}> {name}: {kind};",
         )
@@ -150,7 +150,7 @@ class _Passes(RowPasses):
                 closing.append(f"{partial} += {block_sum};")
             else:
                 before.append(fill(f"var {partial} = -$infinity();"))
-                steps.append(f"{partial} = select({partial}, {term}, {term} > {partial});")
+                steps.append(fill(f"{partial} = $larger({partial}, {term});"))
             after.append(fill(f"let {name} = $workgroup_{'sum' if is_sum else 'max'}(lane, {partial});"))
         if not opening:
             return [*before, *self.loop([*body, *steps]), *after]

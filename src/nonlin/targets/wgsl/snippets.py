@@ -5,7 +5,7 @@ alias break case const const_assert continue continuing default diagnostic disca
 override requires return struct switch true var while
 """
 
-# The specification's reserved words, and the predeclared names that the printed code relies on.
+# The specification's reserved words, and the names that the printed code relies on.
 RESERVED = """
 NULL Self abstract active alignas alignof as asm asm_fragment async attribute auto await become binding_array cast catch
 class co_await co_return co_yield coherent column_major common compile compile_fragment concept const_cast consteval
@@ -18,7 +18,7 @@ reinterpret_cast require resource restrict self set shared sizeof smooth snorm s
 subroutine super target template this thread_local throw trait try type typedef typeid typename typeof union unless
 unorm unsafe unsized use using varying virtual volatile wgsl where with writeonly yield
 abs array arrayLength bitcast bool f32 fma max min read read_write round select sqrt storage u32 uniform vec3 workgroup
-workgroupBarrier
+workgroupBarrier groups id
 """
 
 _ACROSS_WORKGROUP = """
@@ -71,6 +71,12 @@ fn $max(x: f32, low: f32) -> f32 {
 // The smaller of the two. Unlike with the built-in, a NaN x stays NaN.
 fn $min(x: f32, high: f32) -> f32 {
     return select(min(x, high), x, $is_nan(x));
+}
+""",
+    "larger": """
+// The larger of the two. A NaN x is passed over.
+fn $larger(so_far: f32, x: f32) -> f32 {
+    return select(so_far, x, x > so_far);
 }
 """,
     "copysign": """
