@@ -10,5 +10,10 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _seeded_and_on_one_thread():
+    """OpenMP's threads spin while they wait, which starves a parallel test run."""
     torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

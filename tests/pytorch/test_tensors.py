@@ -203,6 +203,7 @@ def test_plain_operations_serve_other_devices(name):
 
 
 def test_many_threads_at_once():
+    torch.set_num_threads(2)
     x = torch.randn(8, 100_000)
     with ThreadPoolExecutor(4) as pool:
         same(torch.stack(list(pool.map(nl.mish, x))), nl.mish(x))
@@ -231,6 +232,7 @@ def _collate(rows):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:os.fork", "ignore:This DataLoader")
 def test_forked_workers_after_a_threaded_call():
+    torch.set_num_threads(2)
     x = torch.randn(4, 200_000)
     want = nl.gelu(x)
     loader = torch.utils.data.DataLoader(
