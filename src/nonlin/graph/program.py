@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, TypeVar
 
 from nonlin.graph.derivatives import chain, pullback, pushforward, slope, total
@@ -30,6 +29,8 @@ class Program:
         self.short = short  # short polynomials are known to be enough for 16-bit results
         self.roles: tuple[Role, ...] = tuple(node.attr.role for node in inputs)
         self.names: tuple[str, ...] = tuple(node.attr.name for node in inputs)
+        self.spans_rows = any(map(mixes_row, walk(self.outputs)))
+        self.reduces = self.spans_rows and all(map(is_per_row, self.outputs))  # one value for each row
         self.cache: dict[Hashable, Any] = {}
         self._recent: dict[Hashable, Any] = {}
         self.recall = self._recent.get  # what `recent` holds for a key, or None
@@ -48,15 +49,6 @@ class Program:
                 self._recent.clear()
             found = self._recent[key] = build()
         return found
-
-    @cached_property
-    def spans_rows(self) -> bool:
-        return any(map(mixes_row, walk(self.outputs)))
-
-    @cached_property
-    def reduces(self) -> bool:
-        """Whether the outputs have one value for each row."""
-        return all(map(is_per_row, self.outputs))
 
     @property
     def of_empty_row(self) -> float:

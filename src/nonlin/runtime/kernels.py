@@ -7,6 +7,7 @@ from nonlin.runtime.jit import Code
 from nonlin.targets.llvm.kernel import KERNEL_NAME, Variant
 from nonlin.targets.llvm.printer import print_kernel
 
+_LONGEST_OPTIMISED = 5000  # operations; optimising takes more than linear time
 STASH_BYTES = 1 << 17  # of a thread's stack
 LONGEST_TILE = 25_000  # ns; a thread that loses its core holds up the call by no more than its tile
 
@@ -20,7 +21,8 @@ class Compiled(NamedTuple):
 def compiled(program: Program, variant: Variant) -> Compiled:
     def build() -> Compiled:
         text, operations = print_kernel(program, variant)
-        code, lanes = Code(text, KERNEL_NAME), min(variant.isa.lanes(variant.precision), 256 // variant.precision.width)
+        code = Code(text, KERNEL_NAME, optimise=operations < _LONGEST_OPTIMISED)
+        lanes = min(variant.isa.lanes(variant.precision), 256 // variant.precision.width)
         moves = sum(3 if access.step == 1 else 0 if access.step == 0 else 2 * lanes for access in variant.operands)
         return Compiled(code, code.addresses[0], 0.11 * (operations + moves) / lanes)
 

@@ -39,7 +39,7 @@ _SPIN = 100_000  # short, so that a matrix product that follows has the cores
 _WORTH_RELEASING_GIL = 20_000
 
 # Words of a job. Member i's next tile is at _CURSORS + i·LINE.
-_PLAN, _ADDRESSES, _MEMBERS = range(3)
+_PLAN, _ADDRESSES, _MEMBERS, _MODE = range(4)
 _CURSORS = LINE
 
 
@@ -59,6 +59,17 @@ def _pause(function: Function) -> None:
         function.intrinsic("x86.sse2.pause", "void")
 
 
+def _read_mode(function: Function, into: Word) -> None:
+    """The floating-point mode of this thread. Some libraries make it flush subnormals."""
+    if is_x86():
+        function.intrinsic("x86.sse.stmxcsr", "void", ("ptr", into.pointer()))
+
+
+def _set_mode(function: Function, source: Word) -> None:
+    if is_x86():
+        function.intrinsic("x86.sse.ldmxcsr", "void", ("ptr", source.pointer()))
+
+
 def _new_held_lock(function: Function) -> Word:
     lock = function.call(python_api("PyThread_allocate_lock"))
     with function.when(lock):
@@ -71,6 +82,8 @@ def _print_work(run_tiles: Function) -> Function:
     job, me = function.arguments
     plan, members = job[_PLAN], job[_MEMBERS]
     tiles, batch = plan[plans.TILES], plan[plans.BATCH]
+    _read_mode(function, own_mode := function.stack(1))
+    _set_mode(function, job + 8 * _MODE)  # the caller's, or bits would depend on who takes a tile
     with function.loop(0, members) as turn:
         owner = (me + turn) % members
         end = tiles * (owner + 1) // members
@@ -78,6 +91,7 @@ def _print_work(run_tiles: Function) -> Function:
             first = job.update(_CURSORS + owner * LINE, "add", batch)
             leave_if(first >= end)
             function.call(run_tiles, plan, job[_ADDRESSES], first, function.min(first + batch, end))
+    _set_mode(function, own_mode)
     return function
 
 
@@ -166,6 +180,7 @@ def print_team() -> list[Function]:
     members = function.max(function.min(function.min(limit, tiles), cost // SHARE), 1)
     job = function.stack(_CURSORS + members * LINE)
     job[_PLAN], job[_ADDRESSES], job[_MEMBERS] = plan, addresses, members
+    _read_mode(function, job + 8 * _MODE)
     with function.loop(0, members) as member:
         job[_CURSORS + member * LINE] = tiles * member // members
 

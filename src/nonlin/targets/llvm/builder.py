@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 WordLike: TypeAlias = "Word | int"
+_LONGEST_BLOCK = 256  # LLVM takes quadratic time over a block
 
 
 def _binary(instruction: str, *, swap: bool = False) -> Callable[[Word, WordLike], Word]:
@@ -99,6 +100,8 @@ class Function:
     def emit(self, instruction: str) -> str:
         name = self._fresh("%v")
         self._body.append(f"{name} = {instruction}")
+        if self._count % _LONGEST_BLOCK == 0:  # a short module has these blocks joined again before it is compiled
+            self._jump(f"br label %{(block := self._fresh('block'))}", block)
         return name
 
     def word(self, instruction: str) -> Word:
