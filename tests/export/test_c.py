@@ -12,7 +12,10 @@ from hypothesis import strategies as st
 
 import nonlin as nl
 
-CORTEX_M = {"cortex_m4": "thumb-freestanding-eabihf", "cortex_m0": "thumb-freestanding-eabi"}
+CORTEX_M = {
+    "cortex_m4": ["-target", "thumb-freestanding-eabihf", "-mcpu=cortex_m4+vfp4d16sp"],
+    "cortex_m0": ["-target", "thumb-freestanding-eabi", "-mcpu=cortex_m0"],
+}
 
 
 def write_kernels(folder, functions, dtype):
@@ -83,20 +86,20 @@ def test_array_loops_vectorise(tmp_path):
 def build_for_cortex_m(folder, cpu, source):
     """The bytes of code and constants, and the functions that it needs from outside."""
     (folder / "m.c").write_text(source)
-    flags = ["-target", CORTEX_M[cpu], f"-mcpu={cpu}", "-Os", "-g0", "-fno-unwind-tables"]
+    flags = [*CORTEX_M[cpu], "-Os", "-g0", "-fno-unwind-tables"]
     run(*ZIG, "cc", *flags, *STRICT, "-c", "m.c", "-o", "m.o", cwd=folder)
     sections = re.findall(r"^\.(?:text|rodata)\S* +(\d+)", run("size", "-A", "m.o", cwd=folder), re.MULTILINE)
     return sum(map(int, sections)), set(re.findall(r"U (\w+)", run("nm", "-u", "m.o", cwd=folder)))
 
 
-@pytest.mark.parametrize(("name", "limit"), [("gelu", 700), ("silu", 400), ("tanh", 400), ("softmax", 1000)])
+@pytest.mark.parametrize(("name", "limit"), [("gelu", 700), ("silu", 350), ("tanh", 300), ("softmax", 1000)])
 def test_is_small_on_cortex_m4(tmp_path, name, limit):
     call = "nl_softmax(x, x, n, n)" if name == "softmax" else f"nl_{name}_array(x, x, n)"
     source = nl.export([name], "c") + f"void f(float *x, size_t n) {{ {call}; }}\n"
     size, needs = build_for_cortex_m(tmp_path, "cortex_m4", source)
     print(f"{name}: {size} bytes")
     assert 0 < size <= limit
-    assert all(symbol.startswith("__aeabi_mem") for symbol in needs)
+    assert all(symbol.startswith("__aeabi_mem") for symbol in needs), needs
 
 
 def test_float_needs_no_doubles_and_no_libm(tmp_path):

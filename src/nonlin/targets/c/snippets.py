@@ -94,11 +94,10 @@ $INLINE $real $copysign($real x, $real sign) {
     "fma": """
 /* a * b + c, in one instruction where there is one. The error bounds hold either way. */
 $INLINE $real $fma($real a, $real b, $real c) {
-#if defined(__GNUC__) && defined(__OPTIMIZE__) && \\
-    (defined($fast_fma) || defined(__FMA__) || defined(__aarch64__))
+#if defined($fast_fma) && defined(__GNUC__) && defined(__OPTIMIZE__) && !defined(__clang__)
     return $builtin_fma(a, b, c);
 #else
-    return a * b + c;
+    return a * b + c; /* clang fuses this by itself, and its builtin may call libm */
 #endif
 }
 """,
