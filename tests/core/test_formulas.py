@@ -176,3 +176,23 @@ def test_random_formulas_match_pytorch(steps):
     slope = torch.func.grad(build(1))
     for got, want in ((f(x), build(1)), (f.derivative(x), slope), (f.derivative(x, order=2), torch.func.grad(slope))):
         assert_allclose(got, torch.vmap(want)(torch.tensor(x)).numpy(force=True), rtol=1e-9, atol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("formula", "x", "slope"),
+    [
+        (lambda x: x * np.tanh(np.exp(x)), 100, 1),
+        (lambda x: 1 / (1 + np.exp(-x)), -100, 0),
+        (lambda x: np.exp(-np.exp(x)), 100, 0),
+        (lambda x: np.arctan(np.exp(x)), 100, 0),
+        (lambda x: nl.gelu_tanh(-np.exp(x)), 100, 0),
+    ],
+)
+def test_an_overflow_under_a_level_function_leaves_the_slope_finite(formula, x, slope):
+    f = nl.activation(formula)
+    assert f.derivative(np.float32(x)) == f.derivative(10.0 * x) == slope
+    assert f.derivative(np.float32(x), order=2) == 0
+
+
+def test_an_overflow_that_reaches_the_value_is_not_hidden_in_the_slope():
+    assert np.isnan(nl.activation(lambda x: np.log(1 + np.exp(x))).derivative(np.float32(100)))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nonlin.api.definition import Definition
-from nonlin.graph.node import Node, Operand
+from nonlin.graph.node import Node, Operand, number
 from nonlin.graph.ops import at_least, bits, clip, is_nan, where
 
 USER_ULP = 4  # what a user's formula is held to: the usual bound of a built-in
@@ -68,7 +68,8 @@ def error_in_ulps(format: Format, got: Node, want: Node, slack: Operand, gain: O
     magnitude = clip(abs(want), format.smallest_normal, format.largest)
     binade = bits(magnitude, ("&", 0x7FF << 52))
     error = abs(clip(got, -format.largest, format.largest) - clip(want, -format.largest, format.largest))
-    ulps = at_least(error - where(abs(slack) < math.inf, abs(slack), 0), 0) / binade * (1 / format.epsilon)
+    forgiven = abs(number(slack))
+    ulps = at_least(error - where(forgiven < math.inf, forgiven, 0), 0) / binade * (1 / format.epsilon)
     if not format.is_half:
         ulps = where(error <= 4096 * format.smallest * gain, 0, ulps)
     is_wrong = is_nan(got) | ((abs(want) == math.inf) & (abs(got) < math.inf))

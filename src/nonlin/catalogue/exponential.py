@@ -5,7 +5,7 @@ import math
 from nonlin.catalogue.registry import built_in
 from nonlin.graph.derivatives import with_slopes
 from nonlin.graph.node import Node, Operand, number
-from nonlin.graph.ops import at_least, fma, minus, times, where
+from nonlin.graph.ops import at_least, fma, leftover, minus, times, where
 from nonlin.primitives.exponential import decay_m1, exp, exp_excess, expm1
 
 
@@ -52,6 +52,7 @@ def xielu(x: Node, alpha_p: Operand = 0.8, alpha_n: Operand = 0.8, beta: Operand
     From Huang and Schlag (2024). The parameters are the coefficients themselves, with no softplus applied.
     """
     held = where(minus(x, number(eps)) > 0, eps, x)
+    linear = minus(number(beta), number(alpha_n)) + leftover(number(beta))
     near = fma(alpha_n, exp_excess(held) + (held - x), beta * x)
-    negative = where(x < -2, fma(alpha_n, decay_m1(held), times(number(beta) - alpha_n, x)), near)
+    negative = where(x < -2, fma(alpha_n, decay_m1(held), times(linear, x)), near)
     return where(x > 0, times(times(alpha_p, x) + beta, x), negative)

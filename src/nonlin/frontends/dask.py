@@ -10,12 +10,12 @@ import numpy as np
 from dask.base import is_dask_collection
 
 from nonlin.frontends.base import Array, Rows
-from nonlin.frontends.dask_stages import stages
 from nonlin.frontends.dask_tasks import BlockTask, merge
 from nonlin.frontends.masked import evaluate_masked
-from nonlin.frontends.namespace import NamespaceFrontend, checked_dtype, working_dtype
-from nonlin.frontends.numpy_operands import common_shape, to_array
+from nonlin.frontends.namespace import NamespaceFrontend, checked_dtype
+from nonlin.frontends.numpy_operands import common_shape, to_array, working_dtype
 from nonlin.graph.program import Program
+from nonlin.graph.stages import stages
 
 da: Any = dask.array  # most of it is untyped
 

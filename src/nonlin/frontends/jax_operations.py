@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from nonlin.frontends.base import Array
-from nonlin.frontends.namespace import working_dtype
+from nonlin.frontends.numpy_operands import working_dtype
 from nonlin.graph.node import COMPARISONS, Node
 from nonlin.graph.primitive import Machine
 from nonlin.graph.program import Program

@@ -6,13 +6,8 @@ from typing import Any
 import numpy as np
 
 from nonlin.frontends.base import Array, Frontend, Rows, broadcast_axes
-from nonlin.frontends.numpy_operands import common_shape, prepare, result_dtype
+from nonlin.frontends.numpy_operands import common_shape, prepare, result_dtype, working_dtype
 from nonlin.graph.program import Program
-
-
-def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The type that arithmetic is done in, for results of this type."""
-    return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
 
 
 def checked_dtype(program: Program, operands: Sequence[Array]) -> np.dtype[Any]:

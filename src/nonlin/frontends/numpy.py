@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nonlin.frontends.base import Array, Frontend, PackedLayout, Rows, broadcast_axes
-from nonlin.frontends.numpy_launch import piece, run, signature, slabs, working_dtype
+from nonlin.frontends.numpy_launch import piece, run, signature, slabs
 from nonlin.frontends.numpy_operands import (
     NDArray,
     Operand,
@@ -18,6 +18,7 @@ from nonlin.frontends.numpy_operands import (
     result_dtype,
     shape_of,
     to_array,
+    working_dtype,
     would_clobber,
 )
 from nonlin.graph.program import Program

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from nonlin.frontends.dask_stages import stages
-from nonlin.frontends.numpy_operands import NDArray, Operand, broadcast_strides, common_shape, format_of
+from nonlin.frontends.numpy_operands import NDArray, Operand, broadcast_strides, common_shape, format_of, working_dtype
 from nonlin.graph.node import make, placeholder
 from nonlin.graph.program import Program
+from nonlin.graph.stages import stages
 from nonlin.runtime import cpu
 from nonlin.runtime.layout import Layout, ScatteredRowError
 
@@ -22,10 +22,6 @@ _SEGMENT = 1 << 14
 def signature(operands: Sequence[Any]) -> tuple[Any, ...]:
     """All that a plan depends on."""
     return tuple([(x.dtype, x.shape, x.strides) if type(x) is np.ndarray else type(x) for x in operands])
-
-
-def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
 
 
 def slabs(shape: tuple[int, ...], whole_axes: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
@@ -135,7 +131,7 @@ def _partials(
     partials = [np.empty(extents, working) for _ in program.outputs]
 
     def split(x: NDArray, start: int, count: int, stretch: int) -> NDArray:
-        part = x[(*[slice(None)] * cut, slice(start, start + count * stretch))]  # type: ignore[arg-type]
+        part = x[(*[slice(None)] * cut, slice(start, start + count * stretch))]
         return part.reshape(*x.shape[:cut], count, stretch, *x.shape[cut + 1 :])  # splitting an axis never copies
 
     for first, segments, length in ((0, count, stretch), (count, 1, shape[cut] % stretch)):

@@ -73,6 +73,11 @@ def _promote(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.float32) if len(floats) > 1 and widest.itemsize == 2 else widest
 
 
+def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type that arithmetic is done in, for results of `dtype`."""
+    return np.dtype(np.float64 if dtype.itemsize == 8 else np.float32)
+
+
 def shape_of(operand: Operand) -> tuple[int, ...]:
     return () if isinstance(operand, float) else operand.shape
 

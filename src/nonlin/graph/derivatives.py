@@ -1,5 +1,6 @@
 """Symbolic differentiation, done before primitives are expanded into polynomials."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from nonlin.graph.node import COMPARISONS, Node, Operand, const, make, number, walk
@@ -7,6 +8,7 @@ from nonlin.graph.ops import copysign, frozen, is_nan, row_sum, where
 from nonlin.graph.passes import is_per_row, mixes_row
 
 ZERO, ONE = const(0), const(1)
+_SATURATING = ("call", "stated", "div")
 _DEEPEST_SELECT = 4  # bounds the copies that `chain` makes
 
 
@@ -80,8 +82,18 @@ def _change(node: Node, changes: Sequence[Node]) -> Node:
             return row_sum(changes[0])
     if mixes_row(node):
         return node.attr.pushforward(node.args[0], changes[0])  # type: ignore[no-any-return]
-    slopes = _SLOPES[node.op](node, *node.args)
-    return total([chain(number(slope), change) for slope, change in zip(slopes, changes, strict=True)])
+    terms = []
+    for slope, change in zip(map(number, _SLOPES[node.op](node, *node.args)), changes, strict=True):
+        may_overflow = node.op in _SATURATING and change.args and slope.op != "const"
+        terms.append(chain(slope, _absorbed(node, slope, change) if may_overflow else change))
+    return total(terms)
+
+
+def _absorbed(y: Node, slope: Node, change: Node) -> Node:
+    """A function that has levelled off stays level when its argument overflows, as in tanh(exp(100))."""
+    if change.op == "where" and all(branch.op == "const" for branch in change.args[1:]):
+        return change
+    return where((slope == 0) & (abs(change) == math.inf) & (abs(y) < math.inf), 0, change)
 
 
 def pushforward(y: Node, tangents: Mapping[Node, Node], *, across_rows: bool = True) -> Node:

@@ -171,7 +171,8 @@ def print_abreast(kernel: Kernel, *, reduces: bool) -> None:
             def step(start: Word, room: Word | None) -> None:
                 spans, offsets = places(start, room)
                 passes.prefetch(group, streams, spans, BLOCK)
-                terms, live = passes.terms(group, known, streams, spans, offsets), room and live_lanes(vectors, room)
+                terms = passes.terms(group, known, streams, spans, offsets)
+                live = None if room is None else live_lanes(vectors, room)
                 for accumulator, term in zip(each, (term for copies in terms for term in copies), strict=True):
                     accumulator.take(term, live)
 
