@@ -225,3 +225,9 @@ def test_shared_modules_stay_shared_and_undo_restores_them():
     assert not again.replaced and type(shared) is nonlin.torch.PReLU
     report.undo()
     assert type(shared) is nn.PReLU
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_left_alone():
+    report = patch(torch.jit.trace(tiny("llama").get_submodule(MLP), torch.ones(16)))
+    assert (report.replaced, report.skipped) == ([], {"": "it is TorchScript"})

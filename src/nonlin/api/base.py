@@ -35,12 +35,11 @@ class Activation:
         self.definition, self.bound = definition, dict(bound or {})
         self.__name__ = self.__qualname__ = definition.name
         self.__doc__, self.__module__ = definition.doc, definition.module
-        general, arguments = definition.program, definition.signature.parameters
+        general = definition.program
         self.inputs = tuple(name for name, role in zip(general.names, general.roles, strict=True) if role == "data")
-        self._positional = tuple(name for name, entry in arguments.items() if entry.kind != entry.KEYWORD_ONLY)
-        self._arguments = frozenset(arguments)
+        self._positional, self._arguments = definition.positional, frozenset(definition.arguments)
         # The programs of a call with no options, whose shortcuts are tried before any argument is looked at.
-        self._forward = Program("", (), general.outputs) if is_capturing() else definition.specialised(self.bound)
+        self._forward = Program("", (), ()) if is_capturing() else definition.specialised(self.bound)
         self._backward = self._slope = Program("", (), ())
         self._resolved: dict[bytes, tuple[Program, tuple[float, ...], Rows | None]] = {}
         values = [self.bound[name] for name in self._forward.names if name in self.bound]
@@ -112,7 +111,7 @@ class Activation:
                 return y
         if is_capturing():
             return capture("derivative", self, args, {"order": order, **options})
-        if len(self.inputs) > 1 or self._forward.spans_rows:
+        if len(self.inputs) > 1 or self.definition.program.spans_rows:
             raise TypeError(f"{self.__name__} is not an elementwise function of one input: use vjp, jvp or jacobian")
         if order not in (1, 2):
             raise ValueError(f"order must be 1 or 2, not {order!r}")

@@ -42,6 +42,9 @@ class Definition:
     def __post_init__(self) -> None:
         self.token = f"{self.name} {next(_serial_numbers)}"  # stands for this object where only constants can go
         BY_TOKEN[self.token] = self
+        arguments = self.signature.parameters
+        self.arguments = tuple(arguments)
+        self.positional = tuple(name for name, entry in arguments.items() if entry.kind != entry.KEYWORD_ONLY)
 
     @classmethod
     def of(

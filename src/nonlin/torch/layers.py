@@ -100,7 +100,7 @@ def _behaviour(code: CodeType) -> tuple[Any, ...]:
 
 def family_of(module: nn.Module) -> str | None:
     """The family whose projections this module has, whatever it does with them."""
-    children = module._modules.keys()
+    children = set(module._modules.keys())
     return next((name for name, family in FAMILIES.items() if children >= set(family.projections)), None)
 
 

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from torch import nn
+from torch.jit._script import ScriptModule
 
 from nonlin.torch import huggingface, layers
 from nonlin.torch.modules import COUNTERPARTS
@@ -103,6 +104,8 @@ def _swap(module: nn.Module, report: PatchReport) -> str | bool:
         return "its slopes are random"
     if base is None and family is None:
         return False
+    if isinstance(module, ScriptModule):
+        return "it is TorchScript"
     if _is_ours(module):
         return "it runs on nonlin already"
     if "forward" in vars(module):
