@@ -54,5 +54,5 @@ def xielu(x: Node, alpha_p: Operand = 0.8, alpha_n: Operand = 0.8, beta: Operand
     held = where(minus(x, number(eps)) > 0, eps, x)
     linear = minus(number(beta), number(alpha_n)) + leftover(number(beta))
     near = fma(alpha_n, exp_excess(held) + (held - x), beta * x)
-    negative = where(x < -2, fma(alpha_n, decay_m1(held), times(linear, x)), near)
+    negative = where(x < -1.5, fma(alpha_n, decay_m1(held), times(linear, x)), near)
     return where(x > 0, times(times(alpha_p, x) + beta, x), negative)
