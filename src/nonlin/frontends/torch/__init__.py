@@ -1,6 +1,7 @@
 """PyTorch tensors on any device, with autograd."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -52,8 +53,8 @@ class TorchFrontend(Frontend):
         prepared = prepare(program, operands)
         form = form_of(program, prepared, rows)
         dropped = form.axes if rows is not None and program.reduces and not rows.keepdims else ()
-        if out is None:
-            return tuple([y.squeeze(dropped) if dropped else y for y in _apply(program, form, prepared)])
+        if out is None:  # one axis at a time, which is all that older DTensors can squeeze
+            return tuple([reduce(Tensor.squeeze, dropped, y) for y in _apply(program, form, prepared)])
         shape = list(common_shape(program, prepared))
         for axis in form.axes if program.reduces else ():
             shape[axis] = 1
