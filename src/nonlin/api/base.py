@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
-import marshal
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from numpy import ndarray
 
+from nonlin.api.binding import Binding, check_names
 from nonlin.api.definition import Definition
 from nonlin.api.dynamo import capture, is_capturing, one_node
 from nonlin.api.jacobian import assemble, check_size
@@ -20,12 +19,7 @@ from nonlin.frontends.shortcuts import SHORTCUTS
 from nonlin.graph.program import Program
 
 _OUT = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
-_RESOLVED_LIMIT = 64
-
-
-def suggestion(typed: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(typed, list(known), n=3, cutoff=0.5)
-    return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+_BINDINGS_KEPT = 64
 
 
 class Activation:
@@ -37,11 +31,10 @@ class Activation:
         self.__doc__, self.__module__ = definition.doc, definition.module
         general = definition.program
         self.inputs = tuple(name for name, role in zip(general.names, general.roles, strict=True) if role == "data")
-        self._positional, self._arguments = definition.positional, frozenset(definition.arguments)
         # The programs of a call with no options, whose shortcuts are tried before any argument is looked at.
         self._forward = Program("", (), ()) if is_capturing() else definition.specialised(self.bound)
         self._backward = self._slope = Program("", (), ())
-        self._resolved: dict[bytes, tuple[Program, tuple[float, ...], Rows | None]] = {}
+        self._bindings: dict[tuple[Any, ...], Binding] = {}
         values = [self.bound[name] for name in self._forward.names if name in self.bound]
         self._bound_operands = tuple([float(value) if type(value) is int else value for value in values])
 
@@ -65,39 +58,26 @@ class Activation:
         if is_capturing():
             return capture("__call__", self, args, options)
         out = options.pop("out", None) if options else None
-        if args and (shortcut := SHORTCUTS.get(type(args[0]))):
-            if not options and len(args) == len(self.inputs):
-                outputs = shortcut(self._forward, args + self._bound_operands, None, out)
-            else:
-                outputs = self._with_numbers(shortcut, args, options, out)
+        if type(out) is ndarray and not options and self._forward.shortcut(args + self._bound_operands, out) is out:
+            return out
+        is_plain = not options and len(args) == len(self.inputs)
+        if is_plain and (shortcut := SHORTCUTS.get(type(args[0]))):
+            outputs = shortcut(self._forward, args + self._bound_operands, None, out)
             if outputs is not None:
                 return outputs[0]
         program, operands, rows = self.resolve(args, options)
+        if not is_plain and not program.reduces and (shortcut := SHORTCUTS.get(type(operands[0]))):
+            outputs = shortcut(program, operands, rows, out) if rows is None or type(rows.axis) is int else None
+            if outputs is not None:
+                return outputs[0]
         return frontend_for(operands).evaluate(program, operands, rows, out)[0]
-
-    def _with_numbers(
-        self, shortcut: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any], out: Any
-    ) -> Any:
-        """Try a front end's shortcut on a call whose other arguments are numbers, which are bound and checked once."""
-        count = len(self.inputs)
-        try:
-            key = marshal.dumps((len(args), args[count:], options), 2)  # unlike a tuple, it tells 1 from 1.0 and True
-        except ValueError:
-            return None
-        if (known := self._resolved.get(key)) is None:
-            program, operands, rows = self.resolve(args, options)
-            are_numbers = all(type(value) in (int, float) for value in operands[count:]) and "mask" not in program.roles
-            if not are_numbers or len(args) < count or program.reduces or (rows and type(rows.axis) is not int):
-                return None
-            if len(self._resolved) >= _RESOLVED_LIMIT:
-                self._resolved.clear()
-            known = self._resolved[key] = program, tuple(map(float, operands[count:])), rows
-        return shortcut(known[0], args[:count] + known[1], known[2], out)
 
     def bind(self, **parameters: Any) -> Self:
         """The same activation with other defaults. It shares its kernels with every other binding."""
-        self._check_names(
-            parameters, [name for name in self.definition.signature.parameters if name not in self.inputs]
+        check_names(
+            self.__name__,
+            parameters,
+            [name for name in self.definition.signature.parameters if name not in self.inputs],
         )
         bound = {**self.bound, **parameters}
         self.definition.check(bound)
@@ -169,37 +149,16 @@ class Activation:
         return matrices[0] if len(matrices) == 1 else matrices
 
     def resolve(
-        self, args: Sequence[Any], options: Mapping[str, Any], needed: Sequence[str] = ()
+        self, args: Sequence[Any], options: Mapping[str, Any], needed: tuple[str, ...] = ()
     ) -> tuple[Program, tuple[Array, ...], Rows | None]:
         """The program of a call, its operands, and its axis. Parameters in `needed` stay inputs even if not given."""
-        if len(args) > len(self._positional):
-            raise TypeError(f"{self.__name__}{self.__signature__} got {len(args)} positional arguments")
-        given = dict(zip(self._positional, args, strict=False))
-        if options:
-            if not self._arguments.issuperset(options):
-                self._check_names(options, list(self.definition.signature.parameters))
-            if twice := [name for name in options if name in given]:
-                raise TypeError(f"{self.__name__} got two values for {twice[0]}")
-        given = {**self.bound, **given, **options}
-        rows = self._take_rows(given)
-        for name in needed:
-            if name not in given and name in self.definition.defaults:
-                given[name] = self.definition.defaults[name]
-        if len(given) > len(self.inputs):
-            self.definition.check(given)
-        program = self.definition.specialised(given)
-        if missing := [name for name in program.names if name not in given]:
-            raise TypeError(f"{self.__name__}{self.__signature__} is missing {' and '.join(missing)}")
-        return program, tuple([given[name] for name in program.names]), rows
-
-    def _take_rows(self, given: dict[str, Any]) -> Rows | None:
-        return None
-
-    def _check_names(self, names: Iterable[str], known: Sequence[str]) -> None:
-        for name in names:
-            if name not in known:
-                choices = f"It has {', '.join(known)}." if known else "It has none."
-                raise TypeError(f"{self.__name__} has no parameter {name!r}. {choices}{suggestion(name, known)}")
+        values = (*args, *options.values())
+        form = (needed, *options, *map(type, values))
+        if (binding := self._bindings.get(form)) is None:
+            if len(self._bindings) >= _BINDINGS_KEPT:
+                self._bindings.clear()
+            binding = self._bindings[form] = Binding(self.definition, self.bound, args, options, needed)
+        return binding.apply(values)
 
     def _differentiated(self, wrt: str | Sequence[str] | None) -> tuple[str, ...]:
         if wrt is None:

@@ -19,6 +19,7 @@ from nonlin.graph.tracing import trace
 
 RESERVED = ("out", "order", "wrt", "layout")
 _RELATIONS = {"!=": operator.ne, ">": operator.gt, ">=": operator.ge, "<=": operator.le}
+_FLOATS = (float, np.floating)
 _KNOWN_VALUES = (int, float, np.number, np.ndarray, list, tuple)
 _serial_numbers = itertools.count()
 BY_TOKEN: WeakValueDictionary[str, Definition] = WeakValueDictionary()
@@ -42,9 +43,6 @@ class Definition:
     def __post_init__(self) -> None:
         self.token = f"{self.name} {next(_serial_numbers)}"  # stands for this object where only constants can go
         BY_TOKEN[self.token] = self
-        arguments = self.signature.parameters
-        self.arguments = tuple(arguments)
-        self.positional = tuple(name for name, entry in arguments.items() if entry.kind != entry.KEYWORD_ONLY)
 
     @classmethod
     def of(
@@ -75,8 +73,8 @@ class Definition:
 
     def check(self, given: Mapping[str, Any]) -> None:
         """Refuse meaningless parameters. Tensors and tracers go unchecked, since reading them would stall a device."""
-        for name in self.defaults:
-            if isinstance(value := given.get(name), float | np.floating) and value != value:
+        for name, value in given.items():
+            if isinstance(value, _FLOATS) and value != value:
                 raise ValueError(f"{self.name}: {name} is NaN")
         for requirement in self.requires:
             left, relation, right = requirement.split()

@@ -15,7 +15,8 @@ MAX_ENTRIES = 2**31
 
 
 def check_size(frontend: Frontend, program: Program, operands: Sequence[Array]) -> None:
-    shape = np.broadcast_shapes(*(tuple(frontend.as_array(operand).shape) for operand in operands))
+    shapes = [tuple(frontend.as_array(operand).shape) for operand in operands]
+    shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes[0]
     if not shape:
         raise ValueError(f"the Jacobian of {program.name} needs an input with at least one axis")
     if (entries := math.prod(shape) * shape[-1]) > MAX_ENTRIES and not program.reduces:

@@ -9,8 +9,6 @@ from nonlin.frontends import frontend_for
 from nonlin.frontends.base import Rows
 from nonlin.graph.program import Program
 
-_LAST_AXIS = Rows()
-
 
 class RowActivation(Activation):
     """A function of `scale·x + bias` along an axis, over the entries where `where` is true."""
@@ -19,14 +17,6 @@ class RowActivation(Activation):
         super().__init__(*args)
         if self.bound:  # the shortcuts know only the last axis, and no None
             self._forward = Program("", (), self._forward.outputs)
-
-    def _take_rows(self, given: dict[str, Any]) -> Rows:
-        if len(given) == 1 and "x" in given:
-            return _LAST_AXIS
-        for name in ("bias", "where"):
-            if name in given and given[name] is None:
-                del given[name]
-        return Rows(given.pop("axis", -1), bool(given.pop("keepdims", False)))
 
     @one_node
     def jacobian(self, /, *args: Any, **options: Any) -> Any:
@@ -41,5 +31,5 @@ class RowActivation(Activation):
         if rows is not None and rows.axes(rank) != (rank - 1,):
             raise ValueError("jacobian works over the last axis: move the axis there, or use vjp or jvp")
         factors = self.definition.specialised(program.names, self.definition.extras["jacobian"])
-        parts = frontend.evaluate(factors, operands, _LAST_AXIS)
+        parts = frontend.evaluate(factors, operands, Rows())
         return parts[0] if program.reduces else assemble(frontend, *parts)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from nonlin.api.base import Activation, suggestion
+from nonlin.api.base import Activation
+from nonlin.api.binding import suggestion
 from nonlin.catalogue.registry import BUILT_INS
 
 # Letter case, underscores and hyphens never matter, so "LeakyReLU" and "hardswish" need no entry.

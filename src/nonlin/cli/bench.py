@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nonlin.api.base import Activation, suggestion
+from nonlin.api.base import Activation
+from nonlin.api.binding import suggestion
 from nonlin.bench.compare import OURS, compare, normal_case
 from nonlin.bench.peers import PEERS, installed_peers
 from nonlin.cli.lookup import label

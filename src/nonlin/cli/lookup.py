@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from nonlin.api.base import Activation, suggestion
+from nonlin.api.base import Activation
+from nonlin.api.binding import suggestion
 from nonlin.catalogue.registry import activation
 from nonlin.catalogue.spellings import get
 

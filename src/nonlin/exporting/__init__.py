@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nonlin.api.base import Activation, suggestion
+from nonlin.api.base import Activation
+from nonlin.api.binding import suggestion
 from nonlin.catalogue.spellings import get
 from nonlin.exporting.int8 import Quantization, int8_table
 from nonlin.graph.primitive import DOUBLE, SINGLE

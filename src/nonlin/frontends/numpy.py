@@ -116,7 +116,7 @@ class NumPyFrontend(Frontend):
         self, program: Program, operands: Sequence[Array], rows: Rows | None = None, out: Array = None
     ) -> tuple[Array, ...]:
         quick = None
-        if rows is None or (type(rows.axis) is int and rows.axis == -1):
+        if rows is None or (type(rows.axis) is int and rows.axis in (-1, getattr(operands[0], "ndim", 0) - 1)):
             quick = program.shortcut(tuple(operands)) if out is None else program.shortcut(tuple(operands), out)
         if quick is None:
             operands, call = _analysis(program, operands, rows)
