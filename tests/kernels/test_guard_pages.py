@@ -63,7 +63,7 @@ def test_elementwise(dtype, step):
 
 @each_dtype
 def test_every_alignment(dtype):
-    for length in LENGTHS:
+    for length in (*LENGTHS, 2048, 2049, 2111):  # a long output is first brought to a cache line
         check(nl.relu, normal(dtype, 1, length), 1, range(64))
 
 

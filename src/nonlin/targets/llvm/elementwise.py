@@ -1,7 +1,11 @@
 """The kernel of a program without reductions."""
 
+from nonlin.targets.llvm.builder import Word
+from nonlin.targets.llvm.formats import item_size
 from nonlin.targets.llvm.kernel import Kernel
 from nonlin.targets.llvm.memory import Span, Stream
+
+_WORTH_ALIGNING = 2048  # elements
 
 
 def _unroll(kernel: Kernel) -> int:
@@ -18,17 +22,31 @@ def _bypass_cache(inputs: list[Stream], outputs: list[Stream]) -> None:
             output.bypasses_cache &= source.base != output.base
 
 
+def _head(kernel: Kernel, row: Word) -> Word:
+    """The elements before the first output reaches a cache line. A store that straddles two lines is slower."""
+    function, first = kernel.function, len(kernel.inputs)
+    if (access := kernel.variant.operands[first]).step != 1:
+        return function.constant(0)
+    gap = (0 - (kernel.addresses[first] + row * kernel.row_strides[first])) & 63
+    return function.choose(kernel.length >= _WORTH_ALIGNING, gap // item_size(access.format), 0)
+
+
 def print_elementwise(kernel: Kernel) -> None:
-    with kernel.function.loop(0, kernel.rows) as row:
-        streams = kernel.row_streams(row)
-        if kernel.variant.bypasses_cache:
-            _bypass_cache(streams[: len(kernel.inputs)], streams[len(kernel.inputs) :])
-        shared = kernel.shared_inputs(streams, lambda access: access.step == 0)
+    function = kernel.function
+    with function.loop(0, kernel.rows) as row:
+        shared = kernel.shared_inputs(kernel.row_streams(row), lambda access: access.step == 0)
         kernel.vectors.evaluate(kernel.outputs, shared)
+        head = _head(kernel, row)
+        with function.loop(head == 0, 2) as is_body:
+            start = is_body * head
+            strides = zip(kernel.row_strides, kernel.strides, strict=True)
+            streams = kernel.streams([row * down + start * along for down, along in strides], kernel.strides)
+            if kernel.variant.bypasses_cache:
+                _bypass_cache(streams[: len(kernel.inputs)], streams[len(kernel.inputs) :])
 
-        def step(spans: list[Span]) -> None:
-            kernel.write(kernel.compute(kernel.outputs, shared, streams, spans), streams, spans)
+            def step(spans: list[Span]) -> None:
+                kernel.write(kernel.compute(kernel.outputs, shared, streams, spans), streams, spans)
 
-        kernel.sweep(kernel.length, _unroll(kernel), step)
+            kernel.sweep(function.choose(is_body, kernel.length - head, head), _unroll(kernel), step)
     if kernel.variant.bypasses_cache:
-        kernel.function.do("fence seq_cst")  # such stores are not ordered otherwise
+        function.do("fence seq_cst")  # such stores are not ordered otherwise
