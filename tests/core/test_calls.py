@@ -43,6 +43,9 @@ def test_scalars(result, kind):
     ("result", "dtype"),
     [
         (lambda: nl.gelu([1, 2]), np.float64),
+        (lambda: nl.gelu([10**30, 1]), np.float64),
+        (lambda: nl.logsumexp.vjp(1.0, X[0]), np.float32),
+        (lambda: nl.hard_tanh(X, -np.inf, np.inf), np.float32),
         (lambda: nl.gelu(range(3)), np.float64),
         (lambda: nl.gelu(X.astype(">f4")), np.float32),
         (lambda: nl.swiglu(X, 2.0), np.float32),
@@ -63,6 +66,15 @@ def test_dtypes(result, dtype):
 
 def test_results_keep_the_memory_order():
     assert nl.gelu(X.T).flags.f_contiguous and nl.softmax(X.T).flags.f_contiguous
+
+
+def test_no_axes_make_rows_of_one_entry():
+    nl.softmax(X)
+    assert (nl.softmax(X, axis=()) == 1).all() and not nl.log_softmax.vjp(X, X, axis=()).any()
+
+
+def test_a_huge_cap_leaves_a_tiny_input_alone():
+    assert nl.softcap(np.float32(2.6e-26), 1e30) == np.float32(2.6e-26)
 
 
 def test_memory_mapped_arrays(tmp_path):
@@ -88,6 +100,15 @@ def test_memory_mapped_arrays(tmp_path):
         (lambda: nl.elu(X, "2"), TypeError, "argument alpha"),
         (lambda: nl.elu.bind(x=2), TypeError, "no parameter 'x'"),
         (lambda: nl.elu(X, np.nan), ValueError, "alpha is NaN"),
+        (lambda: nl.prelu(X, np.nan), ValueError, "slope is NaN"),
+        (lambda: nl.softcap(X, np.inf), ValueError, "cap must be finite"),
+        (lambda: nl.softmax(X, scale=1e300), ValueError, "scale must be finite"),
+        (lambda: nl.celu(X, 1e-50), ValueError, "alpha != 0 in float32"),
+        (lambda: nl.softplus(torch.ones(2), torch.tensor(0.0)), ValueError, "beta != 0"),
+        (lambda: nl.softmax(X, bias=X > 0), TypeError, "pass a mask as where"),
+        (lambda: nl.hard_tanh(X, None), TypeError, "argument low.*None"),
+        (lambda: nl.elu.bind(alpha="2"), TypeError, "argument alpha"),
+        (lambda: nl.gelu.vjp(X, X, wrt=0), ValueError, "wrt must name"),
         (lambda: nl.celu(X, alpha=0), ValueError, "alpha != 0"),
         (lambda: nl.celu(X, np.array([1, 0, 1, 1])), ValueError, "alpha != 0"),
         (lambda: nl.celu.bind(alpha=0), ValueError, "alpha != 0"),

@@ -1,4 +1,4 @@
-"""The contract's bounds, for the whole catalogue."""
+"""The bounds of docs/accuracy.md, for the whole catalogue."""
 
 import numpy as np
 import pytest

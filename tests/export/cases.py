@@ -45,7 +45,7 @@ def signatures(functions):
 
 
 def check(call, functions, dtype):
-    """Hold `call(name, *arrays)` to the contract. float64 is compared with mpmath, the others with float64."""
+    """Hold `call(name, *arrays)` to its bounds. float64 is compared with mpmath, the others with float64."""
     x = accuracy.samples(dtype, 24 if dtype == "float64" else 12_000)
     for name, f in functions.items():
         if name in ROWS:

@@ -1,4 +1,4 @@
-"""What the contract asks of a shader, on any device."""
+"""What is promised of a shader, on any device."""
 
 import numpy as np
 from export import cases

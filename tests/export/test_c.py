@@ -48,7 +48,7 @@ def write_kernels(folder, functions, dtype):
     ],
     ids=["float-fma", "float-plain", "double-fma", "double-plain", "clang", "aarch64-float", "aarch64-double"],
 )
-def test_holds_the_contract(tmp_path, functions, dtype, compiler):
+def test_holds_its_bounds(tmp_path, functions, dtype, compiler):
     names = write_kernels(tmp_path, functions, dtype)
     run(*compiler, *STRICT, "-c", "kernels.c", "-o", "kernels.o", cwd=tmp_path)
     assert set(re.findall(r"U (\w+)", run("nm", "-u", "kernels.o", cwd=tmp_path))) <= {"memset", "memcpy", "memmove"}

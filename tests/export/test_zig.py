@@ -42,7 +42,7 @@ def kernel_source(index, name, count, real, form):
     ],
     ids=["f32-slices", "f64-slices", "f16-slices", "f32-scalars-plain", "f64-vectors-plain"],
 )
-def test_holds_the_contract(tmp_path, functions, dtype, form, cpu):
+def test_holds_its_bounds(tmp_path, functions, dtype, form, cpu):
     (tmp_path / "nl.zig").write_text(nl.export(functions, "zig"))
     signatures = cases.signatures(functions)
     kernels = [kernel_source(index, *entry, f"f{dtype[-2:]}", form) for index, entry in enumerate(signatures.items())]

@@ -1,4 +1,4 @@
-"""The contract's bounds. Everything in this folder also runs on each other instruction set."""
+"""The bounds of docs/accuracy.md. Everything in this folder also runs on each other instruction set."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Measure any implementation of an activation against the contract's error bounds.
+"""Measure any implementation of an activation against the bounds in docs/accuracy.md.
 
 >>> import nonlin as nl
 >>> from nonlin import accuracy

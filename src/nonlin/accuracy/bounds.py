@@ -1,4 +1,4 @@
-"""The contract's error bounds, as float64 formulas that compile like any other."""
+"""The bounds of docs/accuracy.md, as float64 formulas that compile like any other."""
 
 import math
 from collections.abc import Mapping

@@ -17,7 +17,7 @@ from nonlin.graph.program import Program
 class Worst(NamedTuple):
     """The result that comes closest to its bound, or goes furthest past it."""
 
-    ulps: float  # after the contract's allowance for a rounded input, and for underflow
+    ulps: float  # after the allowances for a rounded input, and for underflow
     bound: float
     at: tuple[float, ...]  # the inputs
     got: float

@@ -13,6 +13,7 @@ from nonlin.api.binding import Binding, check_names
 from nonlin.api.definition import Definition
 from nonlin.api.dynamo import capture, is_capturing, one_node
 from nonlin.api.jacobian import assemble, check_size
+from nonlin.api.requirements import check_parameters
 from nonlin.frontends import frontend_for
 from nonlin.frontends.base import Array, Rows
 from nonlin.frontends.shortcuts import SHORTCUTS
@@ -74,13 +75,15 @@ class Activation:
 
     def bind(self, **parameters: Any) -> Self:
         """The same activation with other defaults. It shares its kernels with every other binding."""
-        check_names(
-            self.__name__,
-            parameters,
-            [name for name in self.definition.signature.parameters if name not in self.inputs],
-        )
+        arguments = self.definition.signature.parameters
+        check_names(self.__name__, parameters, [name for name in arguments if name not in self.inputs])
         bound = {**self.bound, **parameters}
-        self.definition.check(bound)
+        general = self.definition.program
+        roles = dict(zip(general.names, general.roles, strict=True))
+        omitted = {name for name, value in bound.items() if value is None and arguments[name].default is None}
+        check_parameters(
+            self.definition, {n: v for n, v in bound.items() if roles.get(n) == "parameter" and n not in omitted}
+        )
         return type(self)(self.definition, bound)
 
     def derivative(self, /, *args: Any, order: int = 1, **options: Any) -> Any:
@@ -163,7 +166,7 @@ class Activation:
     def _differentiated(self, wrt: str | Sequence[str] | None) -> tuple[str, ...]:
         if wrt is None:
             return self.inputs
-        names, general = (wrt,) if isinstance(wrt, str) else tuple(wrt), self.definition.program
+        names, general = tuple(wrt) if isinstance(wrt, tuple | list) else (wrt,), self.definition.program
         known = [name for name, role in zip(general.names, general.roles, strict=True) if role != "mask"]
         if not names or len(set(names)) < len(names) or not set(names) <= set(known):
             raise ValueError(f"wrt must name arguments of {self.__name__} ({', '.join(known)}), once each, not {wrt!r}")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from nonlin.api.definition import Definition
+from nonlin.api.requirements import check_parameters
 from nonlin.frontends.base import Array, Rows
 from nonlin.graph.program import Program
 
@@ -73,7 +74,7 @@ class Binding:
         """The program, its operands and its axis, from the positional and then the keyword arguments."""
         values += self._presets
         if self._checked:
-            self._definition.check({name: values[place] for name, place in self._checked})
+            check_parameters(self._definition, {name: values[place] for name, place in self._checked})
         operands = [values[place] for place in self._operands]
         for index in self._integers:
             operands[index] = float(operands[index])

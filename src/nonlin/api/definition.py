@@ -5,22 +5,16 @@ from __future__ import annotations
 import importlib
 import inspect
 import itertools
-import operator
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields
 from typing import Any
 from weakref import WeakValueDictionary
-
-import numpy as np
 
 from nonlin.graph.program import Program
 from nonlin.graph.tracing import trace
 
 RESERVED = ("out", "order", "wrt", "layout")
-_RELATIONS = {"!=": operator.ne, ">": operator.gt, ">=": operator.ge, "<=": operator.le}
-_FLOATS = (float, np.floating)
-_KNOWN_VALUES = (int, float, np.number, np.ndarray, list, tuple)
 _serial_numbers = itertools.count()
 BY_TOKEN: WeakValueDictionary[str, Definition] = WeakValueDictionary()
 
@@ -38,6 +32,7 @@ class Definition:
     ulp: float | None = None  # the bound on the value in float32 and float64; None for a user's formula
     rounds_input: bool | str = False  # whether the bound gains 4ε·|x·f′(x)|; a name means "unless that parameter is 1"
     inner: Definition | None = None  # the elementwise function of a gated one
+    unbounded: tuple[str, ...] = ()  # the parameters of a built-in that may be infinite
     extras: dict[str, Program] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -70,23 +65,6 @@ class Definition:
         if not omitted:
             return general
         return general.cached(omitted, lambda: general.fixed({name: self.defaults[name] for name in omitted}))
-
-    def check(self, given: Mapping[str, Any]) -> None:
-        """Refuse meaningless parameters. Tensors and tracers go unchecked, since reading them would stall a device."""
-        for name, value in given.items():
-            if isinstance(value, _FLOATS) and value != value:
-                raise ValueError(f"{self.name}: {name} is NaN")
-        for requirement in self.requires:
-            left, relation, right = requirement.split()
-            sides = [given.get(side, self.defaults.get(side, 0)) for side in (left, right)]
-            if all(isinstance(side, _KNOWN_VALUES) for side in sides):
-                are_numbers = all(type(side) in (int, float) for side in sides)
-                holds = (
-                    _RELATIONS[relation](*sides) if are_numbers else _RELATIONS[relation](*map(np.asarray, sides)).all()
-                )
-                if not holds:
-                    values = " and ".join(f"{n}={v!r}" for n, v in zip((left, right), sides, strict=True) if n != "0")
-                    raise ValueError(f"{self.name} needs {requirement}, but got {values}")
 
     def __deepcopy__(self, memo: Any) -> Definition:
         return self

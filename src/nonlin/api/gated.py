@@ -74,7 +74,9 @@ def gated_definition(inner: Definition, name: str, doc: str, module: str) -> Def
     others = [entry for entry in inner.signature.parameters.values() if entry.name != x.attr.name]
     signature = inspect.Signature(inputs + [entry.replace(kind=max(entry.kind, inputs[0].kind)) for entry in others])
     ulp = None if inner.ulp is None else inner.ulp + 2
-    return Definition(program, signature, inner.defaults, doc, module, inner.requires, ulp, inner.rounds_input, inner)
+    return Definition(
+        program, signature, inner.defaults, doc, module, inner.requires, ulp, inner.rounds_input, inner, inner.unbounded
+    )
 
 
 def gated(activation: Activation) -> GatedActivation:

@@ -42,6 +42,7 @@ def _along_axis(primitive: RowPrimitive, *jacobian: Node) -> Callable[[Callable[
             doc=(inspect.getdoc(prototype) or "") + _ARGUMENTS,
             module=PACKAGE,
             ulp=8,
+            unbounded=("bias",),
             extras={"jacobian": Program(f"{name}_jacobian", _INPUTS, jacobian)},
         )
         return register(RowActivation(definition))

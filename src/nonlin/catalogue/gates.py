@@ -9,6 +9,7 @@ from nonlin.catalogue.rectifiers import relu
 from nonlin.catalogue.registry import PACKAGE, built_in_gated, register
 from nonlin.catalogue.saturating import sigmoid
 from nonlin.catalogue.smooth import gelu, gelu_tanh, quick_gelu, swish
+from nonlin.catalogue.spellings import get
 from nonlin.frontends import frontend_for
 from nonlin.graph.node import Node, Operand, number
 from nonlin.graph.ops import at_most, clip, leftover
@@ -33,13 +34,19 @@ def _clamped_swiglu(gate: Node, up: Node, limit: Operand = 7, beta: Operand = 1.
 clamped_swiglu = register(
     GatedActivation(
         Definition.of(
-            _clamped_swiglu, "clamped_swiglu", ulp=6, rounds_input="beta", requires=("limit >= 0",), module=PACKAGE
+            _clamped_swiglu,
+            "clamped_swiglu",
+            ulp=6,
+            rounds_input="beta",
+            requires=("limit >= 0",),
+            unbounded=("limit",),
+            module=PACKAGE,
         )
     )
 )
 
 
-def gated_mlp(x: Any, w_gate: Any, w_up: Any, w_down: Any, activation: Activation = swiglu) -> Any:
+def gated_mlp(x: Any, w_gate: Any, w_up: Any, w_down: Any, activation: Activation | str = swiglu) -> Any:
     """The feed-forward layer of a transformer: activation(x @ w_gate.T, x @ w_up.T) @ w_down.T.
 
     Weights are shaped (out, in), as checkpoints store them. The matrix products are the array library's own.
@@ -48,6 +55,7 @@ def gated_mlp(x: Any, w_gate: Any, w_up: Any, w_down: Any, activation: Activatio
     >>> nl.gated_mlp(np.ones((5, 4)), np.ones((8, 4)), np.ones((8, 4)), np.ones((4, 8))).shape
     (5, 4)
     """
+    activation = get(activation) if isinstance(activation, str) else activation
     if not isinstance(activation, Activation) or len(activation.inputs) != 2:
         raise TypeError(
             f"activation must take a gate and an up value, as nl.swiglu and nl.gated(f) do, not {activation!r}"

@@ -74,7 +74,7 @@ def prelu(x: Node, slope: Node) -> Node:
     return number(leaky_relu(x, slope))
 
 
-@built_in()
+@built_in(unbounded=("limit", "value"))
 def threshold(x: Node, limit: Operand = 1, value: Operand = 0) -> Node:
     """Thresholded identity: x if x > limit, else value.
 
@@ -93,7 +93,7 @@ def hard_sigmoid(x: Node, slope: Operand = 1 / 6, offset: Operand = 0.5) -> Node
     return where(rise <= -offset, 0, where(rise >= 1 - offset, 1, rise + offset))
 
 
-@built_in(requires=("low <= high",))
+@built_in(requires=("low <= high",), unbounded=("low", "high"))
 def hard_tanh(x: Node, low: Operand = -1, high: Operand = 1) -> Node:
     """Piecewise linear tanh: clip(x, low, high).
 
@@ -111,7 +111,7 @@ def hard_swish(x: Node) -> Node:
     return where(x <= -3, 0, where(x >= 3, x, x * (x + 3) * (1 / 6)))
 
 
-@built_in(requires=("lambd >= 0",))
+@built_in(requires=("lambd >= 0",), unbounded=("lambd",))
 def hard_shrink(x: Node, lambd: Operand = 0.5) -> Node:
     """Hard thresholding: 0 if |x| <= lambd, else x."""
     return where(abs(x) <= lambd, 0, x)

@@ -23,12 +23,19 @@ def built_in(
     ulp: float = 4,
     rounds_input: bool | str = False,
     requires: tuple[str, ...] = (),
+    unbounded: tuple[str, ...] = (),
     parameters: Collection[str] = (),
 ) -> Callable[[Callable[..., Any]], Activation]:
     """Enter an elementwise formula. See `Definition` for the facts; `parameters` names those without a default."""
 
     def decorate(formula: Callable[..., Any]) -> Activation:
-        facts = {"ulp": ulp, "rounds_input": rounds_input, "requires": requires, "module": PACKAGE}
+        facts = {
+            "ulp": ulp,
+            "rounds_input": rounds_input,
+            "requires": requires,
+            "unbounded": unbounded,
+            "module": PACKAGE,
+        }
         return register(Activation(Definition.of(formula, formula.__name__, parameters=parameters, **facts)))
 
     return decorate

@@ -47,10 +47,10 @@ def softcap(x: Node, cap: Operand = 30) -> Node:
 
     From Gemma 2 (Gemma Team, 2024).
     """
-    u = x / cap
+    u = x / cap  # may underflow, but then the result is x
     t, slope = logistic.tanh(u), logistic.tanh_slope(u)
     by_cap = where(abs(u) < 1, u * t * t - logistic.tanh_deficit(u), t - finite(u) * slope)
-    return with_slopes(cap * t, {x: slope, number(cap): by_cap})
+    return with_slopes(where(abs(u) < 1e-9, x, cap * t), {x: slope, number(cap): by_cap})
 
 
 @built_in(rounds_input=True, requires=("sigma > 0",))

@@ -51,6 +51,12 @@ def broadcast_axes(shape: Sequence[int], full: Sequence[int]) -> tuple[int, ...]
     return tuple(axis for axis, (own, size) in enumerate(zip(padded, full, strict=True)) if own == 1 and size != 1)
 
 
+def check_cotangent(program: Program, dy: Sequence[int], result: tuple[int, ...], together: tuple[int, ...]) -> None:
+    """The shape of `dy` may broadcast to that of the result, but not beyond it."""
+    if together != result:
+        raise ValueError(f"dy has shape {tuple(dy)}, but the result of {program.name} has shape {result}")
+
+
 class Frontend(ABC):
     """Operands are one array or number for each input of the program. `rows` is None for an elementwise program."""
 
@@ -76,8 +82,9 @@ class Frontend(ABC):
 
     def aligned_cotangent(self, program: Program, dy: Array, operands: Sequence[Array], rows: Rows | None) -> Array:
         """`dy` with the axes put back that the forward call reduced."""
-        if rows is None or rows.keepdims or not program.reduces or not (dy := self.as_array(dy)).shape:
+        if rows is None or rows.keepdims or not program.reduces or not self.as_array(dy).shape:
             return dy
+        dy = self.as_array(dy)
         rank = max(len(self.as_array(operand).shape) for operand in operands)
         axes = rows.axes(rank)
         if len(dy.shape) != rank - len(axes):

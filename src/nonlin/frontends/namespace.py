@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nonlin.frontends.base import Array, Frontend, Rows, broadcast_axes
+from nonlin.frontends.base import Array, Frontend, Rows, broadcast_axes, check_cotangent
 from nonlin.frontends.numpy_operands import common_shape, prepare, result_dtype, working_dtype
 from nonlin.graph.program import Program
 
@@ -42,8 +42,7 @@ class NamespaceFrontend(Frontend):
             return self.evaluate(backward, (dy, *operands), rows)
         dtype, shape = self.result_dtype(backward, (dy, *operands)), common_shape(program, arrays)
         wide = self.as_array(dy).astype(working_dtype(dtype))
-        if common_shape(backward, [wide, *arrays]) != shape:
-            raise ValueError(f"dy has shape {wide.shape}, but the result of {program.name} has shape {shape}")
+        check_cotangent(program, wide.shape, shape, common_shape(backward, [wide, *arrays]))
         gradients = []
         for index, terms in zip(by, self.evaluate(backward, (wide, *operands), rows), strict=True):
             like, axes = arrays[index], broadcast_axes(arrays[index].shape, shape)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nonlin.frontends.base import Array, Frontend, PackedLayout, Rows, broadcast_axes
+from nonlin.frontends.base import Array, Frontend, PackedLayout, Rows, broadcast_axes, check_cotangent
 from nonlin.frontends.numpy_launch import piece, run, signature, slabs
 from nonlin.frontends.numpy_operands import (
     NDArray,
@@ -80,7 +80,7 @@ def _analysis(program: Program, values: Sequence[Array], rows: Rows | None) -> t
 def _by_shortcut(program: Program, operands: tuple[Operand, ...], call: _Call, out: Array) -> Any:
     """Install the compiled entry if it could serve this call, and try it."""
     first = operands[0]
-    if isinstance(first, float) or not call.shape or call.axes not in ((), (len(call.shape) - 1,)):
+    if isinstance(first, float) or not call.shape or call.axes != (len(call.shape) - 1,) * program.spans_rows:
         return None
     for x in operands:
         if not isinstance(x, float) and not (x.dtype is call.dtype and x.shape == call.shape and x.flags.c_contiguous):
@@ -144,10 +144,8 @@ class NumPyFrontend(Frontend):
         if all(shape == call.shape for shape in shapes):
             if all(program.roles[index] == "data" for index in by):
                 return self.evaluate(backward, prepared, rows)
-        elif (result := common_shape(program, prepared[1:])) != call.shape:
-            raise ValueError(
-                f"dy has shape {shape_of(prepared[0])}, but the result of {program.name} has shape {result}"
-            )
+        else:
+            check_cotangent(program, shape_of(prepared[0]), common_shape(program, prepared[1:]), call.shape)
         totals = _summed_gradients(backward, prepared, call, shapes)
         with np.errstate(all="ignore"):
             return tuple(

@@ -40,7 +40,9 @@ def to_array(value: Any) -> NDArray:
                 f"{type(value).__name__} lives on a device, and nonlin will not copy it off silently: "
                 "pass a torch tensor (torch.from_dlpack), or copy it to NumPy yourself"
             )
-    return np.asarray(value)
+    array = np.asarray(value)
+    has_huge_integers = array.dtype == object and all(type(entry) in (int, float) for entry in array.flat)
+    return array.astype(np.float64) if has_huge_integers and isinstance(value, list | tuple) else array
 
 
 def prepare(program: Program, values: Sequence[Any]) -> tuple[Operand, ...]:
@@ -88,7 +90,9 @@ def common_shape(program: Program, operands: Sequence[Operand]) -> tuple[int, ..
     common = []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
         if len(distinct := set(sizes) - {1}) > 1:
-            listed = ", ".join(f"{name} {shape}" for name, shape in zip(program.names, shapes, strict=True) if shape)
+            listed = ", ".join(
+                f"{name} {tuple(shape)}" for name, shape in zip(program.names, shapes, strict=True) if shape
+            )
             raise ValueError(f"{program.name}: the shapes do not broadcast together: {listed}")
         common.append(distinct.pop() if distinct else 1)
     return tuple(common)

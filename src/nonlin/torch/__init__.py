@@ -3,6 +3,11 @@
 Import this before `torch.export.load`: it defines the operator that exported programs call.
 """
 
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ModuleNotFoundError("nonlin.torch needs PyTorch: install nonlin's torch extra", name="torch")
+
 from nonlin.torch.feedforward import GatedMLP
 from nonlin.torch.modules import (
     CELU,

@@ -6,7 +6,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from nonlin.frontends.base import Array, Frontend, PackedLayout, Rows
+from nonlin.frontends.base import Array, Frontend, PackedLayout, Rows, check_cotangent
 from nonlin.frontends.shortcuts import SHORTCUTS
 from nonlin.frontends.torch import containers, in_place, packed
 from nonlin.frontends.torch.autograd import apply, direct
@@ -73,9 +73,7 @@ class TorchFrontend(Frontend):
         backward = program.vjp(by)
         prepared = prepare(backward, (self.aligned_cotangent(program, dy, operands, rows), *operands))
         form, result = form_of(backward, prepared, rows), common_shape(program, prepared[1:])
-        if common_shape(backward, prepared) != result:
-            shape = tuple(shape_of(prepared[0]))
-            raise ValueError(f"dy has shape {shape}, but the result of {program.name} has shape {result}")
+        check_cotangent(program, shape_of(prepared[0]), result, common_shape(backward, prepared))
         pullback, entries = Pullback(program, form, shapes_of(prepared[1:]), by), []
         for index, gradient, total in zip(by, _apply(backward, pullback.form, prepared), pullback.sums, strict=True):
             x = prepared[1 + index]
@@ -109,7 +107,7 @@ class TorchFrontend(Frontend):
         return super().packed_gradient(program, dy, x, parameters, layout)
 
     def linear(self, x: Array, weight: Array) -> Tensor:
-        return torch.nn.functional.linear(x, weight)
+        return torch.nn.functional.linear(x if x.is_floating_point() else x.to(weight.dtype), weight)
 
 
 FRONTEND = TorchFrontend()

@@ -10,8 +10,8 @@ from nonlin.graph.node import Node
 from nonlin.graph.primitive import HALF, Machine
 from nonlin.graph.program import Program
 from nonlin.targets.triton.arithmetic import Arithmetic, Known, pending
+from nonlin.targets.triton.online import Partial, stages_of
 from nonlin.targets.triton.source import Source
-from nonlin.targets.triton.stages import Partial, stages_of
 from nonlin.targets.triton.tiles import Rows, Tile, all_of
 from nonlin.targets.triton.variant import FORMATS, NUMBER, WARP, Variant, alignment
 
