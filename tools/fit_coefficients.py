@@ -109,6 +109,7 @@ def fits(precision: str) -> dict[str, Fit]:
     reduced = 0.3467  # ln 2 / 2, and a margin for the rounding of n
     return {
         "exp": Fit(lambda r: mp.expm1(r) / r, lambda r: r / mp.exp(r), -reduced, reduced, terms(4, 6, 11)),
+        "summed_exp": Fit(lambda r: mp.expm1(r) / r, lambda r: r / mp.exp(r), -reduced, reduced, terms(4, 5, 11)),
         "expm1": Fit(
             lambda r: (mp.expm1(r) - r) / r**2, lambda r: r**2 / mp.expm1(r), -reduced, reduced, terms(3, 5, 11)
         ),

@@ -33,7 +33,8 @@ class Activation:
         general = definition.program
         self.inputs = tuple(name for name, role in zip(general.names, general.roles, strict=True) if role == "data")
         # The programs of a call with no options, whose shortcuts are tried before any argument is looked at.
-        self._forward = Program("", (), ()) if is_capturing() else definition.specialised(self.bound)
+        needs_checking = len({*self.inputs, *definition.defaults, *self.bound}) < len(general.names)
+        self._forward = Program("", (), ()) if needs_checking or is_capturing() else definition.specialised(self.bound)
         self._backward = self._slope = Program("", (), ())
         self._bindings: dict[tuple[Any, ...], Binding] = {}
         values = [self.bound[name] for name in self._forward.names if name in self.bound]

@@ -16,7 +16,7 @@ class RowActivation(Activation):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         if self.bound:  # the shortcuts know only the last axis, and no None
-            self._forward = Program("", (), self._forward.outputs)
+            self._forward = Program("", (), ())
 
     @one_node
     def jacobian(self, /, *args: Any, **options: Any) -> Any:

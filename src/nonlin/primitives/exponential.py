@@ -8,7 +8,7 @@ import math
 
 from nonlin.graph.node import Node, const
 from nonlin.graph.ops import at_least, clip, fma
-from nonlin.graph.primitive import HALF, Machine, Primitive
+from nonlin.graph.primitive import HALF, SINGLE, Machine, Primitive
 from nonlin.primitives.arithmetic import fitted, polynomial, power_of_two, round_product, split_constant
 from nonlin.primitives.coefficients import LN2_TAIL
 
@@ -39,9 +39,9 @@ def remainder(machine: Machine, x: Node, n: Node) -> Node:
     return fma(n, -low, fma(n, -high, x)).named("r")
 
 
-def exp_series(machine: Machine, r: Node, *, scale: float = 1, rate: float = 1) -> Node:
+def exp_series(machine: Machine, r: Node, *, scale: float = 1, rate: float = 1, fit: str = "exp") -> Node:
     """scale·exp(rate·r) on the reduced range. Both are powers of two, so they fold into the coefficients."""
-    coefficients = (1, *fitted(machine, "exp"))
+    coefficients = (1, *fitted(machine, fit))
     return polynomial(r, [scale * rate**power * term for power, term in enumerate(coefficients)]).named("series")
 
 
@@ -58,6 +58,17 @@ def bounded_exp(machine: Machine, x: Node) -> Node:
 def decay(machine: Machine, x: Node) -> Node:
     """exp(x) for x up to 64."""
     return bounded_exp(at_least(x, exp_floor()))
+
+
+@Primitive
+def summed_decay(machine: Machine, x: Node) -> Node:
+    """exp(x) for x up to 0, within 3 + |x| / 20 ULP: enough for a term of a sum whose logarithm is taken."""
+    if machine.precision is not SINGLE or not machine.fused or decay.name in machine.native:
+        return decay(x)
+    held = at_least(x, exp_floor())
+    n, shifted = round_product(machine, held, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
+    series = exp_series(machine, fma(n, -LN2, held), scale=2.0 ** -headroom(machine), fit="summed_exp")
+    return series * power_of_two(machine, shifted)
 
 
 @Primitive

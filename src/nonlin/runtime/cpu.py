@@ -80,12 +80,12 @@ def _is_nearer(candidate: Dimension, inner: Dimension, accesses: Sequence[Access
 
 
 def longest_abreast(program: Program) -> int:
-    """Rows up to this long run side by side. The more reductions there are, the sooner registers run out."""
+    """Rows up to this long run side by side. With many reductions, registers run out sooner."""
 
     def count() -> int:
         return sum(node.op in REDUCTIONS for node in walk(lower(program.outputs, Machine(SINGLE))))
 
-    return 450 // program.cached("reductions", count) if program.spans_rows else 0
+    return 0 if not program.spans_rows else 320 if program.cached("reductions", count) <= 3 else 90
 
 
 def _plan_rows(
