@@ -7,7 +7,7 @@ on the small second term, so the result is within 1.5 ULP.
 import math
 import struct
 
-from nonlin.graph.node import Node
+from nonlin.graph.node import Node, Operand, number
 from nonlin.graph.ops import at_least, bits, fma, where
 from nonlin.graph.primitive import Machine, Primitive
 from nonlin.primitives.arithmetic import fitted, polynomial
@@ -27,21 +27,36 @@ def _pattern(machine: Machine, value: float) -> int:
     return int.from_bytes(struct.pack(">f" if machine.precision.width == 32 else ">d", value))
 
 
-@Primitive
-def log(machine: Machine, x: Node) -> Node:
-    """log(x), from x = 2^n * m with m within a factor of sqrt(2) of 1."""
+def _log_of_normal(machine: Machine, x: Node, offset: Operand = 0) -> Node:
+    """log(x) − offset·ln 2, from x = 2ⁿ·m with m within a factor of √2 of 1."""
     fraction, bias = machine.precision.fraction_bits, machine.precision.exponent_bias
-    subnormal = x < 2.0 ** (1 - bias)
-    normal = where(subnormal, x * 2.0**fraction, x).named("normal")
     root = _pattern(machine, math.sqrt(0.5))
     centre = ("+", _pattern(machine, 1) - root)
-    m = bits(normal, centre, ("&", (1 << fraction) - 1), ("+", root)).named("m")
-    field = bits(normal, centre, (">>", fraction), ("|", _pattern(machine, 2.0**fraction))).named("field")
-    n = (field - where(subnormal, 2.0**fraction + bias + fraction, 2.0**fraction + bias)).named("n")
+    m = bits(x, centre, ("&", (1 << fraction) - 1), ("+", root)).named("m")
+    field = bits(x, centre, (">>", fraction), ("|", _pattern(machine, 2.0**fraction))).named("field")
+    n = (field - (number(offset) + (2.0**fraction + bias))).named("n")
     high, low = ln2_parts(machine)
-    result = fma(n, high, fma(n, low, bounded_log1p(m - 1))).named("result")
+    return fma(n, high, fma(n, low, bounded_log1p(m - 1))).named("result")
+
+
+@Primitive
+def log(machine: Machine, x: Node) -> Node:
+    """log(x)."""
+    fraction, subnormal = machine.precision.fraction_bits, x < 2.0 ** (1 - machine.precision.exponent_bias)
+    result = _log_of_normal(
+        machine, where(subnormal, x * 2.0**fraction, x).named("normal"), where(subnormal, fraction, 0)
+    )
     special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x <= machine.precision.largest), result, special)
+
+
+@Primitive
+def log1p_of_sum(machine: Machine, x: Node) -> Node:
+    """log(1 + x) for a finite x >= 0. The second term puts back what 1 + x lost."""
+    if machine.reorders:
+        return log1p(x)
+    u = (1 + x).named("u")
+    return _log_of_normal(machine, u) + (x - (u - 1)) / u
 
 
 @Primitive

@@ -85,7 +85,7 @@ def longest_abreast(program: Program) -> int:
     def count() -> int:
         return sum(node.op in REDUCTIONS for node in walk(lower(program.outputs, Machine(SINGLE))))
 
-    return 0 if not program.spans_rows else 320 if program.cached("reductions", count) <= 3 else 90
+    return 0 if not program.spans_rows else 280 if program.cached("reductions", count) <= 3 else 90
 
 
 def _plan_rows(

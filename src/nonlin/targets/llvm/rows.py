@@ -4,67 +4,18 @@ All add a row up in the same order, so they give the same bits. With L lanes, en
 adds `BLOCK` of its entries plainly, and adds those sums with Kahan's compensation. The ways then fold in halves.
 """
 
-import math
 from collections.abc import Callable, Sequence
 
 from nonlin.graph.node import Node
 from nonlin.graph.passes import map_of, reduction_passes
-from nonlin.targets.llvm.builder import Slot, Word
+from nonlin.targets.llvm.accumulators import Accumulator, accumulator_for, term_of
+from nonlin.targets.llvm.builder import Word
 from nonlin.targets.llvm.formats import NUMBER
 from nonlin.targets.llvm.kernel import Kernel
 from nonlin.targets.llvm.memory import Access, Span, Stream, live_lanes
-from nonlin.targets.llvm.vectors import Known, Vectors
+from nonlin.targets.llvm.vectors import Known
 
 BLOCK = 4  # also the number of vectors in an unrolled step
-
-
-class _Accumulator:
-    """One vector of running sums or maxima."""
-
-    def __init__(self, vectors: Vectors, reduction: Node) -> None:
-        self.vectors = vectors
-        self.op = "add" if reduction.op == "row_sum" else "max"
-        self.neutral = vectors.constant(0 if self.op == "add" else -math.inf)
-        self.block, self.total, self.error = (Slot(vectors.function, vectors.floats) for _ in range(3))
-        self.reset()
-
-    def reset(self) -> None:
-        self.block.set(self.neutral)
-        self.total.set(self.neutral)
-        self.error.set(self.vectors.constant(0))
-
-    def take(self, value: str, live: str | None = None) -> None:
-        value = value if live is None else self.vectors.select(live, value, self.neutral)
-        self.block.set(self.vectors.apply(self.op, self.block.get(), value))
-
-    def take_block(self, values: Sequence[str]) -> None:
-        self.block.set(values[0])
-        for value in values[1:]:
-            self.take(value)
-        self.end_block()
-
-    def end_block(self) -> None:
-        apply, total = self.vectors.apply, self.total.get()
-        if self.op == "add":
-            term = apply("sub", self.block.get(), self.error.get())
-            self.total.set(rounded := apply("add", total, term))
-            self.error.set(apply("sub", apply("sub", rounded, total), term))
-        else:
-            self.total.set(apply("max", total, self.block.get()))
-        self.block.set(self.neutral)
-
-    def fold_lanes(self) -> str:
-        vectors, value = self.vectors, self.total.get()
-        distance = vectors.lanes
-        while distance := distance // 2:
-            partners = [lane ^ distance for lane in range(vectors.lanes)]
-            value = vectors.apply(self.op, value, vectors.shuffle(vectors.element, value, "poison", partners))
-        return value
-
-    def fold(self, values: Sequence[str]) -> str:
-        while half := len(values) // 2:
-            values = [self.vectors.apply(self.op, a, b) for a, b in zip(values[:half], values[half:], strict=True)]
-        return values[0]
 
 
 class _Passes:
@@ -90,7 +41,7 @@ class _Passes:
         self, group: list[Node], known: Known, streams: Sequence[Stream], spans: list[Span], offsets: list[Word]
     ) -> list[list[str]]:
         """For each reduction of a pass, its term at each span."""
-        roots = [node.args[0] for node in group]
+        roots = [term_of(node) for node in group]
         values = self.kernel.compute(roots, known, streams, spans)
         if self.kept is not None and group is self.reductions[-1]:
             stash, places = self.stash(streams, spans, offsets)
@@ -107,7 +58,7 @@ class _Passes:
     def run(self, known: Known, reduce: Callable[[list[Node]], list[list[str]]]) -> None:
         """Add to `known` the reductions, and all else that is the same along the row."""
         for group in self.reductions:
-            self.vectors.evaluate([node.args[0] for node in group], known)
+            self.vectors.evaluate([term_of(node) for node in group], known)
             known.update(zip(group, reduce(group), strict=True))
         self.vectors.evaluate(self.kernel.outputs, known)
 
@@ -126,7 +77,7 @@ def print_along(kernel: Kernel, *, reduces: bool) -> None:
         known = kernel.shared_inputs(streams, lambda access: access.step == 0)
 
         def reduce(group: list[Node]) -> list[list[str]]:
-            accumulators = [_Accumulator(vectors, node) for node in group]
+            accumulators = [accumulator_for(vectors, node) for node in group]
 
             def step(spans: list[Span]) -> None:
                 passes.prefetch(group, streams, spans[:: 64 // kernel.variant.isa.vector_bytes], 1)
@@ -165,7 +116,7 @@ def print_abreast(kernel: Kernel, *, reduces: bool) -> None:
             return [Span(start, room, row) for row in rows], [start * BLOCK + copy * lanes for copy in range(BLOCK)]
 
         def reduce(group: list[Node]) -> list[list[str]]:
-            accumulators = [[_Accumulator(vectors, node) for _ in rows] for node in group]
+            accumulators = [[accumulator_for(vectors, node) for _ in rows] for node in group]
             each = [accumulator for copies in accumulators for accumulator in copies]
 
             def step(start: Word, room: Word | None) -> None:
@@ -216,11 +167,11 @@ def print_across(kernel: Kernel, *, reduces: bool) -> None:
             return [(entry * len(spans) + copy) * lanes for copy in range(len(spans))]
 
         def reduce(group: list[Node]) -> list[list[str]]:
-            accumulators = [[_Accumulator(vectors, node) for _ in spans] for node in group]
+            accumulators = [[accumulator_for(vectors, node) for _ in spans] for node in group]
             each = [accumulator for copies in accumulators for accumulator in copies]
             ways = {accumulator: function.reserve(f"[{lanes} x {vectors.floats}]") for accumulator in each}
 
-            def way_of(accumulator: _Accumulator, way: Word | int) -> str:
+            def way_of(accumulator: Accumulator, way: Word | int) -> str:
                 return function.emit(f"getelementptr {vectors.floats}, ptr {ways[accumulator]}, i64 {way}")
 
             for accumulator in each:
@@ -237,9 +188,9 @@ def print_across(kernel: Kernel, *, reduces: bool) -> None:
                     for accumulator in each:
                         accumulator.end_block()
                 for accumulator in each:
-                    function.do(f"store {vectors.floats} {accumulator.total.get()}, ptr {way_of(accumulator, way)}")
+                    function.do(f"store {vectors.floats} {accumulator.result()}, ptr {way_of(accumulator, way)}")
 
-            def folded(accumulator: _Accumulator) -> str:
+            def folded(accumulator: Accumulator) -> str:
                 places = [way_of(accumulator, way) for way in range(lanes)]
                 return accumulator.fold([function.emit(f"load {vectors.floats}, ptr {place}") for place in places])
 
