@@ -136,7 +136,7 @@ def torch_call(case: Case, *, compiled: bool = False) -> Call | None:
     import torch
 
     torch.set_num_threads(get_num_threads())
-    if (function := _lookup(_torch_functions(), case)) is None:
+    if (function := _lookup(_torch_functions(), case)) is None or (case.name == "step" and case.dy is not None):
         return None
     if compiled:
         key = (

@@ -60,14 +60,24 @@ def decay(machine: Machine, x: Node) -> Node:
     return bounded_exp(at_least(x, exp_floor()))
 
 
+def _shortens_sums(machine: Machine) -> bool:
+    return machine.precision is SINGLE and machine.fused and decay.name not in machine.native
+
+
+@Primitive
+def sum_unit(machine: Machine) -> Node:
+    """The unit in which small exponentials are summed. It keeps them from being subnormal, which is slow."""
+    return const(2.0 ** -headroom(machine) if _shortens_sums(machine) else 1)
+
+
 @Primitive
 def summed_decay(machine: Machine, x: Node) -> Node:
-    """exp(x) for x up to 0, within 3 + |x| / 20 ULP: enough for a term of a sum whose logarithm is taken."""
-    if machine.precision is not SINGLE or not machine.fused or decay.name in machine.native:
+    """exp(x) / sum_unit() for x up to 0, within 3 + |x| / 20 ULP: enough for a sum whose logarithm is taken."""
+    if not _shortens_sums(machine):
         return decay(x)
     held = at_least(x, exp_floor())
     n, shifted = round_product(machine, held, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
-    series = exp_series(machine, fma(n, -LN2, held), scale=2.0 ** -headroom(machine), fit="summed_exp")
+    series = exp_series(machine, fma(n, -LN2, held), fit="summed_exp")
     return series * power_of_two(machine, shifted)
 
 

@@ -10,7 +10,7 @@ from nonlin.graph.node import Node
 from nonlin.graph.ops import at_least, fma, kept, row_max, row_sum, twin, where
 from nonlin.graph.primitive import Machine, RowPrimitive
 from nonlin.primitives.arithmetic import largest
-from nonlin.primitives.exponential import decay, summed_decay
+from nonlin.primitives.exponential import decay, sum_unit, summed_decay
 from nonlin.primitives.logarithm import log1p_of_sum
 
 
@@ -28,7 +28,7 @@ class _Row:
         self.rest = row_sum(where(self.on_top, 0, self.weight)).named("rest")
         self.total = at_least(self.ties + self.rest, 1).named("total")
         self.dominated = self.total < 2
-        others = row_sum(where(self.on_top, 0, summed_decay(self.below))).named("others")
+        others = row_sum(where(self.on_top, 0, summed_decay(self.below))).named("others") * sum_unit()
         self.log_total = log1p_of_sum(at_least((self.ties - 1) + others, 0)).named("log_total")
         self.probability = self.weight * (1 / self.total)
 

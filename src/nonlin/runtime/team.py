@@ -123,15 +123,13 @@ def _spin_once(function: Function, shared: Word) -> Word:
     return shared.read_shared(EPOCH)
 
 
-def _muster(function: Function, shared: Word, worker: Function, members: Word, cost: Word) -> None:
-    """Start or wake the workers, if the job is long or calls are coming in quick succession."""
+def _muster(function: Function, shared: Word, worker: Function, members: Word, cost: Word) -> Word:
+    """Start or wake the workers, if the job is long or closely follows the last. Tells whether any was missing."""
     missing = function.variable(shared[STARTED] + 1 < members)
     with function.loop(1, members) as index:
         missing.set(missing.word | shared.read_shared(WORKERS + index * LINE + ASLEEP))
     with function.when(missing.word):
-        now = _now(function)
-        is_lone = _longer_than(shared[LAST_CALL], now, 2 * cost + _SPIN // 4)
-        shared[LAST_CALL] = now
+        is_lone = _longer_than(shared[LAST_CALL], _now(function), _SPIN // 2)
         with function.when((is_lone == 0) | (cost > _WORTH_WAKING)), function.loop(1, members) as index:
             own = shared + 8 * (WORKERS + index * LINE)
             with function.when(own.update(ASLEEP, "xchg", 0)):
@@ -142,6 +140,7 @@ def _muster(function: Function, shared: Word, worker: Function, members: Word, c
                 with function.when(own[WAKE_LOCK]):
                     thread = function.call(python_api("PyThread_start_new_thread"), function.address_of(worker), index)
                     shared[STARTED] = index - ((thread & 0xFFFFFFFF) == 0xFFFFFFFF)
+    return missing.word
 
 
 def _wait_for_workers(function: Function, shared: Word) -> None:
@@ -190,10 +189,12 @@ def print_team() -> list[Function]:
     def with_workers() -> None:
         shared.update(JOB, "xchg", job)
         shared.update(EPOCH, "add", 1)
-        _muster(function, shared, worker, members, cost)
+        was_short_handed = _muster(function, shared, worker, members, cost)
         function.call(work, job, 0)
         shared.update(JOB, "xchg", 0)
         _wait_for_workers(function, shared)
+        with function.when(was_short_handed):
+            shared[LAST_CALL] = _now(function)
         shared.update(BUSY, "xchg", 0)
 
     def together() -> None:
