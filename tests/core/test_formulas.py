@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
+import random_formulas
 import scipy.special
 import torch
 from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nonlin as nl
@@ -139,42 +139,13 @@ def test_too_large_a_formula_is_refused(count):
         nl.activation(iterated(count))
 
 
-# Each step is written for nonlin, and again for PyTorch. All keep values moderate.
-STEPS = [
-    (lambda a, b: a + b,) * 2,
-    (lambda a, b: a * b / (1 + a * a),) * 2,
-    (lambda a, b: abs(a - 0.3) - b,) * 2,
-    (lambda a, b: np.where(a > b + 0.1, np.sin(a), b), lambda a, b: torch.where(a > b + 0.1, a.sin(), b)),
-    (lambda a, b: np.maximum(a, np.cos(b)), lambda a, b: torch.maximum(a, b.cos())),
-    (lambda a, b: np.logaddexp(a, b), torch.logaddexp),
-    (lambda a, b: np.log(1.5 + np.tanh(a)) * b, lambda a, b: (1.5 + a.tanh()).log() * b),
-    (lambda a, b: (1 + a * a) ** nl.sigmoid(b), lambda a, b: (1 + a * a) ** b.sigmoid()),
-    (lambda a, b: nl.gelu(a) + np.arctan(b), lambda a, b: torch.nn.functional.gelu(a) + b.atan()),
-    (lambda a, b: nl.swish(a, b), lambda a, b: a * (a * b).sigmoid()),
-    (lambda a, b: nl.mish(a) - nl.erf(b), lambda a, b: torch.nn.functional.mish(a) - b.erf()),
-    (lambda a, b: nl.softplus(a, 1 + b * b), lambda a, b: (a * (1 + b * b)).exp().log1p() / (1 + b * b)),
-    (lambda a, b: nl.squareplus(a, 1 + b * b), lambda a, b: (a + (a * a + 1 + b * b).sqrt()) / 2),
-    (lambda a, b: nl.celu(a, 1 + b * b), lambda a, b: torch.where(a > 0, a, (1 + b * b) * (a / (1 + b * b)).expm1())),
-    (lambda a, b: nl.softcap(a, 1 + b * b), lambda a, b: (1 + b * b) * (a / (1 + b * b)).tanh()),
-    (lambda a, b: nl.laplace(a, b, 1 + b * b), lambda a, b: torch.special.ndtr((a - b) / (1 + b * b))),
-]
-
-
 @settings(max_examples=40)
-@given(st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=4))
+@given(random_formulas.recipes)
 def test_random_formulas_match_pytorch(steps):
-    def build(side):
-        def formula(x):
-            values = [x, 0.7 - 0.4 * x]
-            for step, a, b in steps:
-                values.append(step[side](values[-1 - a % len(values)], values[b % len(values)]))
-            return values[-1]
-
-        return formula
-
-    x, f = np.random.default_rng(0).normal(size=37), nl.activation(build(0))
-    slope = torch.func.grad(build(1))
-    for got, want in ((f(x), build(1)), (f.derivative(x), slope), (f.derivative(x, order=2), torch.func.grad(slope))):
+    x, f = np.random.default_rng(0).normal(size=37), nl.activation(random_formulas.build(steps))
+    reference = random_formulas.build(steps, for_pytorch=True)
+    slope = torch.func.grad(reference)
+    for got, want in ((f(x), reference), (f.derivative(x), slope), (f.derivative(x, order=2), torch.func.grad(slope))):
         assert_allclose(got, torch.vmap(want)(torch.tensor(x)).numpy(force=True), rtol=1e-9, atol=1e-11)
 
 

@@ -1,0 +1,85 @@
+"""Random formulas, and their derivatives, give the same results on every target."""
+
+import ctypes
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+import random_formulas
+import torch
+from cuda.interpreting import route_through_interpreter
+from numpy.testing import assert_allclose
+
+import nonlin as nl
+import nonlin.webgpu
+
+X = np.random.default_rng(0).normal(size=77).astype(np.float32)
+
+
+def draw(count):
+    """Between them they use every step. Each formula is followed by its derivative, as a formula of its own."""
+    random, steps = np.random.default_rng(1), random_formulas.STEPS
+    for index, chosen in enumerate(np.array_split(random.permutation(len(steps)), count)):
+        f = nl.activation(random_formulas.build([(steps[i], 0, random.integers(9)) for i in chosen]), name=f"f{index}")
+        yield f
+        yield nl.activation(lambda x: f.derivative(x), name=f"g{index}")  # noqa: B023 (it is traced at once)
+
+
+FORMULAS = list(draw(5))
+
+
+def assert_agrees(evaluate):
+    for f in FORMULAS:
+        assert_allclose(evaluate(f), f(X.astype(np.float64)), rtol=1e-4, atol=1e-5, err_msg=f.__name__)
+
+
+def from_library(path):
+    def evaluate(f):
+        y = np.empty_like(X)
+        getattr(ctypes.CDLL(str(path)), f"run_{f.__name__}")(X.ctypes, y.ctypes)
+        return y
+
+    return evaluate
+
+
+def test_derivatives_match_differences():
+    x, step = X.astype(np.float64), 1e-6
+    for f in FORMULAS:
+        assert_allclose(f.derivative(x), (f(x + step) - f(x - step)) / (2 * step), rtol=1e-6, atol=1e-8)
+
+
+def test_c(tmp_path):
+    entries = [
+        f"void run_{f.__name__}(float *x, float *y) {{ nl_{f.__name__}_array(x, y, {X.size}); }}" for f in FORMULAS
+    ]
+    (tmp_path / "all.c").write_text("\n".join([nl.export(FORMULAS, "c"), *entries]))
+    subprocess.run(["gcc", "-O1", "-shared", "-fPIC", "all.c", "-o", "all.so"], cwd=tmp_path, check=True)
+    assert_agrees(from_library(tmp_path / "all.so"))
+
+
+def test_zig(tmp_path):
+    entry = "export fn run_{0}(x: [*]const f32, y: [*]f32) void {{ for (0..{1}) |i| y[i] = nl.{0}(x[i]); }}"
+    (tmp_path / "nl.zig").write_text(nl.export(FORMULAS, "zig"))
+    (tmp_path / "all.zig").write_text(
+        "\n".join(['const nl = @import("nl.zig");', *(entry.format(f.__name__, X.size) for f in FORMULAS)])
+    )
+    command = [sys.executable, "-m", "ziglang", "build-lib", "-dynamic", "-OReleaseSmall", "all.zig"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert_agrees(from_library(tmp_path / "liball.so"))
+
+
+def test_webgpu():
+    assert_agrees(lambda f: nonlin.webgpu.apply(f, X))
+
+
+def test_jax():
+    assert_agrees(lambda f: jax.jit(f)(X))
+
+
+@pytest.mark.parametrize("in_triton", [False, True])
+def test_tensors(in_triton, monkeypatch):
+    launched = route_through_interpreter(monkeypatch) if in_triton else None
+    assert_agrees(lambda f: f(torch.from_numpy(X)).numpy())
+    assert launched is None or len(launched) == len(FORMULAS)
