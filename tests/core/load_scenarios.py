@@ -193,7 +193,7 @@ def throwaway_activations_leave_memory_flat():
     before = _resident_megabytes()
     use(range(int(os.environ.get("THROWAWAY_COUNT", "1000"))))
     print(growth := _resident_megabytes() - before, file=sys.stderr)
-    assert growth < 3
+    assert growth < 1
 
 
 if __name__ == "__main__":

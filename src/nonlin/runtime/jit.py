@@ -72,17 +72,11 @@ def _new_machine(optimisation: int) -> Any:
 _machine = cache(_new_machine)
 
 
-def emit(text: str, machine: Any, *, assembly: bool = False, optimise: bool = True) -> Any:
+def emit(text: str, machine: Any, *, assembly: bool = False) -> Any:
     """The object file, or the assembly text, of a module for an llvmlite target machine."""
     llvm = _llvm()
     with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        with llvm.create_new_module_pass_manager() as passes, llvm.create_pipeline_tuning_options() as options:
-            passes.add_sroa_pass()
-            if optimise:
-                passes.add_simplify_cfg_pass()
-            with llvm.create_pass_builder(machine, options) as builder:
-                passes.run(module, builder)
         return machine.emit_assembly(module) if assembly else machine.emit_object(module)
 
 
@@ -100,7 +94,7 @@ class Code:
             llvm = _llvm()
             while _retired:
                 _engines.pop(_retired.pop()).close()
-            image = emit(text, _machine(2 if optimise else 0), optimise=optimise)
+            image = emit(text, _machine(2 if optimise else 0))
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(0))
             engine.add_object_file(llvm.ObjectFileRef.from_data(image))
             engine.finalize_object()

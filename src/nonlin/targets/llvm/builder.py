@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 WordLike: TypeAlias = "Word | int"
 _LONGEST_BLOCK = 256  # LLVM takes quadratic time over a block
@@ -61,22 +61,33 @@ class Word:
 
 
 class Slot:
-    """A variable of any LLVM type. LLVM moves it into registers."""
+    """A variable of any LLVM type. Its function tracks which register holds it, and joins those where paths meet.
 
-    def __init__(self, function: Function, kind: str, initial: object = None) -> None:
-        self.function, self.kind, self.address = function, kind, function.reserve(kind)
-        if initial is not None:
-            self.set(initial)
+    LLVM has a pass for that, but llvmlite leaks memory each time that passes are run.
+    """
+
+    def __init__(self, function: Function, kind: str, initial: object = "poison") -> None:
+        self.function, self.kind = function, kind
+        self.set(initial)
 
     def get(self) -> str:
-        return self.function.emit(f"load {self.kind}, ptr {self.address}")
+        return self.function.values[self]
 
     def set(self, value: object) -> None:
-        self.function.do(f"store {self.kind} {value}, ptr {self.address}")
+        self.function.values[self] = str(value)
 
     @property
     def word(self) -> Word:
         return Word(self.function, self.get())
+
+
+class _Path(NamedTuple):
+    block: str
+    values: dict[Slot, str]
+
+
+def _phi(name: str, slot: Slot, paths: Sequence[_Path]) -> str:
+    return f"{name} = phi {slot.kind} {', '.join(f'[{path.values[slot]}, %{path.block}]' for path in paths)}"
 
 
 class Function:
@@ -89,6 +100,8 @@ class Function:
         self._entry: list[str] = []
         self._body: list[str] = []
         self._count = 0
+        self._block = "entry"
+        self.values: dict[Slot, str] = {}
 
     def _fresh(self, prefix: str) -> str:
         self._count += 1
@@ -100,7 +113,7 @@ class Function:
     def emit(self, instruction: str) -> str:
         name = self._fresh("%v")
         self._body.append(f"{name} = {instruction}")
-        if self._count % _LONGEST_BLOCK == 0:  # a short module has these blocks joined again before it is compiled
+        if self._count % _LONGEST_BLOCK == 0:  # the optimising back end joins these blocks again
             self._jump(f"br label %{(block := self._fresh('block'))}", block)
         return name
 
@@ -155,8 +168,21 @@ class Function:
     def address_of(self, function: Function) -> Word:
         return self.word(f"ptrtoint ptr @{function.name} to i64")
 
-    def _jump(self, instruction: str, next_block: str | None = None) -> None:
-        self._body += [instruction, f"{next_block or self._fresh('block')}:"]
+    def _jump(self, instruction: str, next_block: str | None = None) -> _Path:
+        """End this block and start another. Gives the path that leaves it."""
+        path, self._block = _Path(self._block, dict(self.values)), next_block or self._fresh("block")
+        self._body += [instruction, f"{self._block}:"]
+        return path
+
+    def _join(self, paths: Sequence[_Path]) -> None:
+        """At the start of a block. A variable that only some of the paths know goes out of scope."""
+        self.values = {}
+        for slot, value in paths[0].values.items() if paths else ():
+            if all(slot in path.values for path in paths):
+                is_same = all(path.values[slot] == value for path in paths)
+                self.values[slot] = value if is_same else self._fresh("%join")
+                if not is_same:
+                    self._body.append(_phi(self.values[slot], slot, paths))
 
     def give(self, value: WordLike = 0) -> None:
         self._jump(f"ret i64 {value}")
@@ -164,30 +190,36 @@ class Function:
     @contextmanager
     def when(self, test: Word) -> Iterator[None]:
         then, after = self._fresh("then"), self._fresh("after")
-        self._jump(f"br i1 {self.truth(test)}, label %{then}, label %{after}", then)
+        skipped = self._jump(f"br i1 {self.truth(test)}, label %{then}, label %{after}", then)
         yield
-        self._jump(f"br label %{after}", after)
+        self._join([skipped, self._jump(f"br label %{after}", after)])
 
     def either(self, test: Word, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
         first, second, after = self._fresh("then"), self._fresh("else"), self._fresh("after")
-        self._jump(f"br i1 {self.truth(test)}, label %{first}, label %{second}", first)
+        before = self._jump(f"br i1 {self.truth(test)}, label %{first}, label %{second}", first)
         then()
-        self._jump(f"br label %{after}", second)
+        taken, self.values = self._jump(f"br label %{after}", second), before.values
         otherwise()
-        self._jump(f"br label %{after}", after)
+        self._join([taken, self._jump(f"br label %{after}", after)])
 
     @contextmanager
     def repeat(self) -> Iterator[Callable[[Word], None]]:
         """Loop until the function that this yields is given a true word."""
         top, after = self._fresh("repeat"), self._fresh("after")
+        exits: list[_Path] = []
 
         def leave_if(test: Word) -> None:
             stay = self._fresh("stay")
-            self._jump(f"br i1 {self.truth(test)}, label %{after}, label %{stay}", stay)
+            exits.append(self._jump(f"br i1 {self.truth(test)}, label %{after}, label %{stay}", stay))
 
-        self._jump(f"br label %{top}", top)
+        entering, header = self._jump(f"br label %{top}", top), len(self._body)
+        carried = {slot: self._fresh("%carried") for slot in self.values}
+        self.values = dict(carried)
+        self._body.append("")
         yield leave_if
-        self._jump(f"br label %{top}", after)
+        paths = [entering, self._jump(f"br label %{top}", after)]
+        self._body[header] = "\n".join(_phi(name, slot, paths) for slot, name in carried.items())
+        self._join(exits)
 
     @contextmanager
     def loop(self, start: WordLike, stop: WordLike, step: WordLike = 1) -> Iterator[Word]:
@@ -200,7 +232,9 @@ class Function:
 
     def text(self) -> str:
         arguments = ", ".join(f"i64 {argument}" for argument in self.arguments)
-        return "\n".join([f"define i64 @{self.name}({arguments}) #0 {{", *self._entry, *self._body, "ret i64 0", "}"])
+        return "\n".join(
+            [f"define i64 @{self.name}({arguments}) #0 {{", "entry:", *self._entry, *self._body, "ret i64 0", "}"]
+        )
 
 
 def module(*functions: Function) -> str:

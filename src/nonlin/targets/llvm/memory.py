@@ -170,10 +170,11 @@ class Stream:
             name = f"masked.store.{self.vectors.suffix(self.element)}.p0"
             function.intrinsic(name, "void", (self.kind, value), ("ptr", self.at(span)), mask)
             return
-        spilled = Slot(function, self.kind, value)
+        spilled = function.reserve(self.kind)
+        function.do(f"store {self.kind} {value}, ptr {spilled}")
 
         def copy(lane: Word, kind: str) -> None:
-            source = function.emit(f"getelementptr {self.element}, ptr {spilled.address}, i64 {lane}")
+            source = function.emit(f"getelementptr {self.element}, ptr {spilled}, i64 {lane}")
             function.do(f"store {kind} {self._read(kind, source)}, ptr {self.at(span, lane)}, align 1")
 
         if self.step == 1:
