@@ -191,9 +191,9 @@ def throwaway_activations_leave_memory_flat():
 
     use(range(300))
     before = _resident_megabytes()
-    use(range(int(os.environ.get("THROWAWAY_COUNT", "1000"))))
+    use(range(int(os.environ.get("THROWAWAY_COUNT", "2000"))))
     print(growth := _resident_megabytes() - before, file=sys.stderr)
-    assert growth < 1
+    assert growth < 2  # a kilobyte for each
 
 
 if __name__ == "__main__":
