@@ -1,7 +1,9 @@
 """Run by test_load.py, one public function to a process."""
 
 import atexit
+import ctypes
 import gc
+import mmap
 import multiprocessing
 import os
 import resource
@@ -167,6 +169,20 @@ def large_results_are_recycled_and_then_released():
     del second, third
     time.sleep(3)
     assert _resident_megabytes() - before < 20
+
+
+def compiles_when_free_pages_lie_far_apart():
+    nl.tanh(X)
+    plugs = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(20_000)]  # these fill the gaps that there are
+    reserved = mmap.mmap(-1, 60 << 32, mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    start = np.frombuffer(reserved, np.uint8).ctypes.data
+    plugs += [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(1000)]
+    for hole in range(1, 60):  # single free pages, 4 GB apart
+        ctypes.CDLL(None).munmap(ctypes.c_void_p(start + (hole << 32)), ctypes.c_size_t(mmap.PAGESIZE))
+    for step in range(20):
+        assert _is_right(nl.activation(lambda x: np.tanh(x) + step * 1e-12)(X))  # noqa: B023
+    print("finished", flush=True)
+    os._exit(0)  # closing the reservation would unmap the code in its holes
 
 
 def a_million_calls_leave_memory_flat():

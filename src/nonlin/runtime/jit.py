@@ -65,8 +65,8 @@ def _new_machine(optimisation: int) -> Any:
     elif instruction_set() is BASELINE and is_x86():
         cpu, flags = "x86-64", []
     target = llvm.Target.from_triple(triple)
-    # Code this small reaches its constants by relative addresses, which saves a register for each.
-    return target.create_target_machine(cpu, ",".join(flags), optimisation, reloc="pic", codemodel="small", jit=True)
+    # The loader maps code and constants apart, and a huge array may lie between them: no 32-bit offset would reach.
+    return target.create_target_machine(cpu, ",".join(flags), optimisation, reloc="static", codemodel="large", jit=True)
 
 
 _machine = cache(_new_machine)
