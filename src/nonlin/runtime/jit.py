@@ -80,12 +80,6 @@ def emit(text: str, machine: Any, *, assembly: bool = False) -> Any:
         return machine.emit_assembly(module) if assembly else machine.emit_object(module)
 
 
-def assembly(text: str) -> str:
-    """What a module compiles to here, for reading."""
-    with _lock:
-        return str(emit(text, _machine(2), assembly=True))
-
-
 class Code:
     """A compiled module. Its addresses are valid for as long as this object lives."""
 
