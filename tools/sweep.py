@@ -14,7 +14,7 @@ from rich.progress import Progress
 
 import nonlin as nl
 from nonlin.accuracy.sweep import SWEEP_INPUTS, sweep
-from nonlin.runtime.jit import instruction_set
+from nonlin.runtime.cpu.jit import instruction_set
 
 RECORD = Path(__file__).parents[1] / "tests/kernels/worst_inputs.json"
 # prelu is leaky_relu with no default slope.

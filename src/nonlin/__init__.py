@@ -47,7 +47,7 @@ from nonlin.catalogue.smooth import (
 from nonlin.catalogue.spellings import get, names
 from nonlin.exporting import Quantization, export, int8_table
 from nonlin.graph.node import FormulaError
-from nonlin.runtime.threads import get_num_threads, set_num_threads
+from nonlin.runtime.cpu.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 __all__ = [

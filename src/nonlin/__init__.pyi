@@ -19,8 +19,8 @@ from nonlin.exporting.int8 import Quantization as Quantization
 from nonlin.exporting.int8 import int8_table as int8_table
 from nonlin.frontends.base import PackedLayout
 from nonlin.graph.node import FormulaError as FormulaError
-from nonlin.runtime.threads import get_num_threads as get_num_threads
-from nonlin.runtime.threads import set_num_threads as set_num_threads
+from nonlin.runtime.cpu.threads import get_num_threads as get_num_threads
+from nonlin.runtime.cpu.threads import set_num_threads as set_num_threads
 
 __version__: str
 __all__ = [

@@ -8,7 +8,7 @@ import numpy as np
 
 from nonlin.api.base import Activation
 from nonlin.catalogue.spellings import get
-from nonlin.frontends.numpy_operands import NDArray, Operand, common_shape, prepare, result_dtype
+from nonlin.frontends.numpy.operands import NDArray, Operand, common_shape, prepare, result_dtype
 from nonlin.graph.node import placeholder, substitute, to_single, walk
 from nonlin.graph.program import Program
 

@@ -7,7 +7,7 @@ import llvmlite.binding as llvm
 import pytest
 
 import nonlin as nl
-from nonlin.runtime import jit
+from nonlin.runtime.cpu import jit
 from nonlin.targets.llvm.isa import AVX2, AVX512, BASELINE, NEON
 from nonlin.targets.llvm.kernel import Variant
 from nonlin.targets.llvm.memory import Access

@@ -10,9 +10,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from nonlin.runtime.cuda import layout_of
-from nonlin.runtime.cuda_kernels import compile_for
-from nonlin.runtime.cuda_plan import plan
+from nonlin.runtime.cuda.kernels import compile_for
+from nonlin.runtime.cuda.launch import layout_of
+from nonlin.runtime.cuda.planner import plan
 from nonlin.targets.triton.printer import print_kernel
 from nonlin.targets.triton.variant import WARP, Variant
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from nonlin.runtime import cuda_plan
+from nonlin.runtime.cuda import planner
 
 from .interpreting import route_through_interpreter
 
@@ -32,4 +32,4 @@ def device(request):
 def small_chip(monkeypatch):
     """Limits so low that rows of some hundreds take the methods for long rows."""
     for name, value in {"ON_CHIP": 512, "SPLIT_TILE": 256, "SEATS": 8, "ACROSS_SEATS": 4, "FEW_ROWS": 3}.items():
-        monkeypatch.setattr(cuda_plan, name, value)
+        monkeypatch.setattr(planner, name, value)

@@ -5,8 +5,8 @@ import torch
 import triton.language as tl
 
 from nonlin.accuracy.inputs import numpy_dtype
-from nonlin.frontends.torch.launch import Launch
-from nonlin.runtime import cuda
+from nonlin.frontends.pytorch.launch import Launch
+from nonlin.runtime.cuda import launch as cuda
 
 
 def route_through_interpreter(monkeypatch):

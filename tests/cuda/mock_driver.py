@@ -48,7 +48,7 @@ class Machine:
         import triton
         from triton.backends.nvidia.driver import CudaDriver
 
-        from nonlin.runtime import cuda_kernels
+        from nonlin.runtime.cuda import kernels as cuda_kernels
 
         self.device, self.streams, self.launches, self.loaded = 0, {0: 0, 1: 0x7000}, [], []
         driver = CudaDriver()
@@ -87,7 +87,7 @@ def main():
     import torch
 
     import nonlin as nl
-    from nonlin.runtime import cuda
+    from nonlin.runtime.cuda import launch as cuda
 
     machine = Machine()
 

@@ -7,7 +7,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 import nonlin as nl
 from nonlin import accuracy
 from nonlin.accuracy.inputs import numpy_dtype
-from nonlin.runtime import cuda_plan
+from nonlin.runtime.cuda import planner
 
 from .interpreting import to_numpy, to_torch
 
@@ -30,7 +30,7 @@ def rough_hardware(monkeypatch):
 @pytest.fixture
 def one_block(monkeypatch, device):
     if device == "cpu":  # the interpreter's time goes by the block
-        monkeypatch.setattr(cuda_plan, "BLOCK_BYTES", 1 << 17)
+        monkeypatch.setattr(planner, "BLOCK_BYTES", 1 << 17)
 
 
 @pytest.mark.usefixtures("rough_hardware", "one_block")
@@ -74,6 +74,6 @@ def test_rows(device, f, dtype):
 @pytest.mark.parametrize("few_rows", [1, 100], ids=["looped", "split"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_long_rows(device, monkeypatch, f, few_rows, dtype):
-    monkeypatch.setattr(cuda_plan, "FEW_ROWS", few_rows)
+    monkeypatch.setattr(planner, "FEW_ROWS", few_rows)
     x = hard_rows(32_776 + 8 * few_rows, dtype)[1:]
     assert accuracy.measure_rows(f, x, got=to_numpy(f(to_torch(x, device)))).passes

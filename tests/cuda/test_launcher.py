@@ -12,7 +12,7 @@ import triton
 
 import nonlin as nl
 from nonlin.graph.primitive import SINGLE
-from nonlin.runtime import cuda
+from nonlin.runtime.cuda import launch as cuda
 
 from . import mock_driver
 
@@ -42,8 +42,8 @@ def test_tritons_launcher_gets_the_right_arguments_device_and_stream(tmp_path):
 def test_the_interpreter_as_users_turn_it_on():
     script = """
 import sys, torch, nonlin as nl
-import nonlin.frontends.torch, nonlin.torch
-from nonlin.runtime import cuda
+import nonlin.frontends.pytorch, nonlin.torch
+from nonlin.runtime.cuda import launch as cuda
 x, y = torch.randn(3, 100), torch.empty(3, 100)
 program, operands, _ = nl.softmax.resolve([x], {"scale": 0.5})
 cuda.launch(program, program.precision("float32"), operands, [y], (1,))

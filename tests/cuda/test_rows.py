@@ -10,7 +10,7 @@ from nonlin.graph.node import placeholder
 from nonlin.graph.ops import row_max, row_sum
 from nonlin.graph.primitive import SINGLE
 from nonlin.graph.program import Program
-from nonlin.runtime import cuda
+from nonlin.runtime.cuda import launch as cuda
 
 from .compiling import empty, steps_of
 from .interpreting import assert_close, check, widened

@@ -34,7 +34,7 @@ def test_worker_processes(client):
 
 def test_a_worker_compiles_once_and_starts_no_threads(client):
     def state():
-        from nonlin.runtime import jit, threads
+        from nonlin.runtime.cpu import jit, threads
 
         return len(jit._engines), threads.pool[threads.STARTED], threads.get_num_threads()
 

@@ -24,7 +24,7 @@ def run(script):
 
 @pytest.mark.parametrize("imports", ["threadpoolctl, nonlin as nl", "nonlin as nl, threadpoolctl"])
 def test_threadpoolctl_in_either_order_of_import(imports):
-    run(f"import {imports}, threading, numpy as np\nfrom nonlin.runtime import threads{LIMITS}")
+    run(f"import {imports}, threading, numpy as np\nfrom nonlin.runtime.cpu import threads{LIMITS}")
 
 
 def test_no_optional_package_loads_unasked():

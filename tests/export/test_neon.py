@@ -9,7 +9,7 @@ from export.tools import driver
 import nonlin as nl
 from nonlin import accuracy
 from nonlin.accuracy.inputs import numpy_dtype
-from nonlin.runtime.jit import emit
+from nonlin.runtime.cpu.jit import emit
 from nonlin.targets.llvm.isa import NEON
 from nonlin.targets.llvm.kernel import KERNEL_NAME, Variant
 from nonlin.targets.llvm.memory import Access

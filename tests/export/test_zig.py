@@ -8,7 +8,7 @@ from export import cases
 from export.tools import EXAMPLES, ZIG, driver, run
 
 import nonlin as nl
-from nonlin.targets.zig.snippets import ZIG_VERSION
+from nonlin.targets.source.zig.snippets import ZIG_VERSION
 
 
 def kernel_source(index, name, count, real, form):

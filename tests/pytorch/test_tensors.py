@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import nonlin as nl
 from nonlin import accuracy
-from nonlin.frontends.torch import portable
+from nonlin.frontends.pytorch import portable
 
 DTYPES = {"float64": np.float64, "float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 

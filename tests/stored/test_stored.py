@@ -12,7 +12,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import nonlin as nl
-import nonlin.torch  # noqa: F401 (defines the operator)
+import nonlin.torch
 
 VERSION_0_1 = Path(__file__).with_name("0.1")
 

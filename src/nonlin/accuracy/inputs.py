@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nonlin.accuracy.bounds import FORMATS
-from nonlin.frontends.numpy_operands import NDArray
+from nonlin.frontends.numpy.operands import NDArray
 
 
 def numpy_dtype(dtype: Any) -> np.dtype[Any]:

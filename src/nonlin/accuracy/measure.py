@@ -9,7 +9,7 @@ import numpy as np
 from nonlin.accuracy.bounds import FORMATS, allowed_ulps, error_in_ulps, forgiven_nudge
 from nonlin.api.base import Activation
 from nonlin.frontends import frontend_for
-from nonlin.frontends.numpy_operands import NDArray
+from nonlin.frontends.numpy.operands import NDArray
 from nonlin.graph.node import placeholder
 from nonlin.graph.program import Program
 

@@ -7,8 +7,8 @@ import numpy as np
 from nonlin.accuracy.bounds import FORMATS, error_in_ulps, forgiven_nudge
 from nonlin.accuracy.measure import Worst, measure
 from nonlin.api.base import Activation
-from nonlin.frontends.numpy_launch import run
-from nonlin.frontends.numpy_operands import NDArray
+from nonlin.frontends.numpy.launch import run
+from nonlin.frontends.numpy.operands import NDArray
 from nonlin.graph.node import placeholder
 from nonlin.graph.ops import row_max
 from nonlin.graph.program import Program

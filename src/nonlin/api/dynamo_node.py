@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-import nonlin.frontends.torch  # noqa: F401 (the operator must not be defined in the middle of a fake call)
+import nonlin.frontends.pytorch  # noqa: F401 (the operator must not be defined in the middle of a fake call)
 from nonlin.api.base import Activation
 from nonlin.api.definition import BY_TOKEN
 from nonlin.api.dynamo import FUNCTIONS

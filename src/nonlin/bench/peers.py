@@ -10,8 +10,8 @@ import numpy as np
 
 from nonlin.api.base import Activation
 from nonlin.bench import textbook
-from nonlin.frontends.numpy_operands import NDArray
-from nonlin.runtime.threads import get_num_threads
+from nonlin.frontends.numpy.operands import NDArray
+from nonlin.runtime.cpu.threads import get_num_threads
 
 Call: TypeAlias = Callable[[], Any]  # gives y, or (y, gradients)
 _SYNONYMS = {"swish": "silu"}

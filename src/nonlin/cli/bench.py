@@ -9,7 +9,7 @@ from nonlin.bench.compare import OURS, compare, normal_case
 from nonlin.bench.peers import PEERS, installed_peers
 from nonlin.cli.lookup import label
 from nonlin.cli.output import console, print_table, progress_bar
-from nonlin.runtime.threads import get_num_threads
+from nonlin.runtime.cpu.threads import get_num_threads
 
 _ROW = 1000
 _ON_REQUEST = "torch.compile"  # it needs a C++ compiler, and half a minute for each function

@@ -13,7 +13,7 @@ from nonlin.accuracy.sweep import SWEEP_INPUTS
 from nonlin.api.base import Activation
 from nonlin.cli.lookup import label
 from nonlin.cli.output import console, print_table, progress_bar
-from nonlin.frontends.numpy_operands import NDArray
+from nonlin.frontends.numpy.operands import NDArray
 
 _QUANTITIES = ("value", "derivative")
 _SAMPLES, _SAMPLES_IN_A_RANGE = 1_000_000, 500

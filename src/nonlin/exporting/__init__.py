@@ -40,10 +40,10 @@ def export(
     True
     """
     from nonlin.exporting.routines import routines_of, table_of
-    from nonlin.targets.c.printer import CPrinter
-    from nonlin.targets.c.tables import print_tables
-    from nonlin.targets.wgsl.printer import WgslPrinter
-    from nonlin.targets.zig.printer import ZigPrinter
+    from nonlin.targets.source.c.printer import CPrinter
+    from nonlin.targets.source.c.tables import print_tables
+    from nonlin.targets.source.wgsl.printer import WgslPrinter
+    from nonlin.targets.source.zig.printer import ZigPrinter
 
     dtype = dtype if isinstance(dtype, str) else np.dtype(dtype).name
     _check_options(to, dtype, prefix, shader, quantization)

@@ -8,7 +8,7 @@ import numpy as np
 
 from nonlin.api.base import Activation
 from nonlin.catalogue.spellings import get
-from nonlin.frontends.numpy_operands import NDArray
+from nonlin.frontends.numpy.operands import NDArray
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from nonlin.exporting.int8 import Quantization, int8_table
 from nonlin.graph.node import walk
 from nonlin.graph.primitive import DOUBLE, Machine
 from nonlin.graph.program import Program
-from nonlin.targets.c.tables import Table
+from nonlin.targets.source.c.tables import Table
 from nonlin.targets.source.dialect import Dialect, Expression
 from nonlin.targets.source.printer import Routine
 from nonlin.targets.source.scope import Scope

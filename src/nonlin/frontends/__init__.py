@@ -10,7 +10,7 @@ from nonlin.frontends import formula
 from nonlin.frontends import numpy as numpy_frontend
 from nonlin.frontends.base import Frontend
 from nonlin.graph.node import Node
-from nonlin.runtime.sharing import answer_to_threadpoolctl
+from nonlin.runtime.cpu.sharing import answer_to_threadpoolctl
 
 _PLAIN = (np.ndarray, float, int, bool)
 
@@ -40,15 +40,15 @@ def frontend_for(operands: Sequence[Any]) -> Frontend:
     if Node in [type(operand) for operand in foreign]:
         return formula.FRONTEND
     if _holds(foreign, "torch", "Tensor"):
-        from nonlin.frontends.torch import FRONTEND as TORCH
+        from nonlin.frontends.pytorch import FRONTEND as TORCH
 
         return TORCH
     if _holds(foreign, "xarray", "DataArray", "Dataset", "Variable"):
-        from nonlin.frontends.xarray import FRONTEND as XARRAY
+        from nonlin.frontends.labelled.xarray import FRONTEND as XARRAY
 
         return XARRAY
     if _holds(foreign, "pandas", "Series", "DataFrame"):
-        from nonlin.frontends.pandas import FRONTEND as PANDAS
+        from nonlin.frontends.labelled.pandas import FRONTEND as PANDAS
 
         return PANDAS
     if _holds(foreign, "dask.base", "DaskMethodsMixin"):
@@ -56,7 +56,7 @@ def frontend_for(operands: Sequence[Any]) -> Frontend:
 
         return DASK
     if _holds(foreign, "numpy.ma", "MaskedArray"):
-        from nonlin.frontends.masked import FRONTEND as MASKED
+        from nonlin.frontends.numpy.masked import FRONTEND as MASKED
 
         return MASKED
     if _holds(foreign, "jax", "Array"):

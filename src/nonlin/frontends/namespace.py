@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nonlin.frontends.base import Array, Frontend, Rows, broadcast_axes, check_cotangent
-from nonlin.frontends.numpy_operands import common_shape, prepare, result_dtype, working_dtype
+from nonlin.frontends.numpy.operands import common_shape, prepare, result_dtype, working_dtype
 from nonlin.graph.program import Program
 
 

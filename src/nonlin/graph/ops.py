@@ -7,6 +7,11 @@ def where(test: Operand, then: Operand, otherwise: Operand) -> Node:
     return make("where", condition(test), number(then), number(otherwise))
 
 
+def rarely(test: Operand, slow: Operand, fast: Operand) -> Node:
+    """`where`, with the hint that a target may skip `slow` when no lane needs it."""
+    return make("where", condition(test), number(slow), number(fast), attr="rarely")
+
+
 def fma(a: Operand, b: Operand, c: Operand) -> Node:
     return make("fma", number(a), number(b), number(c))
 

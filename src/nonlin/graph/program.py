@@ -34,7 +34,7 @@ class Program:
         self.cache: dict[Hashable, Any] = {}
         self._recent: dict[Hashable, Any] = {}
         self.recall = self._recent.get  # what `recent` holds for a key, or None
-        self.shortcut: Callable[..., Any] = _decline  # see runtime.shortcut
+        self.shortcut: Callable[..., Any] = _decline  # see runtime.cpu.shortcut
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:
         """The first result of `build` under this key. Racing threads may both build, but get the same object."""

@@ -13,8 +13,8 @@ from nonlin.graph.node import Node, placeholder, substitute, walk
 from nonlin.graph.passes import reduction_passes
 from nonlin.graph.program import Program
 from nonlin.targets.source.printer import Routine
-from nonlin.targets.wgsl.functions import MACHINE
-from nonlin.targets.wgsl.printer import ROW_LANES, WORKGROUP_SIZE, WgslPrinter
+from nonlin.targets.source.wgsl.functions import MACHINE
+from nonlin.targets.source.wgsl.printer import ROW_LANES, WORKGROUP_SIZE, WgslPrinter
 
 NDArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Operand: TypeAlias = NDArray | float  # the arrays of a call all have one shape

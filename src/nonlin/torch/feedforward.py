@@ -9,7 +9,7 @@ from torch.nn.modules import module as hooks
 from nonlin.api import base
 from nonlin.api.dynamo import one_node
 from nonlin.catalogue import gates
-from nonlin.frontends.torch.gated_linear import gated_linear
+from nonlin.frontends.pytorch.gated_linear import gated_linear
 from nonlin.torch.modules import Activation
 
 

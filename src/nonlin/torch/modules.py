@@ -13,7 +13,7 @@ from nonlin.api import base
 from nonlin.api.gated import GatedActivation
 from nonlin.api.gated import gated as gated_form
 from nonlin.catalogue import along_axis, exponential, gates, rectifiers, registry, saturating, smooth, spellings
-from nonlin.frontends.torch.operands import to_tensor
+from nonlin.frontends.pytorch.operands import to_tensor
 
 
 class Activation(nn.Module):

@@ -1,0 +1,95 @@
+"""Our derivatives under JAX's transformations.
+
+JAX gets reverse mode by transposing forward mode, but the transpose of a stable formula need not be stable: softmax's
+cancels at its largest entry. So the tangent is a linear primitive, whose transpose is our own backward program.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from nonlin.frontends.base import Array
+from nonlin.frontends.jax.operations import Call, compute, padded
+
+differentiable: Any = jax.custom_jvp(compute, nondiff_argnums=(0,))
+
+# Takes a tangent for each operand in `by`, then the operands.
+_tangent: Any = Primitive("nonlin_tangent")
+_tangent.multiple_results = True
+
+
+def _push(call: Call, by: tuple[int, ...], tangents: Sequence[Array], operands: Sequence[Array]) -> list[Array]:
+    # The transpose of spreading is the sum that a broadcast operand's gradient needs.
+    spread = [call.spread(tangent, [*tangents, *operands]) for tangent in tangents]
+    return _tangent.bind(*spread, *operands, call=call, by=by)  # type: ignore[no-any-return]
+
+
+def _changes(call: Call, operands: Sequence[Array], tangents: Sequence[Any]) -> list[Array]:
+    by = tuple(
+        index
+        for index, tangent in enumerate(tangents)
+        if not isinstance(tangent, SymbolicZero | ad.Zero) and tangent.dtype != jax.dtypes.float0
+    )
+    if not by:
+        return [jnp.zeros_like(y) for y in differentiable(call, *operands)]
+    return _push(call, by, [tangents[index] for index in by], operands)
+
+
+def _forward_mode(call: Call, by: tuple[int, ...]) -> Call:
+    return call._replace(program=call.program.jvp(by))
+
+
+def _evaluate(*args: Array, call: Call, by: tuple[int, ...]) -> list[Array]:
+    return compute(_forward_mode(call, by), *args)
+
+
+def _types(*types: Any, call: Call, by: tuple[int, ...]) -> list[Any]:
+    """Tangents are spread, so an output is typed like one of them, or like its sum along the row."""
+    if not call.program.reduces:
+        return [types[0]] * len(call.program.outputs)
+    (summed,) = jax.make_jaxpr(lambda x: x.sum(call.axes, keepdims=True))(types[0]).out_avals
+    return [summed] * len(call.program.outputs)
+
+
+def _jvp(args: Sequence[Array], tangents: Sequence[Any], *, call: Call, by: tuple[int, ...]) -> Any:
+    return _tangent.bind(*args, call=call, by=by), _changes(_forward_mode(call, by), args, tangents)
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, call: Call, by: tuple[int, ...]) -> list[Any]:
+    wanted = tuple(index for index, x in enumerate(args) if isinstance(x, ad.UndefinedPrimal))
+    if wanted[-1] < len(by):
+        program, operands = call.program.vjp(tuple(by[index] for index in wanted)), args[len(by) :]
+    else:  # in nested forward mode, the inner tangent is among the operands
+        program = call.program.jvp(by).vjp(wanted)
+        operands = tuple(ad.zeros_like_aval(x.aval) if index in wanted else x for index, x in enumerate(args))
+    gradients = differentiable(call._replace(program=program), *map(ad.instantiate_zeros, cotangents), *operands)
+    return list(map(dict(zip(wanted, gradients, strict=True)).get, range(len(args))))
+
+
+def _batch(args: Sequence[Array], axes: Sequence[int | None], *, call: Call, by: tuple[int, ...]) -> Any:
+    """Each batch axis goes in front, and broadcasting does the rest."""
+    rank = max(x.ndim - (axis is not None) for x, axis in zip(args, axes, strict=True))
+    moved = [
+        padded(x, rank + 1) if axis is None else jnp.expand_dims(jnp.moveaxis(x, axis, 0), range(1, rank + 2 - x.ndim))
+        for x, axis in zip(args, axes, strict=True)
+    ]
+    outputs = _push(call, by, moved[: len(by)], moved[len(by) :])
+    return outputs, [0] * len(outputs)
+
+
+differentiable.defjvp(
+    lambda call, operands, tangents: (differentiable(call, *operands), _changes(call, operands, tangents)),
+    symbolic_zeros=True,
+)
+_tangent.def_impl(partial(jax.jit, static_argnames=("call", "by"))(_evaluate))
+_tangent.def_abstract_eval(_types)
+mlir.register_lowering(_tangent, mlir.lower_fun(_evaluate, multiple_results=True))
+ad.primitive_jvps[_tangent] = _jvp
+ad.primitive_transposes[_tangent] = _transpose
+batching.primitive_batchers[_tangent] = _batch

@@ -1,0 +1,130 @@
+"""pandas Series and DataFrames. Missing values of nullable columns stay missing, and a row leaves them out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nonlin.frontends.base import Array, Rows
+from nonlin.frontends.labelled import LabelledFrontend, Labels
+from nonlin.frontends.numpy.operands import dtype_format
+
+_AXIS_NAMES = {"index": 0, "rows": 0, "columns": 1}
+_NULLABLE = {4: "Float32", 8: "Float64"}
+
+
+def _dtypes(x: Array) -> list[Any]:
+    return list(x.dtypes) if x.ndim == 2 else [x.dtype]
+
+
+def _plain(dtype: Any) -> np.dtype[Any]:
+    """The NumPy type of a column's values."""
+    plain = getattr(dtype, "numpy_dtype", dtype)
+    if not isinstance(plain, np.dtype):
+        raise TypeError(f"expected columns of real numbers, not {dtype}")
+    dtype_format(plain)
+    return plain
+
+
+def _values(x: Array) -> Array:
+    dtypes = set(_dtypes(x))
+    plain = {_plain(dtype) for dtype in dtypes}
+    if len(plain) != 1:
+        plain = {np.result_type(np.float16, *(dtype if dtype.kind == "f" else np.float64 for dtype in plain))}
+    if all(isinstance(dtype, np.dtype) for dtype in dtypes):
+        return x.to_numpy(plain.pop())
+    missing = x.isna().to_numpy()
+    return np.ma.masked_array(x.to_numpy(dtype := plain.pop(), na_value=dtype.type(0)), missing)
+
+
+def _wrap(y: Array, axes: Sequence[Any], name: Any = None) -> Array:
+    if not axes:
+        return pd.NA if y is np.ma.masked else y
+    data = np.ma.getdata(y)
+    labelled = (
+        pd.DataFrame(data, *axes, copy=False) if len(axes) == 2 else pd.Series(data, *axes, name=name, copy=False)
+    )
+    if not np.ma.isMaskedArray(y):
+        return labelled
+    return labelled.astype(_NULLABLE[max(y.itemsize, 4)]).mask(np.ma.getmaskarray(y))
+
+
+def _reordered(x: Array, axes: Sequence[Any]) -> Array:
+    """`x` with its labels in the order of `axes`. They must be the same labels: a gap would turn a whole row to NaN."""
+    for position, (own, wanted) in enumerate(zip(x.axes, axes, strict=True)):
+        if not own.equals(wanted):
+            if len(own) != len(wanted) or not (own.is_unique and wanted.is_unique and own.isin(wanted).all()):
+                raise ValueError(f"the operands have different labels, {own} and {wanted}: align them first")
+            x = x.reindex(wanted, axis=position)
+    return x
+
+
+class _Indexes(Labels):
+    """Beside a DataFrame, a Series runs along the columns, as in pandas's own arithmetic."""
+
+    def __init__(self, lead: Array, others: Sequence[Array]) -> None:
+        self.lead = max((lead, *others), key=lambda x: x.ndim)
+        self.shape = self.lead.shape
+
+    def bare(self, x: Array) -> Array:
+        return _values(_reordered(x, self.lead.axes[-x.ndim :]))
+
+    def axes(self, axis: Any) -> tuple[int, ...]:
+        if isinstance(axis, str) and axis not in _AXIS_NAMES:
+            raise ValueError(f"axis must be 'index', 'columns', an int or None, not {axis!r}")
+        return Rows(_AXIS_NAMES[axis] if isinstance(axis, str) else axis).axes(self.lead.ndim)
+
+    def result(self, y: Array, reduced: tuple[int, ...] = (), keepdims: bool = False) -> Array:
+        if reduced:
+            axes = [None if axis in reduced else labels for axis, labels in enumerate(self.lead.axes)]
+            kept = [labels for labels in axes if keepdims or labels is not None]
+            return _wrap(y, kept, self.lead.name if self.lead.ndim == 1 else None)
+        return _like(self.lead, y, self.lead.axes)
+
+    def gradient(self, y: Array, x: Array) -> Array:
+        return _like(x, y, self.lead.axes[-x.ndim :], restore_order=True)
+
+    def reduced_cotangent(self, dy: Array, rows: Rows) -> Array:
+        axes = [labels for axis, labels in enumerate(self.lead.axes) if axis not in rows.axis]
+        if dy.ndim == self.lead.ndim:  # from keepdims
+            axes = [dy.axes[axis] if axis in rows.axis else labels for axis, labels in enumerate(self.lead.axes)]
+        elif dy.ndim != len(axes):
+            raise ValueError(f"dy has {dy.ndim} axes, but the result has {len(axes)}")
+        shape = [1 if axis in rows.axis else size for axis, size in enumerate(self.shape)]
+        return _values(_reordered(dy, axes)).reshape(shape)
+
+
+def _like(x: Array, y: Array, axes: Sequence[Any], *, restore_order: bool = False) -> Array:
+    labelled = _wrap(y, axes, x.name if x.ndim == 1 else None)
+    if restore_order:
+        labelled = _reordered(labelled, x.axes)
+    dtypes = _dtypes(x)
+    if len(set(dtypes)) > 1:  # each float column gets its own type back
+        with np.errstate(all="ignore"):
+            for position, dtype in enumerate(dtypes):
+                if dtype.kind == "f":
+                    labelled.isetitem(position, labelled.iloc[:, position].astype(dtype))
+    labelled.attrs = x.attrs
+    return labelled
+
+
+class PandasFrontend(LabelledFrontend):
+    kinds = (pd.Series, pd.DataFrame)
+
+    def labels(self, lead: Array, others: Sequence[Array]) -> Labels:
+        return _Indexes(lead, others)
+
+    def unwrap(self, x: Array) -> Array:
+        return _values(x)
+
+    def last_axis(self, x: Array, part: slice) -> Array:
+        return x.iloc[:, part] if x.ndim == 2 else x.iloc[part]
+
+    def store(self, out: Array, y: Array) -> None:
+        if _dtypes(out) != _dtypes(y):
+            raise TypeError(f"out has dtypes {_dtypes(out)}, but the result has {_dtypes(y)}")
+        out.loc[:] = _reordered(y, out.axes)
+
+
+FRONTEND = PandasFrontend()

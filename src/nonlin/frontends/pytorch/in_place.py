@@ -1,0 +1,102 @@
+"""Write a result into `out`, with the checks, the version count and the history that autograd relies on."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._C._autograd import CreationMeta, _get_creation_meta
+from torch.autograd import Function
+
+from nonlin.frontends.numpy import operands as numpy_operands
+from nonlin.frontends.pytorch.autograd import apply, gradients, needed
+from nonlin.frontends.pytorch.launch import launch_for
+from nonlin.frontends.pytorch.operands import Form, Operand, device_of, shapes_of, tensors_in
+from nonlin.frontends.pytorch.pullback import Pullback, is_rectifier
+from nonlin.frontends.pytorch.routes import is_ordinary
+from nonlin.graph.program import Program
+
+
+def _outline(x: Tensor) -> Any:
+    """An array over the same addresses, for NumPy's analysis of overlap. It is never read, so any device will do."""
+    strides = tuple([stride * x.itemsize for stride in x.stride()])
+    fields = {"shape": tuple(x.shape), "typestr": f"u{x.itemsize}", "data": (x.data_ptr(), False), "strides": strides}
+    return np.asarray(SimpleNamespace(__array_interface__={**fields, "version": 3}))
+
+
+def _shares_storage(a: Tensor, b: Tensor) -> bool:
+    """By address, since two storages may wrap the same memory."""
+    first, second = a.untyped_storage(), b.untyped_storage()
+    return -second.nbytes() < second.data_ptr() - first.data_ptr() < first.nbytes()
+
+
+def _would_clobber(out: Tensor, x: Tensor) -> bool:
+    return x is not out and _shares_storage(out, x) and numpy_operands.would_clobber(_outline(out), _outline(x))
+
+
+def check_out(out: Any, shape: tuple[int, ...], dtype: torch.dtype, operands: Sequence[Operand]) -> None:
+    if not isinstance(out, Tensor):
+        raise TypeError(f"out must be a tensor, not {type(out).__name__}")
+    if out.dtype != dtype:
+        raise TypeError(f"out has dtype {out.dtype}, but the result is {dtype}")
+    if out.shape != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, but the result has shape {tuple(shape)}")
+    if out.device != (device := device_of(operands)):
+        raise ValueError(f"out is on {out.device}, but the result is on {device}")
+    if is_ordinary([out]) and not out.is_contiguous():
+        outline = _outline(out)
+        numpy_operands.check_out(outline, outline.shape, outline.dtype)
+
+
+def _torch_would_refuse(out: Tensor, is_tracked: bool) -> bool:
+    if out.is_inference():
+        return not torch.is_inference_mode_enabled()
+    base = out if out._base is None else out._base
+    is_special_view = out._base is not None and _get_creation_meta(out) != CreationMeta.DEFAULT
+    return is_tracked and (is_special_view or (base.is_leaf and base.requires_grad))
+
+
+class NonlinInPlace(Function):
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, program: Program, form: Form, *operands: Operand) -> Tensor:
+        launch_for(program, form, operands).run_into(operands, [out])
+        ctx.mark_dirty(out)
+        ctx.is_view = out._base is not None
+        Pullback(program, form, shapes_of(operands), needed(ctx.needs_input_grad[3:])).remember(ctx, operands, [out])
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+        # For a view, None would drop the gradient of the rest of its base too.
+        overwritten = torch.zeros_like(dy) if ctx.is_view else None
+        return overwritten, None, None, *gradients(ctx.pullback, [dy], ctx.pullback.recall(ctx))
+
+
+def write(program: Program, form: Form, operands: Sequence[Operand], out: Tensor) -> None:
+    """`out` has been checked, and has any reduced axes."""
+    tensors = tensors_in(operands)
+    is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    is_direct = (
+        is_ordinary([*tensors, out])
+        and not _torch_would_refuse(out, is_tracked)
+        and (is_tracked or not (out.requires_grad and torch.is_grad_enabled()))
+        and not any(_would_clobber(out, x) for x in tensors)
+    )
+    if (is_tracked or not is_direct) and torch.is_grad_enabled() and not (is_direct and is_rectifier(program)):
+        # The backward pass needs the values that are about to be overwritten.
+        operands = [x.clone() if isinstance(x, Tensor) and _is_view_of(x, out) else x for x in operands]
+    if not is_direct:
+        out.copy_(apply(program, form, operands)[0])
+    elif is_tracked:
+        NonlinInPlace.apply(out, program, form, *operands)  # type: ignore[no-untyped-call]
+    else:
+        launch_for(program, form, operands).run_into(operands, [out])
+        torch.autograd.graph.increment_version(out)
+
+
+def _is_view_of(x: Tensor, out: Tensor) -> bool:
+    if is_ordinary([x, out]):
+        return _shares_storage(x, out)
+    return (x if x._base is None else x._base) is (out if out._base is None else out._base)

@@ -1,0 +1,62 @@
+"""Decide whether a call may go straight to a kernel, and find its launch in as little time as possible."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.nn import Parameter
+
+from nonlin.frontends.base import Rows
+from nonlin.frontends.pytorch.launch import Launch, launch_for
+from nonlin.frontends.pytorch.operands import FLOATS, Form, form_of, tensors_in
+from nonlin.graph.program import Program
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward mode is at work."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _is_watched() -> bool:
+    """Whether a tracer or a mode must see each operator."""
+    if _len_torch_dispatch_stack() or _is_tracing():
+        return True
+    has_mode = torch._C._is_torch_function_mode_enabled()
+    return has_mode and torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch)
+
+
+def is_ordinary(operands: Sequence[Any]) -> bool:
+    """Whether these are floats, and tensors whose memory a kernel may use with nothing in between."""
+    if is_transformed() or _is_watched():
+        return False
+    try:
+        for x in operands:
+            kind = type(x)
+            if kind is Tensor or kind is Parameter:
+                if not x.data_ptr() or x.is_neg() or x.is_nested:
+                    return False
+            elif kind is not float:
+                return False
+    except RuntimeError:  # a wrapper with no storage
+        return False
+    return True
+
+
+def find_launch(program: Program, operands: Sequence[Any], how: Form | Rows | None) -> Launch | None:
+    """The launch for ordinary operands. It is left in `program.cache[how]`, where the next call looks first."""
+    if len(operands) != len(program.inputs) or not is_ordinary(operands):
+        return None
+    if isinstance(how, Form):
+        launch = launch_for(program, how, operands)
+    elif (program.reduces and how is None) or getattr(operands[0], "dtype", None) not in FLOATS:
+        return None  # the result needs reshaping, or has the default dtype, which may change between calls
+    else:
+        rows = how or (Rows() if program.spans_rows else None)
+        launch = launch_for(program, how, operands, lambda: form_of(program, operands, rows))
+    if program.cache.get(how) is launch:
+        launch.guard(tensors_in(operands))
+    program.cache[how] = launch
+    return launch

@@ -1,0 +1,1 @@
+"""Compile programs for this processor, and run them on its cores."""

@@ -1,0 +1,1 @@
+"""Compile programs with Triton, and launch them on CUDA tensors."""
