@@ -5,49 +5,52 @@
 array([0., 1., 0., 0.])
 """
 
-from nonlin import webgpu as webgpu
-from nonlin.api.base import Activation
-from nonlin.api.gated import GatedActivation, gated
-from nonlin.api.rows import RowActivation
-from nonlin.catalogue.along_axis import log_softmax, logsumexp, softmax
-from nonlin.catalogue.exponential import celu, elu, exponential, selu, xielu
-from nonlin.catalogue.gates import clamped_swiglu, gated_mlp, geglu, geglu_tanh, glu, quick_geglu, reglu, swiglu
-from nonlin.catalogue.rectifiers import (
-    hard_shrink,
-    hard_sigmoid,
-    hard_swish,
-    hard_tanh,
-    identity,
-    leaky_relu,
-    prelu,
-    relu,
-    relu2,
-    relu6,
-    soft_shrink,
-    sparse_plus,
-    sparse_sigmoid,
-    step,
-    threshold,
-)
-from nonlin.catalogue.registry import activation
-from nonlin.catalogue.saturating import erf, laplace, normal_cdf, sigmoid, softcap, softsign, tanh, tanh_shrink
-from nonlin.catalogue.smooth import (
-    gelu,
-    gelu_10,
-    gelu_tanh,
-    log_sigmoid,
-    mish,
-    quick_gelu,
-    silu,
-    softplus,
-    sqrt_softplus,
-    squareplus,
-    swish,
-)
-from nonlin.catalogue.spellings import get, names
-from nonlin.exporting import Quantization, export, int8_table
-from nonlin.graph.node import FormulaError
-from nonlin.runtime.cpu.threads import get_num_threads, set_num_threads
+from nonlin.graph.float_mode import default_float_mode as _default_float_mode
+
+with _default_float_mode():  # the catalogue computes its constants as it loads
+    from nonlin import webgpu as webgpu
+    from nonlin.api.base import Activation
+    from nonlin.api.gated import GatedActivation, gated
+    from nonlin.api.rows import RowActivation
+    from nonlin.catalogue.along_axis import log_softmax, logsumexp, softmax
+    from nonlin.catalogue.exponential import celu, elu, exponential, selu, xielu
+    from nonlin.catalogue.gates import clamped_swiglu, gated_mlp, geglu, geglu_tanh, glu, quick_geglu, reglu, swiglu
+    from nonlin.catalogue.rectifiers import (
+        hard_shrink,
+        hard_sigmoid,
+        hard_swish,
+        hard_tanh,
+        identity,
+        leaky_relu,
+        prelu,
+        relu,
+        relu2,
+        relu6,
+        soft_shrink,
+        sparse_plus,
+        sparse_sigmoid,
+        step,
+        threshold,
+    )
+    from nonlin.catalogue.registry import activation
+    from nonlin.catalogue.saturating import erf, laplace, normal_cdf, sigmoid, softcap, softsign, tanh, tanh_shrink
+    from nonlin.catalogue.smooth import (
+        gelu,
+        gelu_10,
+        gelu_tanh,
+        log_sigmoid,
+        mish,
+        quick_gelu,
+        silu,
+        softplus,
+        sqrt_softplus,
+        squareplus,
+        swish,
+    )
+    from nonlin.catalogue.spellings import get, names
+    from nonlin.exporting import Quantization, export, int8_table
+    from nonlin.graph.node import FormulaError
+    from nonlin.runtime.cpu.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 __all__ = [

@@ -261,16 +261,3 @@ def test_more_than_two_billion_values():
     y[-1] = 2
     nl.sigmoid(y, out=y)
     assert (y[0], y[2**31], y[-1]) == (0.5, 0.5, np.float16(0.8808))
-
-
-def test_all_threads_share_the_callers_floating_point_mode(thread_count):
-    x = np.full(3_000_000, -95, np.float32)
-    thread_count(4)
-    usual = nl.sigmoid(x)
-    torch.set_flush_denormal(True)
-    try:
-        flushed = nl.sigmoid(x)
-    finally:
-        torch.set_flush_denormal(False)
-    assert len(np.unique(flushed)) == 1
-    assert usual[0] > 0 and (nl.sigmoid(x) == usual[0]).all()

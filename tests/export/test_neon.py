@@ -4,7 +4,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from export import cases
-from export.tools import driver
+from export.tools import driver, run
 
 import nonlin as nl
 from nonlin import accuracy
@@ -84,3 +84,24 @@ def test_rows(tmp_path, dtype):
                 for traversal, laid_out in (("abreast", x), ("across", np.asfortranarray(x))):
                     other = call((name, traversal), laid_out, out=out)
                     np.testing.assert_array_equal(other.astype(float), got.astype(float))
+
+
+IN_ANOTHER_MODE = """
+void inner();
+void kernel0(void *operands, void *row_strides, void *strides, long rows, long length) {
+    const unsigned upward_and_flushing = 0x1400000;
+    __builtin_aarch64_set_fpcr(upward_and_flushing);
+    inner(operands, row_strides, strides, rows, length);
+    if (__builtin_aarch64_get_fpcr() != upward_and_flushing) __builtin_trap();
+}
+"""
+
+
+def test_a_kernel_ignores_and_restores_the_callers_floating_point_mode(tmp_path):
+    x = accuracy.samples("float32", 4000)
+    with link(tmp_path, "float32", {"tanh": (program_of(nl.tanh), (1, 1), {})}) as call:
+        usual = call("tanh", x)
+    run("aarch64-linux-gnu-objcopy", "--redefine-sym=kernel0=inner", "0.o", cwd=tmp_path)
+    (tmp_path / "mode.c").write_text(IN_ANOTHER_MODE)
+    with driver(tmp_path, ["tanh"], ["0.o", "mode.c"], aarch64=True) as call:
+        assert call("tanh", x).tobytes() == usual.tobytes()

@@ -9,6 +9,7 @@ import numpy as np
 from nonlin.api.base import Activation
 from nonlin.catalogue.spellings import get
 from nonlin.frontends.numpy.operands import NDArray
+from nonlin.graph.float_mode import default_float_mode
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,7 @@ class Quantization:
                 raise ValueError(f"{name} must be an integer from -128 to 127, not {value!r}")
 
 
+@default_float_mode()
 def int8_table(function: str | Activation, quantization: Quantization) -> NDArray:
     """The output code for each input code from -128 to 127: computed in float64, rounded to even, and saturated.
 

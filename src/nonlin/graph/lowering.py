@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 
+from nonlin.graph.float_mode import default_float_mode
 from nonlin.graph.node import Node, const, make, walk
 from nonlin.graph.primitive import Machine
 
 _ANNOTATIONS = frozenset({"stated", "twin", "frozen", "named"})
 
 
+@default_float_mode()
 def lower(roots: Sequence[Node], machine: Machine, *, keep_names: bool = False) -> list[Node]:
     """The roots with every primitive expanded, except those in `machine.native`."""
     dropped = _ANNOTATIONS - {"named"} if keep_names else _ANNOTATIONS

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from nonlin.graph.derivatives import chain, pullback, pushforward, slope, total
+from nonlin.graph.float_mode import default_float_mode
 from nonlin.graph.node import Node, Role, const, make, placeholder, substitute, walk
 from nonlin.graph.passes import is_per_row, mixes_row
 from nonlin.graph.primitive import DOUBLE, HALF, SINGLE, Precision
@@ -38,7 +39,10 @@ class Program:
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:
         """The first result of `build` under this key. Racing threads may both build, but get the same object."""
-        found: T = self.cache[key] if key in self.cache else self.cache.setdefault(key, build())
+        if key not in self.cache:
+            with default_float_mode():
+                self.cache.setdefault(key, build())
+        found: T = self.cache[key]
         return found
 
     def recent(self, key: Hashable, build: Callable[[], T]) -> T:

@@ -5,12 +5,14 @@ import numbers
 from collections.abc import Callable, Collection
 from typing import Any
 
+from nonlin.graph.float_mode import default_float_mode
 from nonlin.graph.node import FormulaError, Node, Role, node_budget, number, placeholder, walk
 from nonlin.graph.program import Program
 
 MAX_NODES = 100_000
 
 
+@default_float_mode()
 def trace(formula: Callable[..., Any], name: str, *, parameters: Collection[str] = (), short: bool = False) -> Program:
     """Arguments without defaults are data, unless they are listed in `parameters`. The rest are parameters."""
     arguments = inspect.signature(formula).parameters.values()

@@ -31,20 +31,17 @@ def _host() -> tuple[str, str, frozenset[str]]:
         return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
 
 
-def is_x86() -> bool:
-    return _host()[0].startswith("x86_64")
-
-
 def usable_instruction_sets() -> dict[str, InstructionSet]:
     """By name, the best first."""
     triple, _, features = _host()
+    family = triple.split("-")[0].replace("arm64", "aarch64")
     if {"avx2", "fma", "f16c"} <= features:
         # Without AVX-512, LLVM splits 512-bit vectors in two, which lets any such machine test that code.
         is_wide = {"avx512f", "avx512vl", "avx512bw", "avx512dq"} <= features
         usable = [AVX512, AVX2] if is_wide else [AVX2, AVX512._replace(register_class="")]
     else:
-        usable = [NEON] if triple.startswith(("aarch64", "arm64")) else []
-    return {isa.name: isa for isa in (*usable, BASELINE)}
+        usable = [NEON] if family == NEON.family else []
+    return {isa.name: isa for isa in (*usable, BASELINE._replace(family=family))}
 
 
 @cache
@@ -62,7 +59,7 @@ def _new_machine(optimisation: int) -> Any:
     flags = [f"{'+' if name in features else '-'}{name}" for name in llvm.get_host_cpu_features()]
     if instruction_set() is AVX2:
         flags.append("-avx512f")
-    elif instruction_set() is BASELINE and is_x86():
+    elif instruction_set() == BASELINE:
         cpu, flags = "x86-64", []
     target = llvm.Target.from_triple(triple)
     # The loader maps code and constants apart, and a huge array may lie between them: no 32-bit offset would reach.

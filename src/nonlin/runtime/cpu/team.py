@@ -10,7 +10,7 @@ import sys
 
 from nonlin.runtime.cpu import plan as plans
 from nonlin.runtime.cpu.cpython import python_api
-from nonlin.runtime.cpu.jit import is_x86
+from nonlin.runtime.cpu.jit import instruction_set
 from nonlin.runtime.cpu.threads import (
     ASLEEP,
     BUSY,
@@ -39,7 +39,7 @@ _SPIN = 100_000  # short, so that a matrix product that follows has the cores
 _WORTH_RELEASING_GIL = 20_000
 
 # Words of a job. Member i's next tile is at _CURSORS + i·LINE.
-_PLAN, _ADDRESSES, _MEMBERS, _MODE = range(4)
+_PLAN, _ADDRESSES, _MEMBERS = range(3)
 _CURSORS = LINE
 
 
@@ -55,19 +55,8 @@ def _longer_than(since: Word, now: Word, limit: Word | int) -> Word:
 
 
 def _pause(function: Function) -> None:
-    if is_x86():
+    if instruction_set().family == "x86_64":
         function.intrinsic("x86.sse2.pause", "void")
-
-
-def _read_mode(function: Function, into: Word) -> None:
-    """The floating-point mode of this thread. Some libraries make it flush subnormals."""
-    if is_x86():
-        function.intrinsic("x86.sse.stmxcsr", "void", ("ptr", into.pointer()))
-
-
-def _set_mode(function: Function, source: Word) -> None:
-    if is_x86():
-        function.intrinsic("x86.sse.ldmxcsr", "void", ("ptr", source.pointer()))
 
 
 def _new_held_lock(function: Function) -> Word:
@@ -82,8 +71,6 @@ def _print_work(run_tiles: Function) -> Function:
     job, me = function.arguments
     plan, members = job[_PLAN], job[_MEMBERS]
     tiles, batch = plan[plans.TILES], plan[plans.BATCH]
-    _read_mode(function, own_mode := function.stack(1))
-    _set_mode(function, job + 8 * _MODE)  # the caller's, or bits would depend on who takes a tile
     with function.loop(0, members) as turn:
         owner = (me + turn) % members
         end = tiles * (owner + 1) // members
@@ -91,7 +78,6 @@ def _print_work(run_tiles: Function) -> Function:
             first = job.update(_CURSORS + owner * LINE, "add", batch)
             leave_if(first >= end)
             function.call(run_tiles, plan, job[_ADDRESSES], first, function.min(first + batch, end))
-    _set_mode(function, own_mode)
     return function
 
 
@@ -179,7 +165,6 @@ def print_team() -> list[Function]:
     members = function.max(function.min(function.min(limit, tiles), cost // SHARE), 1)
     job = function.stack(_CURSORS + members * LINE)
     job[_PLAN], job[_ADDRESSES], job[_MEMBERS] = plan, addresses, members
-    _read_mode(function, job + 8 * _MODE)
     with function.loop(0, members) as member:
         job[_CURSORS + member * LINE] = tiles * member // members
 

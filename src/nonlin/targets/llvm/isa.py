@@ -11,6 +11,7 @@ class InstructionSet(NamedTuple):
     fused: bool  # has fused multiply-add
     converts_float16: bool
     register_class: str  # LLVM's constraint for a vector register, or "" if a vector may not fit in one
+    family: str = "x86_64"  # as LLVM's triples name it
 
     def machine(self, precision: Precision) -> Machine:
         return Machine(precision, fused=self.fused, wide_scalars=True)
@@ -21,5 +22,5 @@ class InstructionSet(NamedTuple):
 
 AVX512 = InstructionSet("avx512", 64, True, True, "v")
 AVX2 = InstructionSet("avx2", 32, True, True, "x")
-NEON = InstructionSet("neon", 16, True, True, "w")
+NEON = InstructionSet("neon", 16, True, True, "w", "aarch64")
 BASELINE = InstructionSet("baseline", 16, False, False, "")

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+from nonlin.graph.float_mode import default_float_mode
 from nonlin.graph.program import Program
 from nonlin.targets.llvm.builder import module
 from nonlin.targets.llvm.elementwise import print_elementwise
+from nonlin.targets.llvm.float_mode import in_default_mode
 from nonlin.targets.llvm.kernel import Kernel, Variant
 from nonlin.targets.llvm.rows import print_abreast, print_across, print_along
 
@@ -16,10 +18,12 @@ class Printed(NamedTuple):
     operations: int  # for each vector of elements
 
 
+@default_float_mode()
 def print_kernel(program: Program, variant: Variant) -> Printed:
     kernel = Kernel(program, variant)
-    if program.spans_rows:
-        _ROW_PRINTERS[variant.traversal](kernel, reduces=program.reduces)
-    else:
-        print_elementwise(kernel)
+    with in_default_mode(kernel.function, variant.isa.family):
+        if program.spans_rows:
+            _ROW_PRINTERS[variant.traversal](kernel, reduces=program.reduces)
+        else:
+            print_elementwise(kernel)
     return Printed(module(kernel.function), sum(bool(node.args) for node in kernel.nodes))
