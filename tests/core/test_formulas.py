@@ -91,7 +91,7 @@ def test_source_text_is_never_read_and_names_stay_text():
         (lambda x: x if x > 0 else 0, "np.where"),
         (lambda x: max(x, 0), "np.maximum"),
         (lambda x: math.exp(x), "np.exp"),
-        (lambda x: np.sinh(x), "sinh is not available.*tanh"),
+        (lambda x: np.cbrt(x), "cbrt is not available.*tanh"),
         (lambda x: x - np.mean(x), "mean is not available"),
         (lambda x: x.clip(0, 1), r"np.clip\(x"),
         (lambda x: np.asarray(x), "drop np.asarray"),

@@ -35,7 +35,7 @@ def _comparison(dtype: str) -> Program:
 
 
 def _wide(x: Any) -> NDArray:
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         return np.asarray(x).astype(np.float64)
 
 

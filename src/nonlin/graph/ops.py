@@ -2,6 +2,9 @@
 
 from nonlin.graph.node import Node, Operand, condition, make, number
 
+# Operations that only a recipe may use, and only on a machine that has them.
+OPTIONAL = frozenset({"round"})
+
 
 def where(test: Operand, then: Operand, otherwise: Operand) -> Node:
     return make("where", condition(test), number(then), number(otherwise))
@@ -25,6 +28,7 @@ def copysign(magnitude: Operand, sign: Operand) -> Node:
 
 
 def nearest_integer(x: Node) -> Node:
+    """Ties go to the even one. Every machine that reorders has this."""
     return make("round", x)
 
 

@@ -43,6 +43,10 @@ class Machine:
     reorders: bool = False  # the compiler may reassociate, so (x + c) - c does not round
     wide_scalars: bool = False  # the target prints `leftover` of an input
     native: frozenset[str] = frozenset()  # primitives that the target prints itself
+    instructions: frozenset[str] = frozenset()  # those of `graph.ops.OPTIONAL` that it prints
+
+    def has(self, op: str) -> bool:
+        return op in self.instructions
 
 
 class Primitive:

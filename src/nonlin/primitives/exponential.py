@@ -81,49 +81,66 @@ def summed_decay(machine: Machine, x: Node) -> Node:
     return series * power_of_two(machine, shifted)
 
 
-@Primitive
-def exp(machine: Machine, x: Node) -> Node:
-    """exp(x). The power of two is applied in two halves, so that each is a normal number."""
+def _times_power(machine: Machine, series: Node, n: Node) -> Node:
+    """series·2ⁿ. The power is applied in two halves, so that each is a normal number."""
     bias = machine.precision.exponent_bias
-    x = clip(x, exp_floor(), (bias + 2) * LN2).named("clipped")
-    n, _ = round_product(machine, x, 1 / LN2)
     half, half_shifted = round_product(machine, n, 0.5, bias)
     rest_shifted = (n - half) + (1.5 * 2.0**machine.precision.fraction_bits + bias)
-    series = exp_series(machine, remainder(machine, x, n))
     return series * power_of_two(machine, half_shifted) * power_of_two(machine, rest_shifted)
 
 
-def _scaled_expm1(machine: Machine, x: Node, exponent: int) -> Node:
-    """2^exponent·(eˣ − 1), from 2ⁿ·(eʳ − 1) + (2ⁿ − 1)."""
+@Primitive
+def exp(machine: Machine, x: Node) -> Node:
+    """exp(x)."""
+    x = clip(x, exp_floor(), (machine.precision.exponent_bias + 2) * LN2).named("clipped")
+    n, _ = round_product(machine, x, 1 / LN2)
+    return _times_power(machine, exp_series(machine, remainder(machine, x, n)), n)
+
+
+@Primitive
+def exp2(machine: Machine, x: Node) -> Node:
+    """2^x."""
+    bias = machine.precision.exponent_bias
+    x = clip(x, -(bias + headroom(machine)), bias + 2).named("clipped")
+    n, _ = round_product(machine, x, 1)
+    return _times_power(machine, exp_series(machine, ((x - n) * LN2).named("r")), n)
+
+
+def _expm1_terms(machine: Machine, x: Node, exponent: int = 0) -> tuple[Node, Node, Node]:
+    """2^(n + exponent), r, and P with eʳ = 1 + r + r²·P."""
     n, shifted = round_product(machine, x, 1 / LN2, machine.precision.exponent_bias + exponent)
-    r, power = remainder(machine, x, n), power_of_two(machine, shifted)
-    series = fma(r * r, polynomial(r, fitted(machine, "expm1")), r).named("series")
-    return fma(series, power, power - 2.0**exponent)
+    r = remainder(machine, x, n)
+    return power_of_two(machine, shifted), r, polynomial(r, fitted(machine, "expm1"))
+
+
+def scaled_expm1(machine: Machine, x: Node, exponent: int) -> Node:
+    """2^exponent·(eˣ − 1), from 2ⁿ·(eʳ − 1) + (2ⁿ − 1)."""
+    power, r, curve = _expm1_terms(machine, x, exponent)
+    return fma(fma(r * r, curve, r).named("series"), power, power - 2.0**exponent)
 
 
 @Primitive
 def decay_m1(machine: Machine, x: Node) -> Node:
     """exp(x) - 1 for x up to 64."""
-    return _scaled_expm1(machine, at_least(x, -DECAY_LIMIT).named("held"), 0)
+    return scaled_expm1(machine, at_least(x, -DECAY_LIMIT).named("held"), 0)
 
 
 @Primitive
 def exp_excess(machine: Machine, x: Node) -> Node:
     """exp(x) - 1 - x for |x| up to 64. The terms that cancel do so exactly."""
-    n, shifted = round_product(machine, x, 1 / LN2, machine.precision.exponent_bias)
-    r, power = remainder(machine, x, n), power_of_two(machine, shifted)
-    curve = (r * r * polynomial(r, fitted(machine, "expm1"))).named("curve")
-    return fma(curve, power, fma(r, power, (power - 1) - x))
+    power, r, curve = _expm1_terms(machine, x)
+    return fma(r * r * curve, power, fma(r, power, (power - 1) - x))
 
 
 @Primitive
 def expm1(machine: Machine, x: Node) -> Node:
     """exp(x) - 1. Half of it is computed, so that the power of two stays finite."""
     clipped = clip(x, -DECAY_LIMIT, (machine.precision.exponent_bias + 1.25) * LN2).named("clipped")
-    return 2 * _scaled_expm1(machine, clipped, -1)
+    return 2 * scaled_expm1(machine, clipped, -1)
 
 
 exp.slopes(exp)
+exp2.slopes(lambda x: LN2 * exp2(x))
 expm1.slopes(exp)
 exp_excess.slopes(decay_m1)
 decay.slopes(decay)

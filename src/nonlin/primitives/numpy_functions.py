@@ -7,12 +7,14 @@ from typing import Any
 
 from nonlin.graph.derivatives import sign
 from nonlin.graph.node import NUMPY_FUNCTIONS, FormulaError, Node, Operand, condition, const, number
-from nonlin.graph.ops import at_least, at_most, copysign, frozen, is_nan, nearest_integer, sqrt, times, twin, where
+from nonlin.graph.ops import at_least, at_most, copysign, frozen, is_nan, sqrt, times, twin, where
 from nonlin.graph.primitive import Machine, Primitive
-from nonlin.primitives.exponential import exp, expm1
-from nonlin.primitives.logarithm import log, log1p, log1p_exp
+from nonlin.primitives.exponential import exp, exp2, expm1
+from nonlin.primitives.hyperbolic import arcsinh, arctanh, cosh, sinh
+from nonlin.primitives.logarithm import log, log1p, log1p_exp, log2
 from nonlin.primitives.logistic import logistic, tanh
 from nonlin.primitives.normal import erf
+from nonlin.primitives.rounding import ceil, floor, rint
 from nonlin.primitives.trigonometric import arctan, cos, sin
 
 _LARGEST_UNROLLED_POWER = 64
@@ -42,6 +44,13 @@ def _where(test: Any, *branches: Any) -> Node:
     return where(test, *branches)
 
 
+def _round(a: Any, decimals: Any = 0) -> Node:
+    if isinstance(decimals, Node):
+        raise FormulaError("np.round takes a fixed count of decimals in a formula: write np.round(x * scale) / scale")
+    x, scale = number(a), 10.0 ** abs(operator.index(decimals))
+    return rint(x * scale) / scale if decimals >= 0 else rint(x / scale) * scale
+
+
 def _difference(a: Node, b: Node) -> Node:
     """a − b, and zero for equal infinities."""
     return twin(where(a == b, 0, a - b), a - b)
@@ -60,8 +69,8 @@ logaddexp.slopes(lambda a, b: (logistic(_difference(a, b)), logistic(_difference
 def general_power(machine: Machine, base: Node, exponent: Node) -> Node:
     """base ** exponent, as exp(exponent * log|base|), with a sign when the exponent is an odd integer."""
     magnitude = exp(exponent * log(abs(base))).named("magnitude")
-    whole, half = nearest_integer(exponent) == exponent, 0.5 * exponent
-    odd = whole & (nearest_integer(half) != half)
+    whole, half = rint(exponent) == exponent, 0.5 * exponent
+    odd = whole & (rint(half) != half)
     signed = where((base < 0) & (base > -math.inf) & ~whole, math.nan, where(odd, copysign(magnitude, base), magnitude))
     return where((exponent == 0) | (base == 1) | ((base == -1) & (abs(exponent) == math.inf)), 1, signed)
 
@@ -117,12 +126,16 @@ _NUMERIC: dict[str, Callable[..., Any]] = {
     "copysign": copysign,
     "maximum": lambda a, b: _extreme(a, b, at_least),
     "minimum": lambda a, b: _extreme(a, b, at_most),
-    **{function.name: function for function in (exp, expm1, log, log1p, tanh, sin, cos, arctan, logaddexp, erf)},
+    "floor": floor,
+    "ceil": ceil,
+    **{function.name: function for function in (rint, exp, exp2, expm1, log, log2, log1p, logaddexp, erf)},
+    **{function.name: function for function in (sin, cos, arctan, sinh, cosh, tanh, arcsinh, arctanh)},
 }
 
 NUMPY_FUNCTIONS.update(
     {name: _on_numbers(function) for name, function in _NUMERIC.items()},
     clip=_clip,
+    round=_round,
     where=_where,
     zeros_like=_filled(0),
     ones_like=_filled(1),

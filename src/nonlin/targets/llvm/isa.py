@@ -12,9 +12,10 @@ class InstructionSet(NamedTuple):
     converts_float16: bool
     register_class: str  # LLVM's constraint for a vector register, or "" if a vector may not fit in one
     family: str = "x86_64"  # as LLVM's triples name it
+    instructions: frozenset[str] = frozenset({"round"})  # of `graph.ops.OPTIONAL`
 
     def machine(self, precision: Precision) -> Machine:
-        return Machine(precision, fused=self.fused, wide_scalars=True)
+        return Machine(precision, fused=self.fused, wide_scalars=True, instructions=self.instructions)
 
     def lanes(self, precision: Precision) -> int:
         return self.vector_bytes * 8 // precision.width
@@ -23,4 +24,4 @@ class InstructionSet(NamedTuple):
 AVX512 = InstructionSet("avx512", 64, True, True, "v")
 AVX2 = InstructionSet("avx2", 32, True, True, "x")
 NEON = InstructionSet("neon", 16, True, True, "w", "aarch64")
-BASELINE = InstructionSet("baseline", 16, False, False, "")
+BASELINE = InstructionSet("baseline", 16, False, False, "", instructions=frozenset())

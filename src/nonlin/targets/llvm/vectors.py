@@ -14,7 +14,7 @@ Known: TypeAlias = dict[Node, list[str]]
 
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
-_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "copysign": "copysign", "fma": "fma"}
+_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "copysign": "copysign", "fma": "fma", "round": "roundeven"}
 _BIT_OPERATORS = {"<<": "shl", ">>": "lshr", "&": "and", "|": "or", "+": "add"}
 _SUFFIXES = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 
@@ -96,10 +96,6 @@ class Vectors:
                 return self.emit(f"{op} {self.truths} {args[0]}, {args[1]}")
             case "not":
                 return self.emit(f"xor {self.truths} {args[0]}, splat (i1 true)")
-            case "round":  # by hand, since SSE2 has no instruction for it
-                size, shifter = self.apply("abs", args[0]), self.constant(2.0**self.precision.fraction_bits)
-                rounded = self.apply("copysign", self.apply("sub", self.apply("add", size, shifter), shifter), args[0])
-                return self.select(self.apply("lt", size, shifter), rounded, args[0])
             case "kept":
                 return args[0]
         raise NotImplementedError(f"the LLVM target cannot print {op}")

@@ -106,10 +106,6 @@ class Arithmetic:
                 return self._extreme(node, *args)
             case "copysign":
                 return self._copysign(*args)
-            case "round":
-                size, shifter = f"tl.abs({args[0]})", self.constant(2.0**self.precision.fraction_bits)
-                rounded = self._copysign(f"(({size} + {shifter}) - {shifter})", args[0])
-                return f"tl.where({size} < {shifter}, {rounded}, {args[0]})"
             case "bits":
                 pattern = self._to_bits(args[0])
                 for operator, operand in node.attr:
