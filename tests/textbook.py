@@ -45,6 +45,22 @@ def squareplus(x, b=4):
     return (x + root) / 2 if x > -1 else b / (2 * (root - x))
 
 
+def logit(x):
+    return mp.log(x / (1 - x)) if 0 < x < 1 else mp.nan
+
+
+def log1mexp(x):
+    return mp.nan if x <= 0 else mp.log(-mp.expm1(-x)) if x < 1 else mp.log1p(-exp(-x))
+
+
+# The ends of each domain, and there the limits of the value and its derivatives.
+INF = np.inf
+POLES = {
+    "logit": {0: (-INF, INF, -INF, INF), 1: (INF, INF, INF, INF)},
+    "log1mexp": {0: (-INF, INF, -INF, INF)},
+    "softplus_inverse": {0: (-INF, INF, -INF, INF)},
+}
+
 FORMULAS = {
     "celu": lambda x, alpha=1: x if x > 0 else alpha * (exp(x / alpha) - 1),
     "elu": elu,
@@ -60,7 +76,9 @@ FORMULAS = {
     "identity": lambda x: x,
     "laplace": lambda x, mu=0.707107, sigma=0.282095: normal_cdf((x - mu) / sigma),
     "leaky_relu": lambda x, slope=0.01: x if x > 0 else slope * x,
+    "log1mexp": log1mexp,
     "log_sigmoid": lambda x: -softplus(-x),
+    "logit": logit,
     "mish": lambda x: x * tanh(softplus(x)),
     "normal_cdf": normal_cdf,
     "prelu": lambda x, slope: x if x > 0 else slope * x,
@@ -74,6 +92,7 @@ FORMULAS = {
     "soft_shrink": lambda x, lambd=0.5: x - clip(x, -lambd, lambd),
     "softcap": lambda x, cap=30: cap * tanh(x / cap),
     "softplus": softplus,
+    "softplus_inverse": lambda x: x + log1mexp(x),
     "softsign": lambda x: x / (1 + abs(x)),
     "sparse_plus": lambda x: x if x > 1 else (x + 1) ** 2 / 4 * (x > -1),
     "sparse_sigmoid": lambda x: clip((x + 1) / 2, 0, 1),
@@ -116,6 +135,8 @@ def _derivatives(name, x, parameters):
     """f and its first three derivatives, by differences. An infinity stands for a number beyond every float."""
     if np.isnan(x):
         return (np.nan,) * 4
+    if x in POLES.get(name, ()):
+        return POLES[name][x]
     with mp.workprec(400 if 1e-3 < abs(x) < 3 else 1700 if 1e-20 < abs(x) < 1e20 else 3600):
         centre = mp.ldexp(np.sign(x), 2200) if np.isinf(x) else mp.mpf(x)
         h = mp.ldexp(abs(centre) or 1, -70)

@@ -16,6 +16,7 @@ SECTIONS = {
     "saturating": ("Saturating functions", ""),
     "smooth": ("Smooth rectifiers", ""),
     "exponential": ("Exponential units", ""),
+    "inverses": ("Inverses", "Outside its domain each is NaN."),
     "gates": (
         "Gated units",
         "`f(gate, up)` is one pass over memory, forward and backward. `f.packed(x, layout=...)` takes both inputs from "

@@ -15,6 +15,7 @@ with _default_float_mode():  # the catalogue computes its constants as it loads
     from nonlin.catalogue.along_axis import log_softmax, logsumexp, softmax
     from nonlin.catalogue.exponential import celu, elu, exponential, selu, xielu
     from nonlin.catalogue.gates import clamped_swiglu, gated_mlp, geglu, geglu_tanh, glu, quick_geglu, reglu, swiglu
+    from nonlin.catalogue.inverses import log1mexp, logit, softplus_inverse
     from nonlin.catalogue.rectifiers import (
         hard_shrink,
         hard_sigmoid,
@@ -84,8 +85,10 @@ __all__ = [
     "int8_table",
     "laplace",
     "leaky_relu",
+    "log1mexp",
     "log_sigmoid",
     "log_softmax",
+    "logit",
     "logsumexp",
     "mish",
     "names",
@@ -105,6 +108,7 @@ __all__ = [
     "softcap",
     "softmax",
     "softplus",
+    "softplus_inverse",
     "softsign",
     "sparse_plus",
     "sparse_sigmoid",

@@ -54,8 +54,10 @@ __all__ = [
     "int8_table",
     "laplace",
     "leaky_relu",
+    "log1mexp",
     "log_sigmoid",
     "log_softmax",
+    "logit",
     "logsumexp",
     "mish",
     "names",
@@ -75,6 +77,7 @@ __all__ = [
     "softcap",
     "softmax",
     "softplus",
+    "softplus_inverse",
     "softsign",
     "sparse_plus",
     "sparse_sigmoid",
@@ -726,6 +729,11 @@ leaky_relu: _LeakyRelu
 
 At 0 the derivative is `slope`."""
 
+log1mexp: _Elementwise
+"""Logarithm of a complementary probability: log(1 - exp(-x)).
+
+From Maechler (2012). x is positive: it is minus the log-probability."""
+
 log_sigmoid: _Elementwise
 """Logarithm of the logistic function: -log(1 + exp(-x))."""
 
@@ -736,6 +744,11 @@ The largest entry keeps its tiny value: log_softmax([0, -18])[0] is -1.523e-8. M
 
 It acts on scale * x + bias, over the entries where `where` is true. `bias` and `where` broadcast, and never widen the
 dtype. `axis` is an int, a tuple or None. Masked and -inf entries have a gradient of zero."""
+
+logit: _Elementwise
+"""Inverse of the sigmoid: log(x / (1 - x)).
+
+It keeps its digits near 0.5, where it is zero."""
 
 logsumexp: _Logsumexp
 """Smooth maximum: log(sum(exp(x))) along an axis.
@@ -817,6 +830,11 @@ softplus: _Softplus
 """Smooth ReLU: log(1 + exp(beta * x)) / beta.
 
 There is no cut-off at which it turns into x."""
+
+softplus_inverse: _Elementwise
+"""Inverse of softplus: log(exp(x) - 1).
+
+It keeps its digits near log(2), where it is zero."""
 
 softsign: _Elementwise
 """A sigmoid with polynomial tails: x / (1 + |x|)."""

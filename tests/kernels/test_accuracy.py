@@ -52,6 +52,15 @@ def test_against_float64(name, parameters, dtype):
         assert worst.passes, (order, worst)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("f", "zero"), [(nl.logit, 0.5), (nl.softplus_inverse, np.log(2)), (nl.logit, 1)], ids=str)
+def test_inverses_near_their_zeros_and_poles(f, zero, dtype):
+    steps = np.concatenate([[0], 3.0 ** np.arange(15), -(3.0 ** np.arange(15))])
+    x = (zero + steps * np.finfo(dtype).epsneg).astype(dtype)
+    exact = textbook.derivatives(f.__name__, x)
+    assert all(accuracy.measure(f, x, order=order, exact=exact.__getitem__).passes for order in (0, 1))
+
+
 def long_softplus(x):
     return np.logaddexp(x, np.longdouble(0))
 
@@ -64,6 +73,8 @@ IN_LONG_DOUBLE = {
     "elu": lambda x: np.where(x > 0, x, np.expm1(x)),
     "softplus": long_softplus,
     "sqrt_softplus": lambda x: np.sqrt(long_softplus(x)),
+    "log1mexp": lambda x: np.where(x < 1, np.log(-np.expm1(-x)), np.log1p(-np.exp(-x))),
+    "logit": lambda x: np.where(x < 0.25, np.log(x / (1 - x)), np.log1p((2 * x - 1) / (1 - x))),
     "mish": lambda x: x * np.tanh(long_softplus(x)),
     "squareplus": lambda x: np.where(x > 0, (x + np.hypot(x, 2)) / 2, 2 / (np.hypot(x, 2) + abs(x))),
 }
@@ -73,7 +84,9 @@ IN_LONG_DOUBLE = {
 def test_float64_on_many_inputs(name):
     """mpmath is too slow to find a rare rounding. The extra 11 bits of a long double are enough for that."""
     x = np.random.default_rng(3).normal(0, [[0.3], [3], [20]], (3, 100_000))
-    exact = IN_LONG_DOUBLE[name](x.astype(np.longdouble))
+    with np.errstate(all="ignore"):
+        exact = IN_LONG_DOUBLE[name](x.astype(np.longdouble))
+    x, exact = x[~np.isnan(exact)], exact[~np.isnan(exact)]
     ulp = np.spacing(np.abs(exact).astype(np.float64))
     assert (np.abs(getattr(nl, name)(x) - exact) / ulp).max() <= 4
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import textbook
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nonlin as nl
@@ -77,6 +78,8 @@ def test_slopes_at_kinks(f, slopes, dtype):
 def test_nan_comes_only_from_nan(f):
     for dtype in ("float32", "float64"):
         x = accuracy.samples(dtype, 6000)
+        if f.__name__ in textbook.POLES:
+            x = abs(x[~(abs(x) > 1)] if f is nl.logit else x)
         one = np.ones_like(x)
         assert_array_equal(np.isnan(f(x)), np.isnan(x))
         for slope in (f.derivative(x), f.vjp(one, x), f.jvp(one, x)):

@@ -30,6 +30,8 @@ def saved_by(call):
 def test_every_function_passes_gradcheck_to_second_order(name, device):
     f = nl.get(name)
     inputs = [leaf(2, 3, device=device) for _ in range(2 if name == "prelu" else len(f.inputs))]
+    if f in (nl.logit, nl.log1mexp, nl.softplus_inverse):  # into their domains
+        inputs = [x.detach().sigmoid().requires_grad_() for x in inputs]
     assert gradcheck(f, inputs, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
     assert gradgradcheck(f, inputs, fast_mode=True)
 

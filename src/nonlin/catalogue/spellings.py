@@ -36,6 +36,7 @@ DIFFERENCES: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
         "hard_sigmoid": ("hard_sigmoid", {"slope": 0.2}),
         "logsumexp": ("logsumexp", {"axis": None, "keepdims": True}),
     },
+    "scipy": {name: (name, {"axis": None}) for name in ("softmax", "log_softmax", "logsumexp")},
 }
 
 KERAS_LAYER_SLOPE = 0.3  # of keras.layers.LeakyReLU; the function leaky_relu has 0.2
@@ -51,9 +52,9 @@ def names() -> list[str]:
 
 
 def get(name: str | Activation, source: str | None = None) -> Activation:
-    """The activation with this name here, or in PyTorch, Keras, JAX, ONNX or Hugging Face, in any letter case.
+    """The activation with this name here, or in PyTorch, Keras, JAX, ONNX, Hugging Face or SciPy, in any letter case.
 
-    `source` ("torch", "keras", "jax", "onnx" or "hf") selects that library's defaults, where libraries disagree.
+    `source` ("torch", "keras", "jax", "onnx", "hf" or "scipy") selects that library's defaults, where they disagree.
 
     >>> import nonlin as nl
     >>> nl.get("gelu_new") is nl.gelu_tanh

@@ -39,6 +39,13 @@ def remainder(machine: Machine, x: Node, n: Node) -> Node:
     return fma(n, -low, fma(n, -high, x)).named("r")
 
 
+@Primitive
+def beyond_ln2(machine: Machine, x: Node) -> Node:
+    """x - log(2), with all its digits where the two cancel."""
+    high = machine.precision.round(LN2)
+    return (x - high) - ((LN2 - high) + LN2_TAIL)
+
+
 def exp_series(machine: Machine, r: Node, *, scale: float = 1, rate: float = 1, fit: str = "exp") -> Node:
     """scale·exp(rate·r) on the reduced range. Both are powers of two, so they fold into the coefficients."""
     coefficients = (1, *fitted(machine, fit))
