@@ -1,233 +1,255 @@
-import copy
-import io
+"""What `patch` recognises, and what it leaves."""
 
-import peft
+import copy
+import math
+
 import pytest
 import torch
-import transformers
+import torch.nn.functional as F
+from tiny_models import SMALL, assert_alike, our_nodes
 from torch import nn
 from torch.testing import assert_close
-from transformers import activations
+from transformers import LlamaConfig, activations
 from transformers.models.llama.modeling_llama import LlamaMLP
 
+import nonlin as nl
 import nonlin.torch
-from nonlin.torch import patch
-
-SMALL = {
-    "vocab_size": 50,
-    "hidden_size": 16,
-    "intermediate_size": 40,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0),
-}
-MLP = "model.layers.0.mlp"
+from nonlin.torch import Activation, patch
 
 
-def tiny(family):
-    if family == "t5":
-        sizes = {"vocab_size": 50, "d_model": 16, "d_ff": 40, "d_kv": 8, "num_layers": 1, "num_heads": 2}
-        config = transformers.T5Config(**sizes, feed_forward_proj="gated-gelu", decoder_start_token_id=0)
-        return transformers.T5ForConditionalGeneration(config)
-    config = transformers.AutoConfig.for_model(family, **SMALL, initializer_range=0.3)
-    return transformers.AutoModelForCausalLM.from_config(config)
-
-
-def logits_and_gradients(model, tokens=None):
+def results(module, x):
     torch.manual_seed(1)
-    tokens = torch.randint(1, 50, (2, 7)) if tokens is None else tokens
-    tokens = tokens.to(next(model.parameters()).device)
-    output = model(input_ids=tokens, labels=tokens)
-    return output.logits, *torch.autograd.grad(output.loss, [p for p in model.parameters() if p.requires_grad])
+    x = x.detach().requires_grad_()
+    y = module(x * 1)
+    learned = [weight for weight in module.parameters() if weight.requires_grad]
+    return y, *torch.autograd.grad(y, (x, *learned), torch.randn_like(y), materialize_grads=True)
 
 
-def assert_alike(got, want, tolerance=1e-5):
-    for ours, theirs in zip(got, want, strict=True):
-        assert (ours - theirs).norm() <= tolerance * theirs.norm()
-
-
-@pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize(
-    "family", ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "t5"]
-)
-def test_families_are_fused_and_compute_the_same(family, training, device):
-    model = tiny(family).to(device).train(training)
-    want, state = logits_and_gradients(model), model.state_dict(keep_vars=True)
-    report = patch(model)
-    assert ("encoder.block.0.layer.1.DenseReluDense" if family == "t5" else MLP) in report.replaced
-    assert not report.skipped
-    got = logits_and_gradients(model)
-    assert_alike(got, want)
-    assert [(name, id(x)) for name, x in model.state_dict(keep_vars=True).items()] == [
-        (name, id(x)) for name, x in state.items()
-    ]
+def check(module, x, *, is_ours=True, **options):
+    want, report = results(module, x), patch(module, **options)
+    got = results(module, x)
+    assert_alike(got, want, 1e-9 if x.dtype == torch.float64 else 2e-5)
+    assert ("" in report.replaced) == is_ours, report
+    assert our_nodes(got[0]) or not is_ours
     with torch.no_grad():
-        assert_close(
-            model(input_ids=(tokens := torch.ones(1, 1).long().to(device)), labels=tokens).logits.shape, (1, 1, 50)
-        )
-    report.undo()
-    assert not any(type(module).__module__.startswith("nonlin") for module in model.modules())
+        torch.manual_seed(1)
+        assert_alike([module(x.clone())], want[:1])
+    return report
+
+
+NO_GAIN = {"hardswish", "leaky_relu", "linear", "prelu", "relu", "relu6"}
+
+
+@pytest.mark.parametrize("name", sorted(activations.ACT2CLS))
+def test_every_activation_of_transformers_alone_and_in_a_gated_layer(name):
+    x = torch.linspace(-12, 12, 96, dtype=torch.float64).view(6, 16)
+    check(activations.ACT2FN[name].double(), x, is_ours=name not in NO_GAIN)
+    check(LlamaMLP(LlamaConfig(**SMALL, hidden_act=name)).double(), x, is_ours=name != "prelu")
 
 
 @pytest.mark.parametrize(
-    ("name", "kind", "replaced"),
+    "module",
     [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", 60),
-        ("google/flan-t5-small", "AutoModelForSeq2SeqLM", 32),
-        ("distilbert/distilgpt2", "AutoModelForCausalLM", 6),
+        *[nn.CELU(0.5), nn.ELU(2), nn.GELU(), nn.GELU("tanh"), nn.GLU(), nn.LogSigmoid(), nn.LogSoftmax(2), nn.Mish()],
+        *[nn.SELU(), nn.SiLU(), nn.Sigmoid(), nn.Softmax(0), nn.Softmax2d(), nn.Softmin(1), nn.Softplus(2, 1)],
+        *[nn.Softsign(), nn.Tanh(), nn.Tanhshrink(), nn.SiLU(inplace=True), nn.ELU(inplace=True)],
     ],
+    ids=repr,
 )
-def test_real_models(name, kind, replaced):
-    model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(
-        "The quick brown fox jumps.", return_tensors="pt"
-    ).input_ids
-    want = logits_and_gradients(model, tokens)
-    report = patch(model)
-    assert (len(report.replaced), report.skipped) == (replaced, {})
-    assert_alike(logits_and_gradients(model, tokens), want, 2e-4)
+def test_curved_activations_of_torch_nn(module, device):
+    module = copy.deepcopy(module)
+    check(module, 3 * torch.randn(2, 3, 4, dtype=torch.float64, device=device))
+    assert (module(x := torch.ones(2, 3, 4, device=device)) is x) == getattr(module, "inplace", False)
 
 
-@pytest.mark.parametrize("name", sorted(set(activations.ACT2CLS) - {"linear"}))
-def test_every_hugging_face_activation(name):
-    model = nn.Sequential(activations.ACT2FN[name]).double()
-    x = torch.linspace(-12, 12, 100, dtype=torch.float64, requires_grad=True)
-
-    def results():
-        return (y := model(x)), *torch.autograd.grad(y.sum(), (x, *model.parameters()))
-
-    want = results()
-    assert patch(model).replaced == ["0"]
-    assert "Nonlin" in results()[0].grad_fn.name()
-    assert_close(results(), want)
+@pytest.mark.parametrize("name", ["gelu_new", "gelu_fast", "gelu_python"])
+def test_a_formula_that_is_spelled_out_gets_the_tails_of_the_built_in(name):
+    module = activations.ACT2FN[name]
+    patch(module)
+    assert module(torch.tensor([-6.0])).item() == pytest.approx(-5.9195e-9 if "python" in name else -8.4396e-11, 1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3", "t5"])
-def test_a_patched_model_is_copied_saved_and_compiled(family, tmp_path):
-    model = tiny(family).eval()
-    want, report = logits_and_gradients(model), patch(model)
-    torch.save(model, file := io.BytesIO())
-    model.save_pretrained(tmp_path)
-    for twin in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
-        assert list(map(type, twin.modules())) == list(map(type, model.modules()))
-        assert_alike(logits_and_gradients(twin), want)
-    assert_alike(logits_and_gradients(tiny(family).from_pretrained(tmp_path)), want)
-    model.get_submodule(report.replaced[0]).compile(backend="aot_eager", fullgraph=True)
-    assert_alike(logits_and_gradients(model), want)
-
-
-def test_hooks_from_before_and_after_patching_run():
-    model, seen = tiny("llama"), []
-    mlp = model.get_submodule(MLP)
-    mlp.register_forward_hook(lambda module, args, y: seen.append(y))
-    patch(model)
-    for part in (mlp.act_fn, mlp.gate_proj, mlp.up_proj, mlp.down_proj):
-        with part.register_forward_hook(lambda module, args, y: y * 0):
-            logits_and_gradients(model)
-        assert not seen.pop().any()
-    with nn.modules.module.register_module_forward_hook(lambda module, args, y: seen.append(module)):
-        mlp(x=torch.ones(16))
-    assert seen[:4] == [mlp.gate_proj, mlp.act_fn, mlp.up_proj, mlp.down_proj]
-
-
-def test_an_activation_that_is_exchanged_later_is_used():
-    mlp, x = tiny("llama").get_submodule(MLP), torch.randn(3, 16)
-    patch(mlp)
-    mlp.act_fn = nn.Identity()
-    assert_close(mlp(x), mlp.down_proj(mlp.gate_proj(x) * mlp.up_proj(x)))
-
-
-@pytest.mark.parametrize("family", ["llama", "phi3", "t5"])
-@pytest.mark.parametrize("patch_first", [False, True])
-def test_lora(family, patch_first):
-    def adapted(model):
-        torch.manual_seed(2)
-        return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
-
-    model = tiny(family)
-    want = logits_and_gradients(adapted(copy.deepcopy(model)))
-    if patch_first:
-        patch(model)
-    model = adapted(model)
-    assert len(patch(model).replaced) == (0 if patch_first else 4 if family == "t5" else 2)
-    assert_alike(logits_and_gradients(model), want)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_quantised_projections():
-    mlp, x = tiny("llama").get_submodule(MLP), torch.randn(3, 16)
-    mlp = torch.ao.quantization.quantize_dynamic(mlp, {nn.Linear})
-    want = mlp(x)
-    assert patch(mlp).replaced == ["", "act_fn"]
-    assert_alike([mlp(x)], [want], 2e-2)
-
-
-def test_gradient_checkpointing():
-    model = tiny("llama").train()
-    want = logits_and_gradients(model)
-    patch(model)
-    model.gradient_checkpointing_enable()
-    assert_alike(logits_and_gradients(model), want)
-
-
-class Doubled(nn.GELU):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
-class Renamed(nn.GELU):
-    pass
-
-
-class ScaledMLP(LlamaMLP):
-    def forward(self, x):
-        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x)) / 2
-
-
-class SwappedMLP(LlamaMLP):
-    def forward(self, x):
-        return self.down_proj(self.act_fn(self.up_proj(x)) * self.gate_proj(x))
-
-
-def test_what_may_be_another_function_is_skipped_with_the_reason():
-    config = transformers.LlamaConfig(**SMALL)
-    modules = {
-        "own": Doubled(),
-        "instance": nn.ReLU(),
-        "clipped": activations.ClippedGELUActivation(-1, 1),
-        "act": activations.GELUActivation(),
-        "random": nn.RReLU(),
-        "scaled": ScaledMLP(config),
-        "swapped": SwappedMLP(config),
-        "unfused": LlamaMLP(transformers.LlamaConfig(**SMALL, hidden_act="prelu")),
-        "renamed": Renamed("tanh"),
+def test_what_gains_nothing_is_left_alone():
+    model = nn.Sequential(nn.ReLU(), nn.LeakyReLU(), nn.Hardtanh(), nn.PReLU(), nn.RReLU(), nn.Linear(2, 2))
+    before, report = [dict(vars(module)) for module in model], patch(model)
+    assert not report.replaced and [vars(module) for module in model] == before
+    assert report.skipped == {
+        **dict.fromkeys("0123", "PyTorch's own kernel is as fast and as exact"),
+        "4": "its slopes are random",
     }
-    modules["instance"].forward = modules["act"].act = torch.sin
-    model, x = nn.ModuleDict(modules).eval(), torch.randn(3, 16)
-    want, report = [module(x) for module in model.values()], patch(model)
-    assert_close([module(x) for module in model.values()], want)
-    assert report.replaced == ["scaled.act_fn", "swapped.act_fn", "unfused.act_fn", "renamed"]
-    words = ["own forward", "instance", "clips", "`act`", "random", "own forward", "own forward", "PReLU"]
-    for (name, reason), key, word in zip(report.skipped.items(), modules, words, strict=False):
-        assert name == key and word in reason
-    assert len(report.skipped) == len(words)
+    assert model[0](torch.tensor([16_777_217])).item() == 16_777_217
 
 
-def test_shared_modules_stay_shared_and_undo_restores_them():
-    shared = nn.PReLU()
-    model = nn.Sequential(shared, nn.Linear(2, 2), shared)
-    report = patch(model)
-    assert report.replaced == ["0", "2"] and model[0] is model[2] is shared and type(shared) is nonlin.torch.PReLU
-    again = patch(model)
-    again.undo()
-    assert not again.replaced and type(shared) is nonlin.torch.PReLU
-    report.undo()
-    assert type(shared) is nn.PReLU
+class Parts(nn.Module):
+    """What the layers below are made of."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.both = (nn.Linear(16, width, bias=False) for width in (40, 40, 80))
+        self.c, self.biased, self.one = nn.Linear(40, 16, bias=False), nn.Linear(16, 40), nn.Linear(16, 1)
+        self.act, self.drop, self.norm = nn.SiLU(inplace=True), nn.Dropout(0.3), nn.LayerNorm(40)
+        self.own = Activation(nl.activation(lambda x, k=1.0: x * nl.tanh(k * x)), k=1.5)
+        self.learned, self.pair = Activation(nl.swish, beta=nn.Parameter(torch.ones(40))), Activation(nl.geglu)
+        self.ours, self.gain, self.limit, self.log = nonlin.torch.GELU(), nn.Parameter(torch.rand(16)), 0.5, []
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_torchscript_is_left_alone():
-    report = patch(torch.jit.trace(tiny("llama").get_submodule(MLP), torch.ones(16)))
-    assert (report.replaced, report.skipped) == ([], {"": "it is TorchScript"})
+def layer(forward):
+    return type("Layer", (Parts,), {"forward": forward})()
+
+
+def up_first(self, x):
+    up = self.b(x)
+    return self.c(up * self.act(self.a(x)))
+
+
+def halves(self, x):
+    up, gate = self.both(x).chunk(2, dim=-1)
+    return self.c(F.gelu(gate) * up)
+
+
+def interleaved(self, x):
+    both = self.both(x)
+    return self.c(torch.tanh(both[..., 1::2]) * both[..., ::2])
+
+
+def clamped(self, x):
+    gate, up = self.a(x).clamp(max=self.limit), self.b(x).clamp(-self.limit, self.limit)
+    return self.c((up + 1) * gate * torch.sigmoid(1.7 * gate))
+
+
+GATED = {
+    "function": lambda self, x: self.c(F.silu(self.a(x)) * self.b(x)),
+    "up first": up_first,
+    "halves": halves,
+    "interleaved": interleaved,
+    "clamped": clamped,
+    "bias": lambda self, x: self.c(self.a(x).relu() * self.biased(x)),
+    "one gate for a row": lambda self, x: self.c(self.one(x).sigmoid() * self.b(x)),
+    "a user's activation": lambda self, x: self.c(self.own(self.a(x)) * self.b(x)),
+    "a learned parameter": lambda self, x: self.c(self.learned(self.a(x)) * self.b(x)),
+    "a gated activation": lambda self, x: self.c(self.pair(self.b(x), self.a(x))),
+    "our module": lambda self, x: self.c(self.ours(self.a(x)) * self.b(x)),
+    "more after it": lambda self, x: x + self.gain * self.c(self.drop(self.norm(self.act(self.a(x)) * self.b(x)))) / 2,
+    "nothing after it": lambda self, x: self.act(self.a(x)) * self.b(x),
+}
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("name", GATED)
+def test_gated_layers_however_they_are_written(name, recompute, device):
+    check(layer(GATED[name]).to(device), torch.randn(2, 3, 16, device=device), recompute=recompute)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, dy: -dy)
+
+
+calls = []
+
+
+def sets_an_attribute(self, x):
+    self.gate = self.a(x)
+    return self.c(F.silu(self.gate) * self.b(x))
+
+
+def uses_the_gate_twice(self, x):
+    gate = self.a(x)
+    return self.c(F.silu(gate) * self.b(x)) + self.c(gate)
+
+
+def without_gradient(self, x):
+    with torch.no_grad():
+        gate = F.silu(self.a(x))
+    return self.c(gate * self.b(x))
+
+
+DOUBTFUL = {
+    "another backward pass": lambda self, x: self.c(F.silu(Reversed.apply(self.a(x))) * self.b(x)),
+    "detached": lambda self, x: self.c(F.silu(self.a(x).detach()) * self.b(x)),
+    "by shape": lambda self, x: self.c(F.silu(self.a(x)) * self.b(x)) if x.shape[0] == 2 else x * 2,
+    "by value": lambda self, x: self.c(F.silu(self.a(x)) * self.b(x)) if x.min() > 0 else x * 2,
+    "by chance": lambda self, x: self.c(F.silu(self.a(x)) * self.b(x)) * torch.rand(()),
+    "a global list": lambda self, x: calls.append(1) or self.c(F.silu(self.a(x)) * self.b(x)),
+    "its own list": lambda self, x: self.log.append(1) or self.c(F.silu(self.a(x)) * self.b(x)),
+    "rounded on purpose": lambda self, x: self.c(F.silu(self.a(x).bfloat16().float()) * self.b(x)),
+    "its input changes": lambda self, x: self.c(F.silu(self.a(x.mul_(2))) * self.b(x)),
+    "sets an attribute": sets_an_attribute,
+    "uses the gate twice": uses_the_gate_twice,
+    "without gradient": without_gradient,
+}
+
+
+@pytest.mark.parametrize("name", DOUBTFUL)
+def test_what_may_be_another_function_is_skipped_with_a_reason(name):
+    module = layer(DOUBTFUL[name])
+    calls.clear()
+    assert "" in patch(module).skipped and not calls and not module.log
+    check(layer(DOUBTFUL[name]), torch.randn(3, 16), is_ours=False)
+
+
+class Snake(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.log_alpha = nn.Parameter(torch.randn(16))
+
+    def forward(self, x):
+        alpha = self.log_alpha.exp()
+        return x + torch.sin(alpha * x) ** 2 / alpha
+
+
+class NearlyGELU(nn.Module):
+    def forward(self, x):
+        return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.0447 * x**3)))
+
+
+@pytest.mark.parametrize("module", [Snake(), NearlyGELU(), activations.ClippedGELUActivation(-0.1, 1)], ids=repr)
+def test_an_activation_of_any_formula_is_compiled_as_it_is(module):
+    assert check(module.double(), torch.randn(3, 16, dtype=torch.float64)).runs == {"": "compiled_formula"}
+
+
+def test_attributes_and_children_that_change_later_are_followed():
+    ours, x = layer(GATED["more after it"]), torch.randn(3, 16)
+    for module, changes in [
+        (ours, [lambda m: m.eval(), lambda m: m.train(), lambda m: setattr(m, "act", nn.Tanh())]),
+        (layer(clamped), [lambda m, k=k: setattr(m, "limit", k) for k in (0.1, nn.Parameter(torch.tensor(0.1)))]),
+        (layer(up_first), [lambda m: setattr(m.act, "forward", torch.sin)]),
+        (
+            layer(halves),
+            [lambda m: m.both.register_forward_hook(lambda *args: args[2].double()), lambda m: m.c.double()],
+        ),
+    ]:
+        theirs = copy.deepcopy(module)
+        patch(module)
+        module(x)
+        for change in changes:
+            change(module), change(theirs)
+            if module.both._forward_hooks and module.c.weight.dtype == torch.float32:
+                continue
+            assert_alike(results(module, x), results(theirs, x))
+
+
+def test_an_attribute_that_is_annealed_stops_compiling():
+    module, x = nn.Softplus(), torch.randn(5, requires_grad=True)
+    patch(module)
+    for module.beta in range(1, 30):
+        assert_close(y := module(x), F.softplus(x, module.beta))
+    assert not our_nodes(y)
+
+
+def test_the_report_names_what_it_saw_and_left():
+    hooked = nn.GELU()
+    hooked.forward = torch.sin
+    model = nn.ModuleList(
+        [nn.TransformerEncoderLayer(8, 2, 8, activation="gelu"), hooked, nonlin.torch.SiLU(), nn.Mish(), nn.Mish()]
+    )
+    assert str(patch(model)).splitlines() == [
+        "2 replaced",
+        "  * (2): mish",
+        "3 skipped",
+        "  0: it calls gelu in the midst of other work",
+        "  1: its forward was replaced on the instance",
+        "  2: it runs on nonlin already",
+    ]
+    with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module"):
+        patch([hooked])

@@ -1,59 +1,75 @@
-"""The gated feed-forward layer, whose backward pass keeps only gate and up."""
+"""The gated feed-forward layer, whose backward pass keeps only gate and up, or not even those."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as hooks
+from torch.utils.checkpoint import checkpoint
 
 from nonlin.api import base
-from nonlin.api.dynamo import one_node
 from nonlin.catalogue import gates
-from nonlin.frontends.pytorch.gated_linear import gated_linear
+from nonlin.torch.checkpointing import is_checkpointed, recomputed
+from nonlin.torch.gated_linear import NonlinGatedLayer, NonlinGatedLinear
 from nonlin.torch.modules import Activation
+from nonlin.torch.product import gated_product
+from nonlin.torch.state import is_bare, is_eager, is_plain, is_plain_linear, product_dtype
 
 
-def is_bare(module: Any) -> bool:
-    """Whether calling this module runs the `forward` of its class and nothing else."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-        or hooks._global_backward_hooks
-        or hooks._global_backward_pre_hooks
-        or "forward" in module.__dict__
-    )
+def _for_a_product(*tensors: Any) -> list[Any]:
+    return [x if x is None or (dtype := product_dtype(x)) is x.dtype else x.to(dtype) for x in tensors]
 
 
-@one_node
-def _gated_linear(activation: base.Activation, gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    program, operands, _ = activation.resolve((gate, up), {})
-    y = gated_linear(program, operands, weight, bias)
-    return torch.nn.functional.linear(activation(gate, up), weight, bias) if y is None else y
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+def weights_of(projections: Sequence[Any]) -> list[Tensor] | None:
+    """Their matrices, if that is all there is to them."""
+    are_matrices = all(is_plain_linear(module) and module.bias is None for module in projections)
+    return [module.weight for module in projections] if are_matrices else None
+
+
+def from_weights(
+    activation: base.Activation, x: Tensor, w_gate: Tensor, w_up: Tensor, down: Any, *, recompute: bool
+) -> Any:
+    """The whole layer where gate and up need not be kept, and otherwise None. `down` may be None."""
+    if w_gate.shape != w_up.shape or not product_dtype(x) == product_dtype(w_gate) == product_dtype(w_up):
+        return None
+    if not torch.is_grad_enabled() or not (x.requires_grad or w_gate.requires_grad or w_up.requires_grad):
+        hidden = gated_product(activation, *_for_a_product(x, w_gate, w_up))
+        return hidden if down is None else down(hidden)
+    if recompute and x.numel() and not is_checkpointed() and weights_of([down]):
+        y = NonlinGatedLayer.apply(activation, *_for_a_product(_rows(x), w_gate, w_up, down.weight))  # type: ignore[no-untyped-call]
+        return y.view(*x.shape[:-1], y.shape[-1])
+    return None
 
 
 def keeps_its_input(down: Any) -> bool:
-    """Whether `down` is a plain linear layer that would keep its input for the gradient of its weight."""
-    if not torch.is_grad_enabled() or type(down) is not nn.Linear or not is_bare(down):
-        return False
-    return type(down.weight) in (nn.Parameter, Tensor) and down.weight.requires_grad
+    """Whether `down` is a plain linear layer that would hold on to its input, for the gradient of its weight.
+
+    Inside a checkpoint it would not, and as a node of its own it lets the second pass stop before its product.
+    """
+    return torch.is_grad_enabled() and not is_checkpointed() and is_plain_linear(down) and down.weight.requires_grad
 
 
 def project(activation: base.Activation, gate: Tensor, up: Tensor, down: Any) -> Any:
-    """down(activation(gate, up)). A wrapped, quantised or hooked `down` is called as the module that it is."""
-    if keeps_its_input(down) and isinstance(gate, Tensor):
-        return _gated_linear(activation, gate, up, down.weight, down.bias)
-    return down(activation(gate, up))
+    """down(activation(gate, up)), without keeping the value between them."""
+    is_simple = is_plain(gate) and is_plain(up) and gate.shape == up.shape and gate.ndim and gate.numel()
+    if not (is_simple and keeps_its_input(down) and gate.dtype == up.dtype == product_dtype(down.weight)):
+        return down(activation(gate, up))
+    y = NonlinGatedLinear.apply(activation, _rows(gate), _rows(up), *_for_a_product(down.weight, down.bias))  # type: ignore[no-untyped-call]
+    return y.view(*gate.shape[:-1], y.shape[-1])
 
 
 class GatedMLP(nn.Module):
     """down_proj(activation(gate_proj(x), up_proj(x))), with the state-dict keys of Llama's layer.
 
-    The backward pass keeps two tensors of the hidden size, gate and up, and computes their product again.
+    The backward pass keeps two tensors of the hidden size, gate and up, and computes their product again. With
+    `recompute` it keeps none, and repeats the gate and up projections too.
     """
+
+    recompute = False
 
     def __init__(
         self,
@@ -62,6 +78,7 @@ class GatedMLP(nn.Module):
         activation: base.Activation | str = gates.swiglu,
         *,
         bias: bool = False,
+        recompute: bool = False,
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -70,13 +87,32 @@ class GatedMLP(nn.Module):
         self.up_proj = nn.Linear(dim, hidden, bias, device, dtype)
         self.down_proj = nn.Linear(hidden, dim, bias, device, dtype)
         self.act_fn = Activation(activation)
+        self.recompute = recompute
         if len(self.act_fn.activation.inputs) != 2:
             raise TypeError(
                 f"activation must take a gate and an up value, as nl.swiglu and nl.gated(f) do, not {activation!r}"
             )
 
+    def _activation(self) -> base.Activation | None:
+        """The function that can stand for `act_fn` just now. Either way the same tensors are saved in a checkpoint."""
+        act = self.act_fn
+        return act.activation if type(act) is Activation and is_bare(act) and not act._tensor_names else None
+
+    def _after_projections(self, gate: Tensor, up: Tensor) -> Any:
+        return self.down_proj(self.act_fn(gate, up))
+
+    def _by_modules(self, x: Tensor) -> Any:
+        gate, up = self.gate_proj(x), self.up_proj(x)
+        if is_eager() and (activation := self._activation()):
+            return project(activation, gate, up, self.down_proj)
+        if torch.compiler.is_dynamo_compiling() and is_bare(self.act_fn) and is_plain_linear(self.down_proj):
+            return checkpoint(self._after_projections, gate, up, use_reentrant=False)
+        return self._after_projections(gate, up)
+
     def forward(self, x: Tensor) -> Any:
-        gate, up, act = self.gate_proj(x), self.up_proj(x), self.act_fn
-        if type(act) is Activation and is_bare(act) and not act._tensor_names:
-            return project(act.activation, gate, up, self.down_proj)
-        return self.down_proj(act(gate, up))
+        is_simple = is_eager() and is_plain(x)
+        if is_simple and (activation := self._activation()) and (weights := weights_of([self.gate_proj, self.up_proj])):
+            y = from_weights(activation, x, weights[0], weights[1], self.down_proj, recompute=self.recompute)
+            if y is not None:
+                return y
+        return recomputed(self, self._by_modules, x) if self.recompute else self._by_modules(x)

@@ -10,8 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from nonlin.api import base
-from nonlin.api.gated import GatedActivation
-from nonlin.api.gated import gated as gated_form
 from nonlin.catalogue import along_axis, exponential, gates, rectifiers, registry, saturating, smooth, spellings
 from nonlin.frontends.pytorch.operands import to_tensor
 
@@ -52,15 +50,14 @@ class Activation(nn.Module):
 
 
 class Fixed(nn.Module):
-    """A function with no parameters, which a feed-forward layer can fuse as `gated`."""
+    """A function with no parameters."""
 
     activation: ClassVar[base.Activation]
-    gated: ClassVar[GatedActivation]
     inplace = False
 
     def __init_subclass__(cls, activation: base.Activation | None = None) -> None:
         if activation is not None:
-            cls.activation, cls.gated = activation, gated_form(activation)
+            cls.activation = activation
 
     def forward(self, input: Tensor) -> Any:
         return self.activation(input, out=input) if self.inplace else self.activation(input)
@@ -113,17 +110,10 @@ class Hardswish(Fixed, nn.Hardswish, activation=rectifiers.hard_swish):
 class GELU(nn.GELU):
     """torch.nn.GELU, by nl.gelu or nl.gelu_tanh."""
 
-    def _is_exact(self) -> bool:
+    def forward(self, input: Tensor) -> Any:
         if self.approximate not in ("none", "tanh"):
             raise ValueError(f"approximate must be 'none' or 'tanh', not {self.approximate!r}")
-        return self.approximate == "none"
-
-    @property
-    def gated(self) -> GatedActivation:
-        return gates.geglu if self._is_exact() else gates.geglu_tanh
-
-    def forward(self, input: Tensor) -> Any:
-        return smooth.gelu(input) if self._is_exact() else smooth.gelu_tanh(input)
+        return smooth.gelu(input) if self.approximate == "none" else smooth.gelu_tanh(input)
 
 
 class LeakyReLU(nn.LeakyReLU):

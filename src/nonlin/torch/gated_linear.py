@@ -1,0 +1,67 @@
+"""A gated activation and the linear layers around it, as autograd nodes that keep less than the separate ones would."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.autograd import Function
+from torch.nn.functional import linear
+
+from nonlin.api.base import Activation
+from nonlin.frontends.pytorch.autograd import apply
+from nonlin.frontends.pytorch.operands import Form
+from nonlin.graph.program import Program
+from nonlin.torch.product import gated_product
+
+
+def _gradients_and_value(activation: Activation, dy: Tensor, gate: Tensor, up: Tensor) -> Sequence[Tensor]:
+    """In one kernel: the backward pass reads gate and up anyway, and has most of the value on hand."""
+    program, (_, _, *numbers), _ = activation.resolve((gate, up), {})
+
+    def build() -> Program:
+        backward = program.vjp((0, 1))
+        return Program(backward.name, backward.inputs, backward.outputs + program.outputs, short=backward.short)
+
+    operands: tuple[Any, ...] = (dy, gate, up, *map(float, numbers))
+    return apply(program.cached("gradients and value", build), Form((), (gate.dtype,) * 3), operands)
+
+
+class NonlinGatedLinear(Function):
+    """linear(activation(gate, up), weight, bias) on matrices of one dtype. It keeps gate and up."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, activation: Activation, gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        ctx.activation = activation
+        ctx.save_for_backward(gate, up, weight)
+        return linear(activation(gate, up), weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+        gate, up, weight = ctx.saved_tensors
+        dgate, dup, hidden = _gradients_and_value(ctx.activation, dy.mm(weight), gate, up)
+        return None, dgate, dup, dy.t().mm(hidden), dy.sum(0) if ctx.needs_input_grad[4] else None
+
+
+class NonlinGatedLayer(Function):
+    """The whole layer, on matrices of one dtype and without biases. It keeps nothing of the hidden size."""
+
+    @staticmethod
+    def forward(ctx: Any, activation: Activation, x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+        ctx.activation = activation
+        ctx.save_for_backward(x, w_gate, w_up, w_down)
+        return linear(gated_product(activation, x, w_gate, w_up), w_down)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+        x, w_gate, w_up, w_down = ctx.saved_tensors
+        _, by_x, by_gate, by_up, by_down = ctx.needs_input_grad
+        dgate, dup, hidden = _gradients_and_value(ctx.activation, dy.mm(w_down), linear(x, w_gate), linear(x, w_up))
+        return (
+            None,
+            dgate.mm(w_gate).addmm_(dup, w_up) if by_x else None,
+            dgate.t().mm(x) if by_gate else None,
+            dup.t().mm(x) if by_up else None,
+            dy.t().mm(hidden) if by_down else None,
+        )
