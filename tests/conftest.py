@@ -1,3 +1,5 @@
+import sys
+
 import ml_dtypes  # noqa: F401 (registers the name "bfloat16" with NumPy)
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,3 +19,23 @@ def thread_count():
     before = nl.get_num_threads()
     yield nl.set_num_threads
     nl.set_num_threads(before)
+
+
+# On Linux a missing tool fails its test. Elsewhere, those that cannot be installed there skip it.
+ONLY_ON_LINUX = ("triton", "qemu-", "aarch64-linux-gnu-")
+collect_ignore = [] if sys.platform == "linux" else ["cuda"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    if sys.platform == "linux":
+        return (yield)
+    if item.get_closest_marker("linux"):
+        pytest.skip("needs Linux")
+    try:
+        return (yield)
+    except (FileNotFoundError, ModuleNotFoundError) as error:
+        missing = str(error.name if isinstance(error, ImportError) else error.filename)
+        if not missing.startswith(ONLY_ON_LINUX):
+            raise
+        pytest.skip(f"needs {missing}, which only Linux has")

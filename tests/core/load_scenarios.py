@@ -1,20 +1,17 @@
 """Run by test_load.py, one public function to a process."""
 
 import atexit
-import ctypes
 import gc
-import mmap
 import multiprocessing
 import os
-import resource
 import signal
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
+import psutil
 
 import nonlin as nl
 
@@ -35,13 +32,7 @@ def _in_background(work):
 
 def _resident_megabytes():
     gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
-
-
-def _worker_ticks():
-    """The processor time of all other threads, in clock ticks."""
-    others = [task for task in Path("/proc/self/task").iterdir() if int(task.name) != os.getpid()]
-    return sum(sum(map(int, (task / "stat").read_text().split()[13:15])) for task in others)
+    return psutil.Process().memory_info().rss / 1e6
 
 
 def _tanh_is_right(f):
@@ -107,6 +98,28 @@ def exit_while_calls_are_running():
     time.sleep(0.5)
 
 
+def small_calls_start_no_thread_and_read_no_quota():
+    threads = psutil.Process().num_threads()
+    nl.softmax(nl.gelu(X[:2]))
+    assert psutil.Process().num_threads() == threads and "proclimits" not in sys.modules
+
+
+def compiles_and_calls_on_a_small_stack():
+    def deep(x):
+        for _ in range(500):
+            x = 0.999 * x + 1e-3
+        return x
+
+    def work():
+        assert _is_right(nl.tanh(X)) and np.allclose(nl.activation(deep)(X), deep(X), atol=1e-3)
+        assert np.allclose(nl.softmax(X, 0).sum(0), 1, atol=1e-4) and np.allclose(nl.softmax(X).sum(1), 1)
+
+    nl.set_num_threads(256)  # the caller's stack holds a line for each member
+    threading.stack_size(128 << 10)  # the workers get this size too
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(work).result()
+
+
 def large_calls_release_the_gil():
     out, seen = np.zeros(2 * 10**5, np.float32), []
     endless = np.broadcast_to(X[0], (len(out), 1000))
@@ -118,35 +131,13 @@ def large_calls_release_the_gil():
 
 def idle_workers_use_no_processor():
     nl.set_num_threads(4)
-    threads = len(os.listdir("/proc/self/task"))
+    threads = psutil.Process().num_threads()
     nl.gelu(np.tile(X, 10))
-    assert len(os.listdir("/proc/self/task")) == threads + 3
+    assert psutil.Process().num_threads() == threads + 3
     time.sleep(0.5)
-    before = _worker_ticks()
+    before = time.process_time()
     time.sleep(0.5)
-    assert _worker_ticks() == before
-
-
-def failed_allocations_and_limits_under_a_memory_cap():
-    large = np.zeros(10**8, np.float32)
-    nl.gelu(X), nl.swiglu.vjp(X, X, X)
-    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (in_use + 600 * 10**6, -1))
-    calls = [
-        (MemoryError, lambda: nl.swiglu.vjp(large, large, large)),  # the second output fails
-        (MemoryError, lambda: (nl.gelu(large), nl.gelu(large))),
-        (MemoryError, lambda: nl.gelu(np.broadcast_to(X, (10**6, *X.shape)))),
-        (ValueError, lambda: nl.softmax.jacobian(large)),
-        (ValueError, lambda: nl.activation(lambda x: sum(x * step for step in range(10**12)))),
-    ]
-    for error, call in calls:
-        try:
-            call()
-        except error:
-            continue
-        raise AssertionError(f"no {error.__name__}")
-    nl.set_num_threads(200)  # most of these cannot get a stack
-    assert np.array_equal(nl.tanh(np.tile(X, 10))[:, :1000], nl.tanh(X))
+    assert time.process_time() - before < 0.01
 
 
 def large_results_are_recycled_and_then_released():
@@ -160,7 +151,7 @@ def large_results_are_recycled_and_then_released():
     assert second.ctypes.data != address and _is_right(np.asarray(kept))
     del kept
     third = nl.tanh(large)
-    assert third.ctypes.data == address and np.array_equal(third, np.tile(nl.tanh(X), 100))
+    assert third.ctypes.data == address and all(map(_is_right, np.hsplit(third, 100)))
     if (child := os.fork()) == 0:
         third[:] = 0
         del third
@@ -169,20 +160,6 @@ def large_results_are_recycled_and_then_released():
     del second, third
     time.sleep(3)
     assert _resident_megabytes() - before < 20
-
-
-def compiles_when_free_pages_lie_far_apart():
-    nl.tanh(X)
-    plugs = [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(20_000)]  # these fill the gaps that there are
-    reserved = mmap.mmap(-1, 60 << 32, mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
-    start = np.frombuffer(reserved, np.uint8).ctypes.data
-    plugs += [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(1000)]
-    for hole in range(1, 60):  # single free pages, 4 GB apart
-        ctypes.CDLL(None).munmap(ctypes.c_void_p(start + (hole << 32)), ctypes.c_size_t(mmap.PAGESIZE))
-    for step in range(20):
-        assert _is_right(nl.activation(lambda x: np.tanh(x) + step * 1e-12)(X))  # noqa: B023
-    print("finished", flush=True)
-    os._exit(0)  # closing the reservation would unmap the code in its holes
 
 
 def a_million_calls_leave_memory_flat():

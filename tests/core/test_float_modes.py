@@ -8,7 +8,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
 import nonlin as nl
 
@@ -65,6 +64,8 @@ def test_a_formula_that_fails_restores_the_mode():
 
 
 def test_subnormals_survive_a_caller_that_flushes_them():
+    import torch  # here, so that the other tests run under Wine
+
     x = np.full(1 << 18, -100, np.float32)
     tiny = nl.activation(lambda x: 0 * x + 1e-40)
     torch.set_flush_denormal(True)

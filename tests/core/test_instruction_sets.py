@@ -3,11 +3,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import lief
 import llvmlite.binding as llvm
 import pytest
 
 import nonlin as nl
-from nonlin.runtime.cpu import jit
+from nonlin.runtime.cpu import jit, workers
+from nonlin.runtime.cpu.team import print_team
+from nonlin.targets.llvm.builder import module
 from nonlin.targets.llvm.isa import AVX2, AVX512, BASELINE, NEON
 from nonlin.targets.llvm.kernel import Variant
 from nonlin.targets.llvm.memory import Access
@@ -59,6 +62,40 @@ def test_kernels_compile_to_vector_code_that_calls_nothing(isa, triple, cpu, sig
         assembly = jit.emit(text, machine, assembly=True)
         assert sign in assembly
         assert "\tcall" not in assembly and "\tbl\t" not in assembly
+
+
+@pytest.mark.parametrize(
+    ("isa", "triple", "cpu", "allowed"),
+    [
+        (AVX512, "x86_64-pc-windows-msvc", "skylake-avx512", {"__chkstk"}),  # the loader finds it in ntdll
+        (AVX2, "x86_64-pc-windows-msvc", "haswell", {"__chkstk"}),
+        (BASELINE, "x86_64-pc-windows-msvc", "x86-64", {"__chkstk"}),
+        (NEON, "aarch64-pc-windows-msvc", "generic", {"__chkstk"}),
+        (NEON, "arm64-apple-darwin24.0.0", "apple-m1", set()),
+        (AVX2, "x86_64-apple-darwin24.0.0", "haswell", set()),
+        (NEON, "aarch64-unknown-linux-gnu", "generic", set()),
+    ],
+)
+def test_code_for_other_systems_has_no_stray_symbol(isa, triple, cpu, allowed, monkeypatch):
+    """The loader would end the process at a symbol that it cannot find."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    monkeypatch.setattr(workers, "instruction_set", lambda: isa)
+    texts = [module(*print_team()), module(*workers.print_workers())]
+    for f, dtype in ((nl.softmax, "float16"), (nl.geglu, "bfloat16")):
+        program = f.definition.specialised(())
+        operands = (Access(dtype, 1),) * (len(program.inputs) + 1)
+        texts.append(print_kernel(program, Variant(isa, program.precision(dtype), operands)).text)
+    for text in texts:
+        image = jit.emit(text, jit.target_machine(triple, cpu))
+        assert undefined_symbols(image) <= allowed
+
+
+def undefined_symbols(image):
+    binary = lief.parse(list(image))
+    if isinstance(binary, lief.ELF.Binary):
+        return {symbol.name for symbol in binary.symbols if symbol.name and symbol.shndx == 0}
+    return {symbol.name for symbol in binary.symbols if symbol.numberof_sections == 0}
 
 
 def test_an_unknown_instruction_set_is_refused():

@@ -1,18 +1,23 @@
 """Threads, processes, signals and long runs. Each scenario has a process of its own, so that a hang or crash shows."""
 
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-SCENARIOS = Path(__file__).with_name("load_scenarios.py")
-NAMES = [
-    line[4:].split("(")[0] for line in SCENARIOS.read_text().splitlines() if line.startswith("def ") and line[4] != "_"
+SCENARIOS = [
+    pytest.param(path, name, id=name, marks=marks)
+    for file, marks in (("load_scenarios.py", ()), ("linux_scenarios.py", pytest.mark.linux))
+    for path in [Path(__file__).with_name(file)]
+    for name in re.findall(r"^def ([a-z]\w*)", path.read_text(), re.MULTILINE)
 ]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_scenario(name):
-    result = subprocess.run([sys.executable, SCENARIOS, name], capture_output=True, text=True, timeout=300)
+@pytest.mark.parametrize(("path", "name"), SCENARIOS)
+def test_scenario(path, name):
+    defaults = {key: value for key, value in os.environ.items() if key not in ("NONLIN_NUM_THREADS", "OMP_NUM_THREADS")}
+    result = subprocess.run([sys.executable, path, name], env=defaults, capture_output=True, text=True, timeout=300)
     assert (result.returncode, result.stdout.strip()) == (0, "finished"), result.stderr[-3000:]

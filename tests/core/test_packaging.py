@@ -1,4 +1,4 @@
-import importlib.util
+import importlib.metadata
 import subprocess
 import sys
 import zipfile
@@ -9,6 +9,7 @@ FIRST_USE = """
 import sys, nonlin as nl
 assert ".whl" in nl.__file__
 print(nl.softmax([100, 1000, -500, 200]))
+assert nl.relu([1.0] * 10**5).all()
 optional = {"torch", "jax", "dask", "pandas", "ml_dtypes", "scipy", "typer", "rich", "matplotlib", "wgpu", "triton"}
 print(sorted(optional & set(sys.modules)))
 """
@@ -22,8 +23,8 @@ def test_the_wheel_is_pure_and_works_with_no_compiler_or_optional_package(tmp_pa
     assert {"nonlin/py.typed", "nonlin/__init__.pyi"} <= set(zipfile.ZipFile(wheel).namelist())
     dependencies = tmp_path / "dependencies"
     dependencies.mkdir()
-    for name in ("numpy", "llvmlite"):
-        for part in Path(importlib.util.find_spec(name).origin).parents[1].glob(f"{name}*"):
+    for name in ("numpy", "llvmlite", "threadpoolctl", *["proclimits"] * (sys.platform == "linux")):
+        for part in importlib.metadata.distribution(name).locate_file("").glob(f"{name}*"):
             (dependencies / part.name).symlink_to(part)
     environment = {"PATH": "", "PYTHONPATH": f"{wheel}:{dependencies}"}
     result = subprocess.run(

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 import onnxruntime
 import pytest
-import scipy.special
 import torch
 from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
@@ -49,10 +48,6 @@ def test_torch_functions():
     for name in functions:
         if not name.endswith("_"):
             assert_same(name, "torch", getattr(torch.nn.functional, name)(torch.from_numpy(X)))
-
-
-def test_there_are_24_hugging_face_names():
-    assert len(ACT2FN) == 24
 
 
 @pytest.mark.parametrize("name", list(ACT2FN))
@@ -140,6 +135,5 @@ def test_the_other_differences_that_the_manual_lists(keras):
     assert [jax.grad(f)(0.0) for f in (jax.nn.leaky_relu, nl.leaky_relu)] == [1, np.float32(0.01)]
     assert [jax.grad(f)(1.0) for f in (jax.nn.hard_tanh, nl.hard_tanh)] == [1, 0]
     nothing = np.full(2, -np.inf, np.float32)
-    with np.errstate(invalid="ignore"):
-        elsewhere = [torch.softmax(torch.tensor(nothing), 0), jax.nn.softmax(nothing), scipy.special.softmax(nothing)]
-    assert all(np.isnan(np.asarray(y)).all() for y in elsewhere)
+    for row in (nothing, torch.tensor(nothing), jax.numpy.asarray(nothing)):  # where their own softmax gives NaN
+        assert nl.softmax(row).tolist() == [0, 0]

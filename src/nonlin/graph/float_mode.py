@@ -12,7 +12,7 @@ C_LIBRARY = ctypes.PyDLL("ucrtbase" if sys.platform == "win32" else None)
 
 # FE_DFL_ENV, which is a macro in each system's <fenv.h>.
 if sys.platform == "win32":
-    _DEFAULT = (ctypes.c_uint32 * 2)(0x3F00003F, 0)
+    _DEFAULT = (ctypes.c_uint32 * 2)(0x3F if "ARM64" in sys.version else 0x3F00003F, 0)
 elif sys.platform == "darwin":
     _DEFAULT = ctypes.byref(ctypes.c_char.in_dll(C_LIBRARY, "_FE_DFL_ENV"))
 else:

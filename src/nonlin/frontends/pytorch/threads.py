@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from nonlin.runtime.cpu.threads import OPENMP_PARALLEL, OPENMP_THREAD_NUMBER, settings
+from nonlin.runtime.cpu.threads import OPENMP_PARALLEL, OPENMP_THREAD_NUMBER, settings, was_forked
 
 
 def _join_team() -> bool:
@@ -32,6 +32,6 @@ def _leave_team() -> None:
 
 
 # The last argument of the launcher, for which 0 means nonlin's own workers.
-team_size = torch.get_num_threads if _join_team() else _own_workers
+team_size = torch.get_num_threads if not was_forked() and _join_team() else _own_workers
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_team)

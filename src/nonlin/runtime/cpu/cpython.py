@@ -5,11 +5,13 @@ A call through ctypes costs more than a kernel on a few hundred values. These en
 
 import ctypes
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from nonlin.targets.llvm.builder import Function, Word
+
+T = TypeVar("T")
 
 # Offsets in words. Those of arrays are part of NumPy's stable binary interface (PyArrayObject_fields).
 _HEAD = object.__basicsize__ // 8
@@ -24,6 +26,30 @@ _NEW_LIKE_ARRAY_SLOT = 277
 
 def python_api(name: str) -> int:
     return int(ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0)
+
+
+def keep_forever(value: T) -> T:
+    """Compiled code may use it until the very end, after the interpreter has cleared its modules."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+def call_back(function: Function, target: Callable[[int], None], argument: Word) -> None:
+    """Call Python, with the GIL. An exception, such as Ctrl-C's, is shown, and raised anew when the call ends."""
+
+    def api(name: str, *arguments: Word | int) -> Word:
+        return function.call(python_api(name), *arguments)
+
+    result = function.variable(number := api("PyLong_FromSsize_t", argument))
+    with function.when(number):
+        result.set(api("PyObject_CallOneArg", id(keep_forever(target)), number))
+        api("Py_DecRef", number)
+    api("Py_DecRef", result.word)
+    with function.when(result.word == 0):
+        api("Py_IncRef", kind := api("PyErr_Occurred"))
+        api("PyErr_WriteUnraisable", id(target))
+        api("PyThreadState_SetAsyncExc", api("PyThread_get_thread_ident"), kind)
+        api("Py_DecRef", kind)
 
 
 def new_like_array() -> int:
@@ -48,8 +74,7 @@ class MethodDefinition(ctypes.Structure):
 
 def builtin_maker(name: bytes, address: int) -> Callable[[Any], Callable[..., Any]]:
     """Wrap code with the signature (self, arguments, count). The result makes a built-in function for a `self`."""
-    definition = MethodDefinition(name, address, _FAST_CALL, None)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # a built-in reads it until the very end
+    definition = keep_forever(MethodDefinition(name, address, _FAST_CALL, None))
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     create = signature(python_api("PyCFunction_NewEx"))
     return lambda self: create(ctypes.addressof(definition), self, None)

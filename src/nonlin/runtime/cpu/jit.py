@@ -9,11 +9,13 @@ from typing import Any
 
 from nonlin.targets.llvm.isa import AVX2, AVX512, BASELINE, NEON, InstructionSet
 
-_lock = threading.RLock()
+setup_lock = threading.RLock()
 _engines: dict[int, Any] = {}
 _retired: list[int] = []
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a compile
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a compile, or half an import
+    os.register_at_fork(
+        before=setup_lock.acquire, after_in_parent=setup_lock.release, after_in_child=setup_lock.release
+    )
 
 
 def _llvm() -> Any:
@@ -22,18 +24,18 @@ def _llvm() -> Any:
 
 
 @cache
-def _host() -> tuple[str, str, frozenset[str]]:
-    with _lock:
+def _host() -> tuple[str, str, dict[str, bool]]:
+    with setup_lock:
         llvm = _llvm()
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-        return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+        return llvm.get_process_triple(), llvm.get_host_cpu_name(), dict(llvm.get_host_cpu_features())
 
 
 def usable_instruction_sets() -> dict[str, InstructionSet]:
     """By name, the best first."""
-    triple, _, features = _host()
+    triple, _, known = _host()
+    features = {name for name, present in known.items() if present}
     family = triple.split("-")[0].replace("arm64", "aarch64")
     if {"avx2", "fma", "f16c"} <= features:
         # Without AVX-512, LLVM splits 512-bit vectors in two, which lets any such machine test that code.
@@ -55,15 +57,20 @@ def instruction_set() -> InstructionSet:
 
 
 def _new_machine(optimisation: int) -> Any:
-    llvm, (triple, cpu, features) = _llvm(), _host()
-    flags = [f"{'+' if name in features else '-'}{name}" for name in llvm.get_host_cpu_features()]
+    triple, cpu, features = _host()
+    flags = [f"{'+' if present else '-'}{name}" for name, present in features.items()]
     if instruction_set() is AVX2:
         flags.append("-avx512f")
     elif instruction_set() == BASELINE:
         cpu, flags = "x86-64", []
-    target = llvm.Target.from_triple(triple)
+    return target_machine(triple, cpu, ",".join(flags), optimisation)
+
+
+def target_machine(triple: str, cpu: str, features: str = "", optimisation: int = 2) -> Any:
+    """An llvmlite target machine whose code the loader can place anywhere."""
+    target = _llvm().Target.from_triple(f"{triple}-elf" if "windows" in triple else triple)  # as MCJIT needs
     # The loader maps code and constants apart, and a huge array may lie between them: no 32-bit offset would reach.
-    return target.create_target_machine(cpu, ",".join(flags), optimisation, reloc="static", codemodel="large", jit=True)
+    return target.create_target_machine(cpu, features, optimisation, reloc="static", codemodel="large", jit=True)
 
 
 _machine = cache(_new_machine)
@@ -72,7 +79,10 @@ _machine = cache(_new_machine)
 def emit(text: str, machine: Any, *, assembly: bool = False) -> Any:
     """The object file, or the assembly text, of a module for an llvmlite target machine."""
     llvm = _llvm()
-    with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+    # A large frame must touch each of its pages in turn. On Windows the system's __chkstk does that, unasked.
+    probes = "" if "windows" in machine.triple else '"probe-stack"="inline-asm"'
+    text += f'\nattributes #0 = {{ nounwind "min-legal-vector-width"="512" {probes} }}'
+    with setup_lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         return machine.emit_assembly(module) if assembly else machine.emit_object(module)
 
@@ -81,8 +91,9 @@ class Code:
     """A compiled module. Its addresses are valid for as long as this object lives."""
 
     def __init__(self, text: str, *names: str, optimise: bool = True) -> None:
-        with _lock:
+        with setup_lock:
             llvm = _llvm()
+            llvm.check_jit_execution()  # the loader would carry on, and the first call would crash
             while _retired:
                 _engines.pop(_retired.pop()).close()
             image = emit(text, _machine(2 if optimise else 0))

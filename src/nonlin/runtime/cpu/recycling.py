@@ -1,7 +1,7 @@
 """Reuse the memory of large results.
 
 malloc maps each large array afresh, and faulting its pages in takes longer than most kernels. So a dropped result's
-memory waits a moment for the next call. Meanwhile the system may take it back, so it never causes a shortage.
+memory waits a moment for the next call. If none comes at once, the system may take it back meanwhile.
 """
 
 import mmap
@@ -12,25 +12,40 @@ import threading
 import time
 import weakref
 from collections import deque
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 WORTH_RECYCLING = 20 << 20 if hasattr(mmap, "MADV_FREE") else sys.maxsize  # bytes; malloc reuses smaller blocks itself
-_PATIENCE = 1.0  # seconds
+_GRACE = 0.05  # seconds until the system may take a block back; saying so doubles the time of its next use
+_PATIENCE = 1.0
 _HUGE_PAGE = 1 << 21
 
-_idle: deque[tuple[float, mmap.mmap]] = deque()  # the oldest first, with the time when each is given up
+_idle: deque[tuple[float, mmap.mmap]] = deque()  # with the time when each was dropped
+
+# glibc returns free memory to the system beyond twice the largest block that it has unmapped, up to 32 MiB. So two
+# results that are dropped together would be faulted in again on every call. Freeing one such block raises that limit.
+np.empty(31 << 20, np.uint8)
 
 
-def _release_stale_blocks(returns: queue.SimpleQueue[float]) -> None:
+def _tend_idle_blocks(returns: queue.SimpleQueue[None]) -> None:
     while True:
-        time.sleep(max(returns.get() - time.monotonic(), 0))
-        for _ in range(len(_idle)):
-            if (entry := _take()) is not None and entry[0] > time.monotonic():
-                _idle.append(entry)
-        entry = None
+        returns.get()
+        while _idle:
+            time.sleep(_GRACE)
+            while not returns.empty():
+                returns.get()
+            for _ in range(len(_idle)):
+                _age_one_block()
+
+
+def _age_one_block() -> None:
+    if (entry := _take()) is not None and (age := time.monotonic() - entry[0]) < _PATIENCE:
+        if age > _GRACE:
+            entry[1].madvise(mmap.MADV_FREE)
+        _idle.append(entry)
 
 
 def _take() -> tuple[float, mmap.mmap] | None:
@@ -41,18 +56,17 @@ def _take() -> tuple[float, mmap.mmap] | None:
 
 
 @cache
-def _returns() -> queue.SimpleQueue[float]:
-    """Deadlines, for a thread that sleeps until there is one. Only this kind of queue may be used in a finalizer."""
-    returns: queue.SimpleQueue[float] = queue.SimpleQueue()
-    threading.Thread(target=_release_stale_blocks, args=(returns,), name="nonlin-recycling", daemon=True).start()
+def _returns() -> queue.SimpleQueue[None]:
+    """It wakes a thread that otherwise sleeps. Only this kind of queue may be used in a finalizer."""
+    returns: queue.SimpleQueue[None] = queue.SimpleQueue()
+    threading.Thread(target=_tend_idle_blocks, args=(returns,), name="nonlin-recycling", daemon=True).start()
     return returns
 
 
-def _give_back(block: mmap.mmap, owner: int, returns: queue.SimpleQueue[float]) -> None:
+def _give_back(block: mmap.mmap, owner: int, returns: queue.SimpleQueue[None]) -> None:
     if owner == os.getpid():
-        block.madvise(mmap.MADV_FREE)
-        _idle.append((deadline := time.monotonic() + _PATIENCE, block))
-        returns.put(deadline)
+        _idle.append((time.monotonic(), block))
+        returns.put(None)
 
 
 def _block(size: int) -> mmap.mmap:
@@ -76,7 +90,8 @@ def recycled_bytes(size: int) -> np.ndarray[Any, np.dtype[np.uint8]]:
     """Uninitialised memory, which is reused once this array and all its views are gone."""
     block = _block(size)
     memory = np.frombuffer(block, np.uint8, size)
-    weakref.finalize(memory, _give_back, block, os.getpid(), _returns()).atexit = False
+    with suppress(RuntimeError):  # no thread can start, so nothing would release an idle block
+        weakref.finalize(memory, _give_back, block, os.getpid(), _returns()).atexit = False
     return memory
 
 

@@ -3,23 +3,37 @@
 import ctypes
 import operator
 import os
+from contextlib import suppress
+
+from nonlin.runtime.cpu.cores import usable_cores
+from nonlin.runtime.cpu.cpython import keep_forever
+from nonlin.runtime.cpu.jit import setup_lock
 
 MAX_THREADS = 256
 LINE = 16  # words; counters this far apart never share a cache line
 
-# Words of `settings`, which outlive a fork.
-THREADS, RUN_PLAN, OPENMP_PARALLEL, OPENMP_THREAD_NUMBER, SOLO = range(5)  # while SOLO is set, no call is shared
-# Words of `pool`. Worker i owns the line at WORKERS + i·LINE.
-BUSY, STARTED, LAST_CALL, NAP_LOCK = range(4)
+# Words of `settings`, which outlive a fork. THREADS is 0 until it is known. While SOLO is set, no call is shared.
+THREADS, RUN_PLAN, SHARE_PLAN, OPENMP_PARALLEL, OPENMP_THREAD_NUMBER, SOLO = range(6)
+# Words of `pool`. It is ready for SEATS members, of which STARTED are workers. Worker i owns line WORKERS + i·LINE.
+BUSY, SEATS, STARTED, LAST_CALL, NAP_LOCK = range(5)
 EPOCH, JOB, INSIDE, WORKERS = LINE, LINE + 1, 2 * LINE, 3 * LINE
 ASLEEP, WAKE_LOCK = range(2)
 
-settings = (ctypes.c_int64 * LINE)()
-pool = (ctypes.c_int64 * (WORKERS + MAX_THREADS * LINE))()
-for _memory in (settings, pool):  # workers may read it while the interpreter shuts down
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_memory))
+settings = keep_forever((ctypes.c_int64 * LINE)())
+pool = keep_forever((ctypes.c_int64 * (WORKERS + MAX_THREADS * LINE))())
 if hasattr(os, "register_at_fork"):  # the workers stay behind, so a child starts its own
     os.register_at_fork(after_in_child=lambda: ctypes.memset(pool, 0, ctypes.sizeof(pool)))
+
+_IMPORTER = os.getpid()
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+
+
+def was_forked() -> bool:
+    """Whether this process is a copy of another, whose threads stayed behind. Linux recalls one before our import."""
+    with suppress(OSError), open("/proc/self/stat", "rb") as status:
+        if int(status.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
+            return True
+    return os.getpid() != _IMPORTER
 
 
 def set_num_threads(count: int) -> None:
@@ -31,18 +45,21 @@ def set_num_threads(count: int) -> None:
 
 def get_num_threads() -> int:
     """The thread limit: NONLIN_NUM_THREADS, else OMP_NUM_THREADS, else the usable cores, until it is set."""
+    if not settings[THREADS]:
+        with setup_lock:
+            cores = usable_cores()
+        set_num_threads(settings[THREADS] or cores)  # another thread may have set it meanwhile
     return int(settings[THREADS])
 
 
-def _default_count() -> int:
+def _read_environment() -> None:
+    outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if own := os.environ.get("NONLIN_NUM_THREADS", "").strip():
         if not own.isdecimal() or not int(own):
             raise ValueError(f"NONLIN_NUM_THREADS must be a positive integer, not {own!r}")
-        return int(own)
-    outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    if outermost.isdecimal() and int(outermost):
-        return int(outermost)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        set_num_threads(int(own))
+    elif outermost.isdecimal() and int(outermost):
+        set_num_threads(int(outermost))
 
 
-set_num_threads(_default_count())
+_read_environment()

@@ -238,6 +238,6 @@ class Function:
 
 
 def module(*functions: Function) -> str:
+    """The attributes, #0, depend on the system, so whoever compiles this text adds them."""
     declarations = {declaration: None for function in functions for declaration in function.declarations}
-    attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "probe-stack"="inline-asm" }'
-    return "\n".join([*declarations, *(function.text() for function in functions), attributes, "!0 = !{i32 1}"])
+    return "\n".join([*declarations, *(function.text() for function in functions), "!0 = !{i32 1}"])

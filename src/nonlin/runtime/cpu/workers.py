@@ -1,0 +1,159 @@
+"""The compiled code of the thread team, which shares the tiles of a plan.
+
+Each member starts on its own stretch of tiles, which keeps data in its cache from call to call, and then helps with
+the others'. The caller is a member, so it never waits for a worker that has not started. Workers are native threads
+that never touch the interpreter. They spin briefly after a job, and then sleep on a lock.
+"""
+
+import ctypes
+import sys
+
+from nonlin.graph.float_mode import C_LIBRARY
+from nonlin.runtime.cpu import plan as plans
+from nonlin.runtime.cpu.cpython import python_api
+from nonlin.runtime.cpu.jit import instruction_set
+from nonlin.runtime.cpu.threads import (
+    ASLEEP,
+    BUSY,
+    EPOCH,
+    INSIDE,
+    JOB,
+    LAST_CALL,
+    LINE,
+    NAP_LOCK,
+    OPENMP_PARALLEL,
+    OPENMP_THREAD_NUMBER,
+    WAKE_LOCK,
+    WORKERS,
+    pool,
+    settings,
+)
+from nonlin.targets.llvm.builder import Function, Word
+
+# In nanoseconds.
+_WORTH_WAKING = 100_000
+_SPIN = 100_000  # short, so that a matrix product that follows has the cores
+
+# Words of a job. Member i's next tile is at _CURSORS + i·LINE.
+_RUN_TILES, _PLAN, _ADDRESSES, _MEMBERS = range(4)
+_CURSORS = LINE
+_CLOCK = C_LIBRARY["_timespec64_get" if sys.platform == "win32" else "timespec_get"]
+
+
+def _now(function: Function) -> Word:
+    time = function.stack(2)
+    function.call(ctypes.cast(_CLOCK, ctypes.c_void_p).value or 0, time, 1)
+    return time[0] * 1_000_000_000 + time.int32(1)
+
+
+def _longer_than(since: Word, now: Word, limit: Word | int) -> Word:
+    return (now - since > limit) | (now < since)  # the clock may be set back
+
+
+def _poll(function: Function, shared: Word, index: int) -> Word:
+    if instruction_set().family == "x86_64":
+        function.intrinsic("x86.sse2.pause", "void")
+    return shared.read_shared(index)
+
+
+def _print_work() -> Function:
+    function = Function("work", 2)
+    job, me = function.arguments
+    plan, members = job[_PLAN], job[_MEMBERS]
+    tiles, batch = plan[plans.TILES], plan[plans.BATCH]
+    with function.loop(0, members) as turn:
+        owner = (me + turn) % members
+        end = tiles * (owner + 1) // members
+        with function.repeat() as leave_if:
+            first = job.update(_CURSORS + owner * LINE, "add", batch)
+            leave_if(first >= end)
+            function.call(job[_RUN_TILES], plan, job[_ADDRESSES], first, function.min(first + batch, end))
+    return function
+
+
+def _print_worker(work: Function) -> Function:
+    function = Function("worker", 1)
+    (me,) = function.arguments
+    shared = function.constant(ctypes.addressof(pool))
+    own = shared + 8 * (WORKERS + me * LINE)
+    seen, idle_since = function.variable(0), function.variable(0)
+    with function.repeat():
+        with function.loop(0, 32), function.when((epoch := _poll(function, shared, EPOCH)) != seen.word):
+            seen.set(epoch)
+            shared.update(INSIDE, "add", 1)
+            with function.when(job := shared.read_shared(JOB)), function.when(me < job[_MEMBERS]):
+                function.call(work, job, me)
+                idle_since.set(0)
+            shared.update(INSIDE, "sub", 1)
+        now = _now(function)
+        idle_since.set(function.choose(idle_since.word, idle_since.word, now))
+        with function.when(_longer_than(idle_since.word, now, _SPIN)):
+            own.update(ASLEEP, "xchg", 1)
+            function.call(python_api("PyThread_acquire_lock"), own[WAKE_LOCK], 1)
+            idle_since.set(0)
+    return function
+
+
+def _muster(function: Function, shared: Word, members: Word, cost: Word) -> Word:
+    """Wake the workers, if the job is long or closely follows the last. Tells whether any was asleep."""
+    missing = function.variable(0)
+    with function.loop(1, members) as index:
+        missing.set(missing.word | shared.read_shared(WORKERS + index * LINE + ASLEEP))
+    with function.when(missing.word):
+        is_lone = _longer_than(shared[LAST_CALL], _now(function), _SPIN // 2)
+        with function.when((is_lone == 0) | (cost > _WORTH_WAKING)), function.loop(1, members) as index:
+            own = shared + 8 * (WORKERS + index * LINE)
+            with function.when(own.update(ASLEEP, "xchg", 0)):
+                function.call(python_api("PyThread_release_lock"), own[WAKE_LOCK])
+    return missing.word
+
+
+def _wait_for_workers(function: Function, shared: Word) -> None:
+    spins, since = function.variable(0), function.variable(0)
+    with function.repeat() as leave_if:
+        leave_if(_poll(function, shared, INSIDE) == 0)
+        spins.set(spins.word + 1)
+        with function.when((spins.word & 63) == 0):
+            now = _now(function)
+            since.set(function.choose(since.word, since.word, now))
+            with function.when(_longer_than(since.word, now, _SPIN)):  # a worker has lost its core, so offer this one
+                function.call(python_api("PyThread_acquire_lock_timed"), shared[NAP_LOCK], 20, 0)
+
+
+def _print_openmp_member(work: Function) -> Function:
+    function = Function("openmp_member", 1)
+    number = function.call(function.constant(ctypes.addressof(settings))[OPENMP_THREAD_NUMBER])
+    function.call(work, function.arguments[0], number & 0xFFFFFFFF)
+    return function
+
+
+def print_workers() -> list[Function]:
+    """`worker(index)` is a thread's whole life.
+
+    `share_plan(run_tiles, plan, addresses, members, openmp_threads)` gives 0 if the workers are busy with another job.
+    """
+    work = _print_work()
+    openmp_member = _print_openmp_member(work)
+    function = Function("share_plan", 5)
+    run_tiles, plan, addresses, members, openmp_threads = function.arguments
+    options, shared = (function.constant(ctypes.addressof(memory)) for memory in (settings, pool))
+    job = function.stack(_CURSORS + members * LINE)
+    job[_RUN_TILES], job[_PLAN], job[_ADDRESSES], job[_MEMBERS] = run_tiles, plan, addresses, members
+    with function.loop(0, members) as member:
+        job[_CURSORS + member * LINE] = plan[plans.TILES] * member // members
+    with function.when(openmp_threads):  # a full team, since libgomp ends the threads that a smaller one leaves out
+        function.call(options[OPENMP_PARALLEL], function.address_of(openmp_member), job, openmp_threads, 0)
+        function.give(1)
+    with function.when(shared.update(BUSY, "xchg", 1)):
+        function.give(0)
+    shared.update(JOB, "xchg", job)
+    shared.update(EPOCH, "add", 1)
+    was_short_handed = _muster(function, shared, members, plan[plans.COST])
+    function.call(work, job, 0)
+    shared.update(JOB, "xchg", 0)
+    _wait_for_workers(function, shared)
+    with function.when(was_short_handed):
+        shared[LAST_CALL] = _now(function)
+    shared.update(BUSY, "xchg", 0)
+    function.give(1)
+    return [work, _print_worker(work), openmp_member, function]
