@@ -2,7 +2,7 @@
 # Install the Debian packages that tests/export builds and runs with, if any are missing.
 set -euo pipefail
 
-packages=(g++ gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libvulkan1 mesa-vulkan-drivers chromium)
+packages=(clang g++ gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libvulkan1 mesa-vulkan-drivers chromium)
 if ! command -v apt-get >/dev/null; then
     echo "There is no apt-get here. The export tests need this system's equivalents of: ${packages[*]}" >&2
     exit 0

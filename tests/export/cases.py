@@ -58,11 +58,16 @@ def check(call, functions, dtype):
             exact = textbook.derivatives(f.__name__, x, **f.bound).__getitem__ if dtype == "float64" else None
             worst = accuracy.measure(f, x, got=call(name, x), exact=exact)
             assert worst.passes, (name, worst)
-            assert call(name, x, in_place=0).tobytes() == call(name, x).tobytes()
+            assert bits(call(name, x, in_place=0)) == bits(call(name, x)), name
             smooth = x if exact is None else x[np.abs(x) > 0]  # differences mean nothing at a kink
             exact = exact and textbook.derivatives(f.__name__, smooth, **f.bound).__getitem__
             worst = accuracy.measure(f, smooth, order=1, got=call(f"{name}_derivative", smooth), exact=exact)
             assert worst.passes, (name, worst)
+
+
+def bits(x):
+    """A compiler chooses which operand's NaN comes through, so all count as one."""
+    return np.where(np.isnan(x), np.nan, x).tobytes()
 
 
 def assert_close(got, want, rtol, atol=0):
@@ -107,7 +112,7 @@ def check_rows(call, name, dtype):
             )
         worst = accuracy.measure_rows(f, x, got=got, want=want)
         assert worst.passes, (name, x.shape, worst)
-        assert call(name, x, out=out, in_place=0).tobytes() == got.tobytes()
+        assert bits(call(name, x, out=out, in_place=0)) == bits(got), name
         if x.size < 5000:
             dy = np.random.default_rng(4).uniform(-1, 1, out.shape).astype(dtype)
             gradient = call(f"{name}_vjp", dy, x, out=np.zeros_like(x), shape=x.shape, in_place=1)

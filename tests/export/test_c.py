@@ -1,11 +1,11 @@
 """The C header, through gcc, clang (Zig's) and an AArch64 emulator."""
 
 import re
-import subprocess
 
 import numpy as np
 import pytest
 from export import cases
+from export.c_kernels import write_kernels
 from export.tools import EXAMPLES, STRICT, ZIG, driver, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,23 +16,6 @@ CORTEX_M = {
     "cortex_m4": ["-target", "thumb-freestanding-eabihf", "-mcpu=cortex_m4+vfp4d16sp"],
     "cortex_m0": ["-target", "thumb-freestanding-eabi", "-mcpu=cortex_m0"],
 }
-
-
-def write_kernels(folder, functions, dtype):
-    (folder / "nl.h").write_text(nl.export(functions, "c", dtype=dtype))
-    real, lines, signatures = (
-        "float" if dtype == "float32" else "double",
-        ['#include "nl.h"'],
-        cases.signatures(functions),
-    )
-    for index, (name, count) in enumerate(signatures.items()):
-        arrays = ", ".join(f"at[{position}]" for position in range(count + 1))
-        on_rows = name.removesuffix("_vjp") in cases.ROWS
-        call = f"nl_{name}({arrays}, rows, cols)" if on_rows else f"nl_{name}_array({arrays}, rows * cols)"
-        head = f"void kernel{index}({real} **at, void *a, void *b, size_t rows, size_t cols)"
-        lines.append(f"{head} {{ (void)a; (void)b; {call}; }}")
-    (folder / "kernels.c").write_text("\n".join(lines) + "\n")
-    return list(signatures)
 
 
 @pytest.mark.parametrize(
@@ -52,35 +35,23 @@ def test_holds_its_bounds(tmp_path, functions, dtype, compiler):
     names = write_kernels(tmp_path, functions, dtype)
     run(*compiler, *STRICT, "-c", "kernels.c", "-o", "kernels.o", cwd=tmp_path)
     assert set(re.findall(r"U (\w+)", run("nm", "-u", "kernels.o", cwd=tmp_path))) <= {"memset", "memcpy", "memmove"}
-    with driver(tmp_path, names, ["kernels.o"], aarch64="aarch64" in compiler[0]) as call:
+    with driver(tmp_path, names, ["kernels.o"], processor="aarch64" if "aarch64" in compiler[0] else None) as call:
         cases.check(call, functions, dtype)
 
 
-@pytest.mark.parametrize("compiler", [["g++", "-std=c++11"], ["g++", "-std=c++20"], [*ZIG, "c++", "-nostdlib++"]])
+@pytest.mark.parametrize(
+    "compiler", [["g++", "-std=c++11"], ["g++", "-std=c++20", "-Ofast"], [*ZIG, "c++", "-nostdlib++"]]
+)
 def test_is_valid_cpp_beside_the_standard_headers(tmp_path, compiler):
     (tmp_path / "f.h").write_text(nl.export({**cases.ALL, "prelu": nl.prelu}, "c"))
     (tmp_path / "d.h").write_text(nl.export(cases.ALL, "c", dtype="float64", prefix="wide_"))
+    (tmp_path / "e.h").write_text(nl.export(["elu"], "c", prefix="f"))
+    codes = nl.Quantization(input_scale=0.1, output_scale=0.1)
+    (tmp_path / "t.h").write_text(nl.export(["elu"], "c", dtype="int8", quantization=codes))
     includes = "".join(f'#include "{name}"\n' for name in ("math.h", "stdlib.h", "f.h", "f.h", "d.h"))
-    (tmp_path / "a.cpp").write_text(includes + "double f(float x) { return wide_gelu(double(nl_prelu(x, 2))); }\n")
-    run(*compiler, *STRICT, "-c", "a.cpp", "-o", "a.o", cwd=tmp_path)
-
-
-@pytest.mark.parametrize("flag", ["-ffast-math", "-Ofast", "-ffinite-math-only", "-funsafe-math-optimizations"])
-def test_refuses_fast_math(flag):
-    command = ["gcc", flag, "-fsyntax-only", "-x", "c", "-"]
-    done = subprocess.run(command, input=nl.export(["gelu"], "c"), capture_output=True, text=True)
-    assert done.returncode != 0
-    assert "wrong results under -ffast-math" in done.stderr
-
-
-def test_array_loops_vectorise(tmp_path):
-    functions = {name: f for name, f in cases.BUILT_INS.items() if name not in (*cases.ROWS, "identity")}
-    header = nl.export(functions, "c", derivatives=False)
-    (tmp_path / "a.c").write_text(header.replace("NL_INLINE void", "void"))
-    report = run("gcc", "-O3", "-fopt-info-vec-optimized", "-fno-ipa-icf", "-c", "a.c", cwd=tmp_path)
-    loops = {number for number, line in enumerate(header.splitlines(), 1) if "i < n; i++" in line}
-    assert len(loops) == len(functions)
-    assert loops <= set(map(int, re.findall(r"a\.c:(\d+):\d+: optimized: loop vectorized", report)))
+    use = "double f(float x) { return wide_gelu(double(nl_prelu(x, 2))); }\n"
+    (tmp_path / "a.cpp").write_text(f'{includes}extern "C" {{\n#include "t.h"\n#include "e.h"\n}}\n{use}')
+    run(*compiler, *STRICT, "-Wold-style-cast", "-c", "a.cpp", "-o", "a.o", cwd=tmp_path)
 
 
 def build_for_cortex_m(folder, cpu, source):

@@ -27,7 +27,7 @@ def link(folder, dtype, kernels):
         variant = Variant(NEON, program.precision(dtype), tuple(Access(dtype, step) for step in steps), **options)
         text = print_kernel(program, variant).text.replace(f"@{KERNEL_NAME}(", f"@kernel{index}(")
         (folder / f"{index}.o").write_bytes(emit(text, machine))
-    return driver(folder, list(kernels), [f"{index}.o" for index in range(len(kernels))], aarch64=True)
+    return driver(folder, list(kernels), [f"{index}.o" for index in range(len(kernels))], processor="aarch64")
 
 
 def program_of(f):
@@ -103,5 +103,5 @@ def test_a_kernel_ignores_and_restores_the_callers_floating_point_mode(tmp_path)
         usual = call("tanh", x)
     run("aarch64-linux-gnu-objcopy", "--redefine-sym=kernel0=inner", "0.o", cwd=tmp_path)
     (tmp_path / "mode.c").write_text(IN_ANOTHER_MODE)
-    with driver(tmp_path, ["tanh"], ["0.o", "mode.c"], aarch64=True) as call:
+    with driver(tmp_path, ["tanh"], ["0.o", "mode.c"], processor="aarch64") as call:
         assert call("tanh", x).tobytes() == usual.tobytes()

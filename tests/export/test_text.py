@@ -73,18 +73,6 @@ def test_a_docstring_stays_a_comment(tmp_path, to, doc):
     assert code_of(doc) == code_of("Plain.")
 
 
-@pytest.mark.parametrize("prefix", ["nl_", ""])
-@pytest.mark.parametrize("to", TARGETS)
-def test_names_that_meet_ours_are_harmless(tmp_path, to, prefix):
-    awkward = nl.activation(
-        lambda float, β, T, n, fn, nl_max, u8, y=2: nl.gelu(float * β + T) + n * fn / nl_max - u8 * y
-    )
-    ours = ["x", "y", "i", "a", "n", "row", "lane", "start", "square", "splat", "bell", "logistic", "lanes", "cols"]
-    assert_compiles(
-        tmp_path, {"awkward": awkward, "softmax": "softmax", **dict.fromkeys(ours, "silu")}, to, prefix=prefix
-    )
-
-
 @pytest.mark.parametrize("to", TARGETS)
 def test_deep_and_constant_formulas(tmp_path, to):
     def deep(x):

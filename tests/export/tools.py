@@ -9,7 +9,9 @@ import numpy as np
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ZIG = [sys.executable, "-m", "ziglang"]
-STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Wdouble-promotion", "-Wshadow", "-Werror"]
+_WARNINGS = "all extra pedantic conversion double-promotion shadow float-equal undef error"
+STRICT = [f"-W{warning}" for warning in _WARNINGS.split()]
+_LINKERS = {None: ["gcc"], "aarch64": ["aarch64-linux-gnu-gcc", "-static"]}
 _FENCE = b"\xa5" * 64
 
 
@@ -20,14 +22,13 @@ def run(*command, cwd):
 
 
 @contextmanager
-def driver(folder, names, objects, *, aarch64=False):
+def driver(folder, names, objects, *, processor=None):
     """Link `objects`, which define kernel0, kernel1 and so on for `names`, and yield a function that calls them."""
     symbols = [f"kernel{index}" for index in range(len(names))]
     table = f"typedef void kernel(); kernel {', '.join(symbols)}; kernel *const kernels[] = {{{', '.join(symbols)}}};"
     (folder / "table.c").write_text(table)
-    linker = ["aarch64-linux-gnu-gcc", "-static"] if aarch64 else ["gcc"]
-    run(*linker, Path(__file__).with_name("driver.c"), "table.c", *objects, "-o", "driver", cwd=folder)
-    command = ["qemu-aarch64"] * aarch64 + [folder / "driver"]
+    run(*_LINKERS[processor], Path(__file__).with_name("driver.c"), "table.c", *objects, "-o", "driver", cwd=folder)
+    command = [f"qemu-{processor}"] * bool(processor) + [folder / "driver"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         yield lambda name, *arrays, **options: _call(process, names.index(name), *arrays, **options)
 

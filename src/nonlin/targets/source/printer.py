@@ -35,12 +35,16 @@ class Printer(Dialect, ABC):
 
     def __init__(self, machine: Machine, prefix: str, settings: Mapping[str, str]) -> None:
         self.machine, self.prefix, self._settings = machine, prefix, settings
+        self.all_globals: set[str] = set()  # the later ones too, once a draft has found them
+        self._start()
+        if prefix:
+            self.check_name(prefix, "prefix")
+
+    def _start(self) -> None:
         self.globals = Names(self.is_reserved)
         self.helpers: list[str] = []
         self._helper_names: dict[object, str] = {}
         self.published: dict[str, str] = {}
-        if prefix:
-            self.check_name(prefix, "prefix")
 
     def is_reserved(self, name: str) -> bool:
         return name in self.keywords or name in self.reserved
@@ -58,7 +62,8 @@ class Printer(Dialect, ABC):
         return self.prefix + name
 
     def helper_name(self, name: str) -> str:
-        prefix = self.prefix or "nl_"  # a bare exp or select would meet the standard library's
+        # A bare exp, or f and max run together, would meet the standard library's.
+        prefix = (self.prefix or "nl").removesuffix("_") + "_"
         return (prefix.upper() if name.isupper() else prefix) + name
 
     def comment(self, paragraphs: Sequence[str]) -> list[str]:
@@ -77,13 +82,24 @@ class Printer(Dialect, ABC):
         return [self.published[name + suffix] for suffix in suffixes]
 
     def publish(self, routines: Sequence[Routine]) -> list[str]:
-        """The text of each helper, then of each routine."""
+        """The text of each helper, then of each routine. No variable may hide a function, so a draft names those."""
+        self._print(routines)
+        self.all_globals = self.globals.claimed
+        self._start()
+        return self._print(routines)
+
+    def opening(self) -> list[str]:
+        """What every routine relies on."""
+        return []
+
+    def _print(self, routines: Sequence[Routine]) -> list[str]:
         for routine in routines:
             self.claim_public(routine.name, self.suffixes(routine))
+        self.helpers.extend(self.opening())
         printed = [
             self.rows(routine) if routine.program.spans_rows else self.elementwise(routine) for routine in routines
         ]
-        return [*self.helpers, *(part for parts in printed for part in parts)]
+        return [part for parts in (self.helpers, *printed) for part in parts if part]
 
     def once(self, key: object, wish: str, define: Callable[[str], str]) -> str:
         """The name of a helper. The first call with a key adds the text that `define(name)` gives."""
@@ -96,7 +112,10 @@ class Printer(Dialect, ABC):
 
     def use(self, snippet: str) -> str:
         """The name of a snippet, which the file now holds."""
-        return self.once(snippet, snippet, lambda _: self.fill(self.snippets[snippet].strip("\n")))
+        return self.once(snippet, snippet, lambda _: self.fill(self.snippet_text(snippet)))
+
+    def snippet_text(self, snippet: str) -> str:
+        return self.snippets[snippet].strip("\n")
 
     def fill(self, text: str) -> str:
         template, settings = Template(text), self._settings
@@ -116,7 +135,7 @@ class Printer(Dialect, ABC):
         return call(self.use_recipe(node.attr.recipe) if node.op == "call" else self.use(node.op), *args)
 
     def local_names(self) -> Names:
-        return Names(self.globals.__contains__)
+        return Names(lambda name: name in self.globals or name in self.all_globals)
 
     def arguments(self, inputs: Sequence[Node], names: Names) -> list[str]:
         return [names.claim(variable_name(node.attr.name)) for node in inputs]

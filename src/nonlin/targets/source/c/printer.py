@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 
 from nonlin.graph.node import Node
 from nonlin.graph.primitive import Machine, Precision
+from nonlin.targets.source.c.flags import CLOSING, OPENING
+from nonlin.targets.source.c.names import KEYWORDS, RESERVED, STANDARD
 from nonlin.targets.source.c.recipes import RECIPES
-from nonlin.targets.source.c.snippets import GUARDS, KEYWORDS, RESERVED, SNIPPETS
+from nonlin.targets.source.c.snippets import INCLUDES, SNIPPETS
 from nonlin.targets.source.dialect import Expression, bitwise, call, integer_operand, signed
 from nonlin.targets.source.printer import Printer, Routine
 from nonlin.targets.source.rows import Reduction, RowPasses
@@ -43,7 +45,13 @@ class CPrinter(Printer):
         self.real = self.fill("$real")
 
     def file(self, routines: Sequence[Routine], preamble: Sequence[str]) -> str:
-        return self.header([*preamble, _USAGE], [GUARDS.strip(), *self.publish(routines)])
+        return self.header([*preamble, _USAGE], [INCLUDES, *self.publish(routines), self.fill(CLOSING.strip())])
+
+    def opening(self) -> list[str]:
+        return [self.fill(OPENING.strip())]
+
+    def is_reserved(self, name: str) -> bool:
+        return super().is_reserved(name) or bool(STANDARD.fullmatch(name))
 
     def header(self, preamble: Sequence[str], parts: Sequence[str]) -> str:
         # The checksum keeps one export from silently hiding another that has the same prefix.
@@ -92,12 +100,13 @@ class CPrinter(Printer):
         return ("",) if routine.program.spans_rows else ("", "_array")
 
     def define(self, name: str, inputs: Sequence[Node], build: Callable[[Machine], Node]) -> list[str]:
-        inline = self.use("INLINE")
         arguments, lines = self.body(inputs, build(self.machine))
         words = set(re.findall(r"\w+", "\n".join(lines)))
         unused = [f"(void){argument};" for argument in arguments if argument not in words]
+        in_order = [self.use("IN_ORDER")] * bool(re.search(r" [-+*/] ", "\n".join(lines)))
         listed = ", ".join(f"{self.real} {argument}" for argument in arguments)
-        return braced(f"{inline} {self.real} {name}({listed})", [*unused, *lines])
+        linkage = self.use("PUBLIC" if name in self.published.values() else "INLINE")
+        return braced(f"{linkage} {self.real} {name}({listed})", [*in_order, *unused, *lines])
 
     def array_head(self, name: str, inputs: Sequence[str], output: str, *sizes: str) -> str:
         arguments = [*(f"const {self.real} *{x}" for x in inputs), f"{self.real} *{output}"]
@@ -120,7 +129,7 @@ class CPrinter(Printer):
         ]
         loop = braced(f"for (size_t row = 0; row < rows; row++, {', '.join(moves)})", passes.statements())
         head = self.array_head(routine.name, list(passes.inputs.values()), passes.y, "rows", "cols")
-        return ["\n".join([*self.comment(routine.comment), *braced(head, loop)])]
+        return ["\n".join([*self.comment(routine.comment), *braced(head, [self.use("IN_ORDER"), *loop])])]
 
 
 class _Passes(RowPasses):

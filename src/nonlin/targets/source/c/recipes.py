@@ -1,7 +1,7 @@
 """The operations that C has only in libm."""
 
 from nonlin.graph.node import Node
-from nonlin.graph.ops import bits, copysign, fma, where
+from nonlin.graph.ops import bits, fma, where
 from nonlin.graph.primitive import Machine
 
 
@@ -18,10 +18,4 @@ def square_root(machine: Machine, x: Node) -> Node:
     return where(is_ordinary, where(tiny, root * 2.0**-fraction, root), where(x < 0, float("nan"), x))
 
 
-def nearest_integer(machine: Machine, x: Node) -> Node:
-    """The nearest integer. Adding a large power of two pushes the fraction out of the significand."""
-    shifter = 2.0**machine.precision.fraction_bits
-    return where(abs(x) < shifter, copysign((abs(x) + shifter) - shifter, x), x)
-
-
-RECIPES = {"sqrt": square_root, "round": nearest_integer}
+RECIPES = {"sqrt": square_root}

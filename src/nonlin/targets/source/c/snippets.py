@@ -1,49 +1,16 @@
 """The fixed parts of a C header."""
 
-KEYWORDS = """
-alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class co_await
-co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype default delete do
-double dynamic_cast else enum explicit export extern false float for friend goto if inline int long mutable namespace
-new noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast requires restrict
-return short signed sizeof static static_assert static_cast struct switch template this thread_local throw true try
-typedef typeid typename typeof typeof_unqual union unsigned using virtual void volatile wchar_t while xor xor_eq
-"""
+from nonlin.targets.source.c.flags import DEFINED
 
-# Common macros and types, and the library functions whose names an activation might take.
-RESERVED = """
-NULL assert complex errno i386 imaginary int8_t linux main memcpy near far noreturn offsetof size_t std stderr stdin
-stdout uint32_t uint64_t unix abs acos acosh asin asinh atan atanh cbrt ceil cos cosh erf erfc exp exp2 expm1 fabs floor
-gamma log log10 log1p log2 pow round select sin sinh sqrt tan tanh trunc
-"""
-
-GUARDS = """
-#include <float.h>
-#include <stddef.h>
-#include <stdint.h>
-
-#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || defined(_M_FP_FAST) || \\
-    (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
-#error "These functions give wrong results under -ffast-math, -Ofast or /fp:fast. Compile this file without it."
-#endif
-#if defined(__FLT_EVAL_METHOD__) && (__FLT_EVAL_METHOD__ == 2 || __FLT_EVAL_METHOD__ == -1)
-#error "These functions give wrong results in x87 arithmetic. Compile this file with -msse2 -mfpmath=sse."
-#endif
-"""
+INCLUDES = "#include <float.h>\n#include <stddef.h>\n#include <stdint.h>"
 
 SNIPPETS = {
+    **dict.fromkeys(DEFINED, ""),
     "STATIC": """
 #if defined(__GNUC__)
 #define $STATIC static inline __attribute__((unused))
 #else
 #define $STATIC static inline
-#endif
-""",
-    "INLINE": """
-/* A loop vectorises only if all that it calls is inlined. In place, clang needs to see the caller too. */
-#if defined(__GNUC__) && defined(__OPTIMIZE__) && !defined(__OPTIMIZE_SIZE__)
-#define $INLINE $STATIC __attribute__((always_inline))
-#else
-#define $INLINE $STATIC
 #endif
 """,
     "MEMCPY": """
@@ -73,7 +40,7 @@ $INLINE $real $from_bits($uint bits) {
     "where": """
 /* test ? a : b, with no branch for the compiler to move arithmetic into. */
 $INLINE $real $where(int test, $real a, $real b) {
-    const $uint mask = 0 - ($uint)test;
+    const $uint bit = test != 0, mask = 0 - bit;
     return $from_bits(($to_bits(a) & mask) | ($to_bits(b) & ~mask));
 }
 """,
@@ -94,6 +61,7 @@ $INLINE $real $copysign($real x, $real sign) {
     "fma": """
 /* a * b + c, in one instruction where there is one. The error bounds hold either way. */
 $INLINE $real $fma($real a, $real b, $real c) {
+    $IN_ORDER
 #if defined($fast_fma) && defined(__GNUC__) && defined(__OPTIMIZE__) && !defined(__clang__)
     return $builtin_fma(a, b, c);
 #else
@@ -129,6 +97,7 @@ typedef struct {
 """,
     "add_to_lane": """
 $INLINE void $add_to_lane($lane_sums *lanes, size_t lane, $real term) {
+    $IN_ORDER
     const $real before = lanes->sum[lane], corrected = term - lanes->excess[lane];
     const $real after = before + corrected;
     lanes->excess[lane] = (after - before) - corrected;
@@ -143,6 +112,7 @@ $INLINE void $clear_lanes($lane_sums *lanes) {
 """,
     "sum_of_lanes": """
 $INLINE $real $sum_of_lanes($lane_sums *lanes) {
+    $IN_ORDER
     for (size_t half = $LANES / 2; half > 0; half /= 2)
         for (size_t lane = 0; lane < half; lane++) lanes->sum[lane] += lanes->sum[half + lane];
     return lanes->sum[0];

@@ -19,41 +19,70 @@ _USAGE = (
     "WGSL lets a device flush subnormals, reorder arithmetic and assume that nothing is NaN or infinite. So the error "
     "depends on the device, and the bounds below are those that these functions are tested to."
 )
+_HALF_USAGE = (
+    "The device needs the feature shader-f16. Each result is computed in f32, to which the bounds apply, and rounded "
+    "to f16 once."
+)
 _GRID = "@builtin(num_workgroups) groups: vec3<u32>"
 _ANY_GRID = "They may form a grid of x by y, to stay under the limit of 65,535 a dimension; spare ones do nothing."
 
 
 class WgslPrinter(WgslFunctions):
     def __init__(
-        self, prefix: str, *, shader: bool, scalars: Collection[Node] = (), row_lanes: int = ROW_LANES
+        self,
+        prefix: str,
+        *,
+        shader: bool,
+        stored: str = "f32",
+        scalars: Collection[Node] = (),
+        row_lanes: int = ROW_LANES,
     ) -> None:
-        """`scalars` are the inputs that are one number for all elements."""
+        """`stored` is the type of arguments, results and arrays. `scalars` are the inputs that are one number each."""
         super().__init__(MACHINE, prefix, {"row_lanes": str(row_lanes)})
-        self._shader, self._scalars = shader, scalars
+        self._shader, self.stored, self._scalars = shader, stored, scalars
 
     def file(self, routines: Sequence[Routine], preamble: Sequence[str]) -> str:
-        return "\n\n".join(["\n".join(self.comment([*preamble, _USAGE])), *self.publish(routines)]) + "\n"
+        is_half = self.stored == "f16"
+        top = [*self.comment([*preamble, _USAGE, _HALF_USAGE * is_half]), *["enable f16;"] * is_half]
+        return "\n\n".join(["\n".join(top), *self.publish(routines)]) + "\n"
+
+    def widened(self, value: str) -> str:
+        return value if self.stored == "f32" else f"f32({value})"
+
+    def narrowed(self, value: str) -> str:
+        return value if self.stored == "f32" else f"{self.stored}({value})"
+
+    def _functions(self, routine: Routine) -> tuple[str, list[str]]:
+        """The name of the function that computes in f32, and the text of it and of the public one."""
+        name, program = self.published[routine.name], routine.program
+        if self.stored == "f32":
+            return name, [self.scalar_function(routine)]
+        wide = self.globals.claim(self.helper_name(f"{routine.name}_f32"))
+        definition = self.define(wide, program.inputs, lambda _: program.outputs[0])
+        arguments = self.arguments(program.inputs, self.local_names())
+        head = f"fn {name}({', '.join(f'{x}: {self.stored}' for x in arguments)}) -> {self.stored}"
+        wrapper = braced(head, [f"return {self.narrowed(call(wide, *map(self.widened, arguments)).text)};"])
+        return wide, ["\n".join(definition), "\n".join([*self.comment(routine.comment), *wrapper])]
 
     def suffixes(self, routine: Routine) -> Sequence[str]:
         return ("_main",) if routine.program.spans_rows else ("", "_main") if self._shader else ("",)
 
     def elementwise(self, routine: Routine) -> list[str]:
-        function = self.scalar_function(routine)
+        function, parts = self._functions(routine)
         if not self._shader:
-            return [function]
+            return parts
         bindings, i = Bindings(self, routine, self._scalars), self.local_names().claim("i")
         inputs = [bindings.scalars.get(node) or bindings.entry(node, i) for node in routine.program.inputs]
-        store = f"{bindings.output}[{i}] = {call(self.published[routine.name], *inputs).text};"
         grid, position = _GRID, "@builtin(global_invocation_id) id: vec3<u32>"
         body = [
             f"let {i} = id.y * groups.x * {WORKGROUP_SIZE}u + id.x;",
-            *braced(f"if {i} < arrayLength(&{bindings.output})", [store]),
+            *braced(f"if {i} < arrayLength(&{bindings.output})", [bindings.store(i, call(function, *inputs).text)]),
         ]
         notes = [
             f"Applies {self.published[routine.name]} to each element. {bindings.describe()}",
             f"Dispatch one workgroup for each {WORKGROUP_SIZE} elements. {_ANY_GRID}",
         ]
-        return [function, self._entry_point(routine, notes, str(WORKGROUP_SIZE), [position, grid], body)]
+        return [*parts, self._entry_point(routine, notes, str(WORKGROUP_SIZE), [position, grid], body)]
 
     def rows(self, routine: Routine) -> list[str]:
         bindings = Bindings(self, routine, self._scalars)
@@ -90,11 +119,11 @@ class Bindings:
         self.arrays = {
             node: self._add("mask", "storage, read", "array<u32>")
             if node.is_logical
-            else self._add(node.attr.name, "storage, read", "array<f32>")
+            else self._add(node.attr.name, "storage, read", f"array<{printer.stored}>")
             for node in program.inputs
             if node not in scalars
         }
-        self.output = self._add(routine.result, "storage, read_write", "array<f32>")
+        self.output = self._add(routine.result, "storage, read_write", f"array<{printer.stored}>")
         self.cols = self._add("cols", "uniform", "u32") if program.spans_rows else ""
         numbers = [node for node in program.inputs if node in scalars]
         table = self._add("scalars", "storage, read", "array<f32>") if numbers else ""
@@ -106,7 +135,11 @@ class Bindings:
         return self._printer.binding(number, wish, space, kind)
 
     def entry(self, node: Node, index: str) -> str:
-        return f"{self.arrays[node]}[{index}]" + " != 0u" * node.is_logical
+        entry = f"{self.arrays[node]}[{index}]"
+        return f"{entry} != 0u" if node.is_logical else self._printer.widened(entry)
+
+    def store(self, index: str, value: str) -> str:
+        return f"{self.output}[{index}] = {self._printer.narrowed(value)};"
 
     def describe(self) -> str:
         return f"Bindings of group 0: {'; '.join(self._described)}."
@@ -123,15 +156,14 @@ class _Passes(RowPasses):
         self.bindings = bindings
 
     def read(self, node: Node | None) -> str:
-        if node is None:
-            return f"{self.bindings.output}[start + i]"
+        assert node is not None  # nothing is stashed
         return self.bindings.entry(node, "mask_start + i" if node.is_logical else "start + i")
 
     def write(self, value: str) -> str:
-        return f"{self.read(None)} = {value};"
+        return self.bindings.store("start + i", value)
 
     def write_row(self, value: str) -> list[str]:
-        return braced("if lane == 0u", [f"{self.bindings.output}[row] = {value};"])
+        return braced("if lane == 0u", [self.bindings.store("row", value)])
 
     def loop(self, body: list[str], first: str = "lane", stop: str = "") -> list[str]:
         return braced(

@@ -17,8 +17,8 @@ partition pass patch pixelfragment precise precision premerge priv protected pub
 reinterpret_cast require resource restrict self set shared sizeof smooth snorm static static_assert static_cast std
 subroutine super target template this thread_local throw trait try type typedef typeid typename typeof union unless
 unorm unsafe unsized use using varying virtual volatile wgsl where with writeonly yield
-abs array arrayLength bitcast bool f32 fma max min read read_write round select sqrt storage u32 uniform vec3 workgroup
-workgroupBarrier groups id
+abs array arrayLength bitcast bool f16 f32 fma max min read read_write round select sqrt storage u32 uniform vec3
+workgroup workgroupBarrier groups id mask_start so_far
 """
 
 _ACROSS_WORKGROUP = """

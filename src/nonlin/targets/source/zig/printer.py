@@ -9,7 +9,7 @@ from nonlin.graph.primitive import DOUBLE, SINGLE, Machine
 from nonlin.targets.source.dialect import Expression, bitwise, call, integer_operand
 from nonlin.targets.source.printer import Printer, Routine
 from nonlin.targets.source.rows import Reduction, RowPasses
-from nonlin.targets.source.text import Names, braced, comment_lines, decimal
+from nonlin.targets.source.text import braced, comment_lines, decimal
 from nonlin.targets.source.zig.generic import merge
 from nonlin.targets.source.zig.snippets import KEYWORDS, RESERVED, SNIPPETS, ZIG_VERSION
 
@@ -17,28 +17,19 @@ _USAGE = (
     f"For Zig {ZIG_VERSION}. Each function takes f16, f32 or f64, or a @Vector of them. An f16 result is within 1 ULP. "
     "An output slice may be one of the inputs, but may not overlap one in any other way."
 )
-_BUILTINS = {"abs": "@abs", "sqrt": "@sqrt", "round": "@round"}
+_BUILTINS = {"abs": "@abs", "sqrt": "@sqrt"}
 _SHIFTS = {"<<": "shl", ">>": "shr"}
-_WORD = re.compile(r'//.*|".*?"|[.@$]?\w+')
+_WORD = re.compile(r'//.*|".*?"|struct {.*}|\.\.|[.@$]?\w+')  # of these, only a bare word can be a variable
 
 
 class ZigPrinter(Printer):
     language = "Zig"
-    keywords, reserved = frozenset(KEYWORDS.split()), frozenset(RESERVED.split())
+    keywords, reserved, snippets = frozenset(KEYWORDS.split()), frozenset(RESERVED.split()), SNIPPETS
 
     def __init__(self, prefix: str) -> None:
         super().__init__(Machine(SINGLE, fused=False), prefix, {})
-        self._other_globals: set[str] = set()
 
     def file(self, routines: Sequence[Routine], preamble: Sequence[str]) -> str:
-        """Zig lets no variable shadow a function, even a later one. So a draft finds the names of all functions."""
-        draft = ZigPrinter(self.prefix)
-        draft.snippets = SNIPPETS
-        draft.publish(routines)
-        taken = self._other_globals = draft.globals.claimed
-        self.snippets = {
-            name: _WORD.sub(lambda word: word[0] + "_" * (word[0] in taken), text) for name, text in SNIPPETS.items()
-        }
         parts = self.publish(routines)
         parts.sort(key=lambda part: not part.endswith('@import("std");'))
         return "\n\n".join(["\n".join(f"//! {line}" for line in comment_lines([*preamble, _USAGE])), *parts]) + "\n"
@@ -52,8 +43,9 @@ class ZigPrinter(Printer):
     def helper_name(self, name: str) -> str:
         return self.public_name(name)
 
-    def local_names(self) -> Names:
-        return Names(lambda name: name in self.globals or name in self._other_globals)
+    def snippet_text(self, snippet: str) -> str:
+        """Zig lets no variable shadow a function, so one that would gets an underscore."""
+        return _WORD.sub(lambda word: word[0] + "_" * (word[0] in self.all_globals), super().snippet_text(snippet))
 
     def comment(self, paragraphs: Sequence[str]) -> list[str]:
         return [f"/// {line}" for line in comment_lines(paragraphs)]
