@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -29,6 +30,12 @@ def stable(x, beta=1.0):
 
 def branching(x):
     return x if x > 0 else 0
+
+def logit(x):
+    return np.log(x / (1 - x))
+
+def off_centre(x):
+    return np.exp(x - 5.25) - 1 - (x - 5.25)
 
 with_bias = lambda x, bias: nl.relu(x + bias)
 '''
@@ -79,6 +86,16 @@ def test_every_kind_of_activation_goes_through_every_command(run, name):
     assert "<svg" in Path("picture.svg").read_text()
 
 
+def test_show_knows_every_name_in_the_manual(run):
+    root = Path(__file__).parents[2]
+    manual = " ".join(page.read_text(encoding="utf-8") for page in (root / "README.md", *root.glob("docs/*.md")))
+    for name in {*re.findall(r"\bnl\.(\w+(?:\.\w+)*)", manual), *nl.__all__}:
+        assert name in run(f"show {name}") == run(f"show nl.{name}").removeprefix("nl.")
+    assert run("show normal_cdf --json")["samples"]["value"][4] == 0.5
+    assert "gated_mlp(x, w_gate, w_up, w_down" in run("show gated_mlp")
+    assert run("show leaky_relu.bind(slope=0.3) --json")["parameters"] == {"slope": 0.3}
+
+
 def test_plot(run):
     run("plot gelu swish(beta=2) softmax --range -2 2 -o picture.png")
     with Image.open("picture.png") as picture:
@@ -97,6 +114,52 @@ def test_a_plot_reaches_the_last_bend_and_draws_no_line_across_a_jump():
     assert np.isnan(jumping.lines[0].get_ydata()).sum() == 1
 
 
+def test_overlaid_functions_share_their_axes(run):
+    run("plot relu gelu swiglu --overlay --order 2 -o picture.png")
+    figure = plot.draw([nl.relu6, nl.swish.bind(beta=4)], overlay=True)
+    values, slopes = figure.axes
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["relu6", "swish(beta=4)"]
+    assert values.get_xlim() == slopes.get_xlim() == (-8, 8)
+    x, y = slopes.lines[1].get_data()
+    np.testing.assert_array_equal(y, nl.swish.derivative(x, beta=4))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x: 1 / x,
+        lambda x: 1 / (x - (4 / 999 + 1e-6)) ** 2,  # right beside a point of the curve
+        lambda x: np.sin(x) / np.cos(x),
+        lambda x: np.log(x / (1 - x)),
+        lambda x: np.sqrt(x),
+    ],
+)
+def test_a_pole_does_not_set_the_scale(formula):
+    (axes,) = plot.draw([nl.activation(formula)], order=2).axes
+    (low, high), y = axes.get_ylim(), axes.lines[0].get_ydata()
+    assert high - low < 30
+    assert np.mean((low <= y) & (y <= high)) > 0.8
+    assert not ((np.minimum(y[1:], y[:-1]) < low) & (np.maximum(y[1:], y[:-1]) > high)).any()
+
+
+def test_a_plot_keeps_a_narrow_peak_and_leaves_out_what_is_nan():
+    formulas = [lambda x: np.exp(-400 * x * x), lambda x: np.log(x - 10), lambda x: np.sqrt(-1 - x * x)]
+    peak, shifted, nowhere = plot.draw(list(map(nl.activation, formulas)), order=0).axes
+    assert peak.get_ylim()[1] > 0.99
+    assert shifted.get_xlim() == pytest.approx((10, 12))
+    assert nowhere.texts[0].get_text() == "no finite value"
+
+
+@pytest.mark.parametrize("overlay", [False, True])
+def test_the_legend_is_whole_and_covers_no_panel(overlay):
+    functions = [nl.selu.bind(alpha=1.2345678, scale=k + 0.1234567) for k in range(5)]
+    figure = plot.draw(functions, order=0, overlay=overlay)
+    figure.draw_without_rendering()
+    legend = figure.legends[0].get_window_extent()
+    assert all(figure.bbox.contains(*corner) for corner in legend.corners())
+    assert not any(legend.overlaps(axes.get_tightbbox()) or axes.get_legend() for axes in figure.axes)
+
+
 @pytest.mark.parametrize(("to", "suffix"), [("c", "h"), ("zig", "zig"), ("wgsl", "wgsl")])
 def test_export(run, to, suffix):
     run(f"export gelu elu(alpha=2) -o made.{suffix}")
@@ -109,6 +172,40 @@ def test_export_under_another_name(run):
     assert "'other=swish(beta=2)'" in run("export swish swish(beta=2) --to c", 2)
     wanted = nl.export({"swish": nl.swish, "steep": nl.swish.bind(beta=2)}, "c")
     assert run("export swish steep=swish(beta=2) --to c") == wanted
+
+
+def test_export_a_table(run):
+    codes = nl.Quantization(input_scale=1 / 16, input_zero_point=3, output_scale=0.004, output_zero_point=-128)
+    flags = "--input-scale 1/16 --input-zero-point 3 --output-scale 4e-3 --output-zero-point -128"
+    wanted = nl.export("sigmoid", "c", dtype="int8", quantization=codes)
+    assert run(f"export sigmoid --to c --dtype int8 {flags}") == wanted
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "export formulas.py:naive --to c -o formulas.py",
+        "export formulas.py:naive -o formulas.py",
+        "export gelu other=./formulas.py:stable(beta=2) --to zig -o sub/../formulas.py",
+        "export formulas:naive -o soft.h",
+        "export formulas.py:naive -o hard.h",
+        "export linked.py:f -o disguised.h",
+        "export importer.py:f -o disguised.h",
+        "export gelu --to c -o formulas.py",
+        "plot formulas.py:naive -o soft.png",
+    ],
+)
+def test_no_output_overwrites_a_formula(run, line):
+    for name in ("formulas", "linked"):
+        sys.modules.pop(name, None)
+    Path("sub").mkdir()
+    Path("disguised.h").write_text("f = lambda x: x")
+    Path("importer.py").write_text("from linked import f")
+    for link, target in {"soft.h": "formulas.py", "soft.png": "formulas.py", "linked.py": "disguised.h"}.items():
+        Path(link).symlink_to(target)
+    Path("hard.h").hardlink_to("formulas.py")
+    assert "holds Python code" in run(line, 2)
+    assert (Path("formulas.py").read_text(), Path("disguised.h").read_text()) == (FORMULAS, "f = lambda x: x")
 
 
 def test_a_failed_export_leaves_the_old_file(run, monkeypatch):
@@ -156,12 +253,22 @@ def test_check_shows_where_a_formula_loses_digits(run):
     assert "No sampled range" in run("check formulas.py:stable")
 
 
+@pytest.mark.parametrize(("name", "place"), [("logit", 0.5), ("off_centre", 5.25)])
+def test_check_finds_a_narrow_place_where_terms_cancel(run, name, place):
+    losses = run(f"check formulas.py:{name} --json")["losses"]
+    (loss,) = [loss for loss in losses if loss["quantity"] == "value" and loss["from"] <= place <= loss["to"]]
+    assert loss["digits_lost"] >= 6
+    assert loss["at"] == pytest.approx([place], abs=1e-3)
+    assert name != "logit" or losses == [loss]  # outside its domain there is nothing to lose
+
+
 def test_exhaustive_finds_what_samples_miss(run, monkeypatch):
     # All 2³² inputs take too long for a test, so this sweeps every 4,096th. Only float32 is wrong, at one of those.
     monkeypatch.setattr(check, "sweep", partial(check.sweep, every=4096))
     Path("needle.py").write_text("import numpy as np\nf = lambda x: np.where(x == 3.5, (x + 1e9) - 1e9, x)")
     assert run("check needle.py:f --json")["results"][0]["ulps"] == 0
-    assert run("check needle.py:f --exhaustive --json")["results"][0]["at"] == [3.5]
+    report = run("check needle.py:f --exhaustive --json")
+    assert report["results"][0]["at"] == report["losses"][0]["at"] == [3.5]
 
 
 def test_bench(run):
@@ -188,7 +295,12 @@ def test_bench(run):
         ("plot gelu -o picture.doc", ".png"),
         ("plot gelu --range 1 1 -o picture.png", "range"),
         ("plot gelu -o absent/picture.png", "cannot write"),
+        ("plot gelu softmax --overlay -o picture.png", "no curve to overlay"),
         ("export gelu", "--to c"),
+        ("export gelu --to c --dtype int8", "--input-scale and --output-scale"),
+        ("export gelu --to c --input-scale 1 --output-scale 1", "--dtype int8"),
+        ("export gelu --to c --dtype int8 --input-scale 1/0", "not a number"),
+        ("export gelu --to c --dtype int8 --input-scale 0 --output-scale 1", "positive"),
         ("export gelu --to wgls", "Did you mean 'wgsl'"),
         ("export gelu --to c -o .", "directory"),
         ("check softmax --exhaustive", "one input"),

@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Callable, Sequence
 from enum import StrEnum
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import nonlin
-from nonlin.cli.lookup import find, find_named, runnable
+from nonlin.cli.lookup import check_not_source, find, find_named, public_object, runnable
 from nonlin.cli.output import console, print_json, write_file
 
 app = typer.Typer(
@@ -23,8 +24,24 @@ app = typer.Typer(
 _NAME_HELP = "A name, module:function or file.py:function. Parameters may follow: 'swish(beta=2)'."
 Name = Annotated[str, typer.Argument(help=_NAME_HELP, show_default=False)]
 Names = Annotated[list[str], typer.Argument(help=_NAME_HELP, show_default=False)]
-Source = Annotated[str | None, typer.Option(help="Read names with the defaults of torch, keras, jax, onnx or hf.")]
+Source = Annotated[
+    str | None, typer.Option(help="Read names with the defaults of torch, keras, jax, onnx, hf or scipy.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _scale(text: str) -> float:
+    try:
+        return float(Fraction(text))
+    except (ValueError, ArithmeticError):
+        raise typer.BadParameter(f"{text!r} is not a number such as 0.05 or 1/16") from None
+
+
+_TABLES = "int8 tables, where a code stands for scale * (code - zero point)"
+Scale = Annotated[
+    float | None, typer.Option(parser=_scale, metavar="NUMBER", help="Such as 0.05 or 1/16.", rich_help_panel=_TABLES)
+]
+ZeroPoint = Annotated[int, typer.Option(min=-128, max=127, rich_help_panel=_TABLES)]
 
 _EXTRAS = {"matplotlib": "plot", "ml_dtypes": "bfloat16", "torch": "torch", "jax": "jax"}
 _SUFFIXES = {".h": "c", ".c": "c", ".zig": "zig", ".wgsl": "wgsl"}
@@ -71,9 +88,12 @@ def list_all(as_json: AsJson = False) -> None:
 @app.command()
 def show(name: Name, source: Source = None, as_json: AsJson = False) -> None:
     """Show the formula, parameters, other names, error bound and sample values."""
-    from nonlin.cli.describe import details, print_details
+    from nonlin.cli.describe import details, documentation, print_details, print_documentation
 
-    _report(details(find(name, source)), as_json, print_details)
+    if callable(other := public_object(name)) and not isinstance(other, nonlin.Activation):
+        _report(documentation(name, other), as_json, print_documentation)
+    else:
+        _report(details(find(name, source)), as_json, print_details)
 
 
 @app.command()
@@ -82,13 +102,15 @@ def plot(
     output: Annotated[Path, typer.Option("--output", "-o", help="A .png, .svg or .pdf file.")],
     span: Annotated[tuple[float, float] | None, typer.Option("--range", help="By default, where it bends.")] = None,
     order: Annotated[int, typer.Option(min=0, max=2, help="The highest derivative to draw.")] = 1,
+    overlay: Annotated[bool, typer.Option("--overlay", help="Draw all on the same axes, to compare them.")] = False,
     source: Source = None,
 ) -> None:
     """Draw curves and derivatives, or the Jacobian of a function along an axis."""
     functions = [runnable(find(name, source)) for name in names]
+    check_not_source(output, names)
     from nonlin.cli.plot import draw, render
 
-    write_file(output, render(draw(functions, span, order), output.suffix))
+    write_file(output, render(draw(functions, span, order, overlay=overlay), output.suffix))
 
 
 @app.command()
@@ -96,17 +118,34 @@ def export(
     names: Names,
     to: Annotated[str | None, typer.Option(help="c, zig or wgsl. By default, what the file's suffix says.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="By default, standard output.")] = None,
-    dtype: Annotated[str, typer.Option(help="float32, or float64 in C.")] = "float32",
+    dtype: Annotated[str, typer.Option(help="float32; in C also float64 or int8; in WGSL float16.")] = "float32",
     prefix: Annotated[str, typer.Option(help="The start of each exported name.")] = "nl_",
     derivatives: Annotated[bool, typer.Option(help="Export derivatives too.")] = True,
     shader: Annotated[bool, typer.Option("--shader", help="Add compute entry points to WGSL.")] = False,
     source: Source = None,
+    input_scale: Scale = None,
+    input_zero_point: ZeroPoint = 0,
+    output_scale: Scale = None,
+    output_zero_point: ZeroPoint = 0,
 ) -> None:
     """Write activations as one self-contained C, Zig or WGSL file. ALIAS=NAME renames one."""
+    functions, codes = find_named(names, source), None
+    if output is not None:
+        check_not_source(output, names)
     if (target := to or _SUFFIXES.get(output.suffix if output else "")) is None:
         raise ValueError("name the language: --to c, --to zig or --to wgsl")
-    functions = find_named(names, source)
-    text = nonlin.export(functions, target, dtype=dtype, prefix=prefix, derivatives=derivatives, shader=shader)
+    if dtype == "int8" and input_scale is not None and output_scale is not None:
+        codes = nonlin.Quantization(
+            input_scale=input_scale,
+            input_zero_point=input_zero_point,
+            output_scale=output_scale,
+            output_zero_point=output_zero_point,
+        )
+    elif dtype == "int8" or (input_scale, output_scale, input_zero_point, output_zero_point) != (None, None, 0, 0):
+        raise ValueError("a lookup table needs all of --dtype int8, --input-scale and --output-scale")
+    text = nonlin.export(
+        functions, target, dtype=dtype, prefix=prefix, derivatives=derivatives, shader=shader, quantization=codes
+    )
     if output is None:
         sys.stdout.write(text)
     else:

@@ -1,7 +1,7 @@
 """`check`: the measured error of an activation, against its own float64 kernels."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby, pairwise, product
 from typing import Any
 
@@ -17,7 +17,8 @@ from nonlin.frontends.numpy.operands import NDArray
 
 _QUANTITIES = ("value", "derivative")
 _SAMPLES, _SAMPLES_IN_A_RANGE = 1_000_000, 500
-_ONE_DIGIT = 10  # ULP
+_ONE_DIGIT, _ALL_DIGITS = 10, 1e7  # ULP
+_ZOOM = 16
 _ROWS = list(product((2, 7, 100, 4096, 70_000), (0.1, 3, 30)))  # lengths and spreads
 
 
@@ -25,10 +26,16 @@ def _share(worst: Worst) -> float:
     return worst.ulps / worst.bound
 
 
-def _measure(f: Activation, x: NDArray, order: int) -> Worst:
-    """`x` is the first input. Any others are drawn from N(0, 2²)."""
-    others = np.random.default_rng(0).normal(0, 2, (len(f.inputs) - 1, len(x))).astype(x.dtype)
-    return measure(f, x, *others, order=order)
+def _measure(f: Activation, x: NDArray, order: int, others: Sequence[float] = ()) -> Worst:
+    """`x` is the first input. Unless they are given, any others are drawn from N(0, 2²)."""
+    shape = (len(f.inputs) - 1, len(x))
+    rest = (
+        np.broadcast_to(np.reshape(others, (-1, 1)), shape) if others else np.random.default_rng(0).normal(0, 2, shape)
+    )
+    if order and f.definition.ulp is None:  # where a formula is NaN, its derivative means nothing
+        with np.errstate(invalid="ignore"):
+            x = np.where(np.isnan(f(x.astype(float))), np.array(np.nan, x.dtype), x)
+    return measure(f, x, *rest.astype(x.dtype), order=order)
 
 
 def _rows(f: Activation, dtype: str, advance: Callable[[float], None]) -> Iterator[Worst]:
@@ -38,13 +45,27 @@ def _rows(f: Activation, dtype: str, advance: Callable[[float], None]) -> Iterat
         advance(1 / len(_ROWS))
 
 
-def _ranges(f: Activation, order: int, advance: Callable[[float], None]) -> Iterator[tuple[float, float, Worst]]:
+def _closer(f: Activation, worst: Worst, order: int, low: float, high: float) -> Worst:
+    """Errors grow towards a place where terms cancel, so this narrows the search around the worst input so far."""
+    reach = high - low
+    while 1 < worst.ulps < _ALL_DIGITS and reach > _SAMPLES_IN_A_RANGE * np.spacing(np.float32(abs(low + high) / 4)):
+        (centre, *others), reach = worst.at, reach / _ZOOM
+        x = np.linspace(max(centre - reach / 2, low), min(centre + reach / 2, high), _SAMPLES_IN_A_RANGE)
+        worst = max(worst, _measure(f, x.astype(np.float32), order, others), key=_share)
+    return worst
+
+
+def _ranges(
+    f: Activation, order: int, known: Sequence[Worst], advance: Callable[[float], None]
+) -> Iterator[tuple[float, float, Worst]]:
     """The worst error between each pair of neighbouring powers of two, from the most negative float32 upwards."""
     powers = [0, *(2.0**exponent for exponent in range(-126, 128)), float(np.finfo(np.float32).max)]
     edges = [*(-power for power in powers[:0:-1]), *powers]
     random = np.random.default_rng(0)
     for low, high in pairwise(edges):
-        yield low, high, _measure(f, random.uniform(low, high, _SAMPLES_IN_A_RANGE).astype(np.float32), order)
+        sampled = _measure(f, random.uniform(low, high, _SAMPLES_IN_A_RANGE).astype(np.float32), order)
+        worst = max([sampled, *(entry for entry in known if low <= entry.at[0] <= high)], key=_share)
+        yield low, high, _closer(f, worst, order, low, high)
         advance(1 / (len(edges) - 1))
 
 
@@ -54,7 +75,7 @@ def _losses(ranges: Iterable[tuple[float, float, Worst]], quantity: str) -> Iter
         if is_lossy:
             lows, highs, worsts = zip(*group, strict=True)
             worst = max(worsts, key=_share)
-            digits = int(math.log10(min(worst.ulps, 1e7)))  # float32 has seven
+            digits = int(math.log10(min(worst.ulps, _ALL_DIGITS)))
             yield {"quantity": quantity, "from": lows[0], "to": highs[-1], "digits_lost": digits, **worst._asdict()}
 
 
@@ -77,11 +98,12 @@ def check(f: Activation, dtype: str, *, exhaustive: bool) -> dict[str, Any]:
             elif dtype != "float32":
                 found = [_measure(f, samples(dtype), order)]
             else:
-                ranges = list(_ranges(f, order, (lambda _: None) if exhaustive else advance))
-                losses += _losses(ranges, quantity) if is_own else []
-                found = [worst for _, _, worst in ranges] + [_measure(f, samples(dtype, _SAMPLES), order)]
+                found = [_measure(f, samples(dtype, _SAMPLES), order)]
                 if exhaustive:
                     found.append(sweep(f, order, progress=lambda count: advance(count / SWEEP_INPUTS)))
+                ranges = list(_ranges(f, order, found, (lambda _: None) if exhaustive else advance))
+                losses += _losses(ranges, quantity) if is_own else []
+                found = [*(worst for _, _, worst in ranges), *found]
             worst = max(found, key=_share)
             verdict = {"bound": None, "passes": None} if is_own else {"passes": worst.passes}
             results.append({"quantity": quantity, **worst._asdict(), **verdict})

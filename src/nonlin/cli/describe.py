@@ -1,5 +1,7 @@
 """`list` and `show`. The manual's catalogue is written from the same facts."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -79,6 +81,18 @@ def _samples(f: Activation) -> dict[str, Any]:
     if not f.definition.program.spans_rows:
         columns["derivative"] = along_first_input(f, _POINTS, 1)
     return columns
+
+
+def documentation(name: str, function: Callable[..., Any]) -> dict[str, Any]:
+    """Of a public function or class that is no activation, such as gated_mlp."""
+    signature = inspect.signature(function.__init__ if isinstance(function, type) else function)  # type: ignore[misc]
+    arguments = [x.replace(annotation=x.empty) for x in signature.parameters.values() if x.name != "self"]
+    return {"name": name, "signature": str(inspect.Signature(arguments)), "notes": inspect.getdoc(function) or ""}
+
+
+def print_documentation(facts: dict[str, Any]) -> None:
+    console().print(facts["name"] + facts["signature"], style="bold")
+    console().print(f"\n{facts['notes']}")
 
 
 def catalogue() -> list[dict[str, Any]]:

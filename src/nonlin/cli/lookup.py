@@ -2,19 +2,44 @@
 
 import ast
 import importlib
+import os
+import pkgutil
 import re
 import runpy
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from nonlin.api.base import Activation
 from nonlin.api.binding import suggestion
 from nonlin.catalogue.registry import activation
-from nonlin.catalogue.spellings import get
+from nonlin.catalogue.spellings import UnknownNameError, get
 
-_CALL = re.compile(r"(?P<name>.+?)(?P<arguments>\([^()]*\))?", re.DOTALL)
+_CALL = re.compile(r"(?P<name>.+?)(?:(?:\.bind)?(?P<arguments>\([^()]*\)))?", re.DOTALL)
+_ALIAS = re.compile(r"^(\w+)=")
+_PACKAGE = re.compile(r"^(nl|nonlin)\.")
+
+
+def public_object(text: str) -> Any:
+    """What Python code reaches as `nl.<text>`, or None."""
+    path = _PACKAGE.sub("", text.strip())
+    if not re.fullmatch(r"[a-z]\w*(\.[a-z]\w*)*", path, re.IGNORECASE):
+        return None
+    try:
+        return pkgutil.resolve_name(f"nonlin.{path}")
+    except AttributeError:
+        return None
+
+
+def _built_in(name: str, source: str | None) -> Activation:
+    try:
+        return get(_PACKAGE.sub("", name), source)
+    except UnknownNameError:
+        if isinstance(found := public_object(name), Activation):  # a building block, such as erf
+            return found
+        raise
 
 
 def find(text: str, source: str | None = None) -> Activation:
@@ -22,7 +47,7 @@ def find(text: str, source: str | None = None) -> Activation:
     if (match := _CALL.fullmatch(text.strip())) is None:
         raise ValueError("the name of an activation cannot be empty")
     place, colon, name = match["name"].rpartition(":")
-    found = _load(place, name) if colon else get(name, source)
+    found = _load(place, name) if colon else _built_in(name, source)
     return found.bind(**_parameters(match["arguments"])) if match["arguments"] else found
 
 
@@ -30,11 +55,22 @@ def find_named(texts: Iterable[str], source: str | None = None) -> dict[str, Act
     """Each activation by its own name, or by the one that stands before it: `steep=swish(beta=2)`."""
     found: dict[str, Activation] = {}
     for text in dict.fromkeys(texts):
-        alias = re.match(r"(\w+)=", text)
+        alias = _ALIAS.match(text)
         f = find(text[alias.end() :] if alias else text, source)
         if found.setdefault(name := alias[1] if alias else f.__name__, f) is not f:
             raise ValueError(f"two functions would be named {name}: rename one, as in 'other={text}'")
     return found
+
+
+def check_not_source(output: Path, texts: Iterable[str]) -> None:
+    """Refuse to write over Python code: the loaded formulas, what they import, or any other, by whatever path."""
+    if not output.is_file():
+        return
+    named = [_ALIAS.sub("", text.strip()).rpartition(":")[0] for text in texts]
+    loaded = [vars(module).get("__file__") for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
+    sources = [path for path in (*named, *loaded) if path and os.path.isfile(path)]
+    if output.resolve().suffix == ".py" or any(map(output.samefile, sources)):
+        raise ValueError(f"{output} holds Python code, which would be lost: choose another file for -o")
 
 
 def runnable(f: Activation) -> Activation:

@@ -1,4 +1,4 @@
-"""`plot`: a panel for each activation."""
+"""`plot`: a panel for each activation, or one for each order of derivative. Legends stand outside the panels."""
 
 import io
 import math
@@ -9,40 +9,34 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from nonlin.api.base import Activation
-from nonlin.cli.lookup import along_first_input, label
+from nonlin.cli.curves import Curve, Span, common_heights, common_span
+from nonlin.cli.lookup import label
 
 _PANEL = (3.1, 2.4)  # inches
+_LEGEND_ROW = 0.25
 _MOST_COLUMNS = 4
 _LOGITS = np.array([-1, 0.5, 2, 0, 1.5, -2, 1])
-_LINES = (("f", "-"), ("f′", "--"), ("f″", ":"))
-_REACHES = (4, 8, 12, 25, 50, 100)
+_ORDERS = ("f", "f′", "f″")
+_DASHES = ("-", "--", ":", "-.")
 
 
-def _broken_at_jumps(y: Any) -> Any:
-    """So that a jump is not drawn as a steep slope."""
-    with np.errstate(all="ignore"):
-        steps = np.abs(np.diff(y, prepend=y[0]))
-        is_jump = (steps > 20 * np.maximum(np.roll(steps, 1), np.roll(steps, -1))) & (steps > 1e-9)
-    return np.where(is_jump, np.nan, y)
+def _orders(f: Activation, highest: int) -> range:
+    return range(min(highest, 1 if len(f.inputs) > 1 else 2) + 1)
 
 
-def _where_it_bends(f: Activation) -> tuple[float, float]:
-    """The narrowest range that holds most of the change of slope; the narrowest of all if the slope never settles."""
-    x = np.linspace(-2 * _REACHES[-1], 2 * _REACHES[-1], 20_000)
-    with np.errstate(all="ignore"):
-        change = np.abs(np.diff(along_first_input(f, x, 1), prepend=np.nan))
-        fitting = [reach for reach in _REACHES if np.nansum(change[abs(x) > reach]) <= 0.15 * np.nansum(change)]
-    return -min(fitting or _REACHES), min(fitting or _REACHES)
+def _abscissa(f: Activation) -> str:
+    return f.inputs[0] + "".join(f", {name} = 1" for name in f.inputs[1:])
 
 
-def _curves(axes: Any, f: Activation, span: tuple[float, float], order: int) -> None:
-    x, others = np.linspace(*span, 1000), f.inputs[1:]
-    for k, (name, style) in enumerate(_LINES[: min(order, 1 if others else 2) + 1]):
-        axes.plot(x, _broken_at_jumps(along_first_input(f, x, k)), style, label=name, linewidth=1.5 if k else 2)
-    axes.set(xlim=span, xlabel=f.inputs[0] + "".join(f", {name} = 1" for name in others))
+def _curves(axes: Any, span: Span, styled: Sequence[tuple[Curve, dict[str, Any]]]) -> None:
+    heights = common_heights(curve for curve, _ in styled)
+    axes.set(xlim=span, ylim=heights)
+    for curve, style in styled:
+        axes.plot(*curve.broken(*heights), **style)
+    if not any(curve.heights for curve, _ in styled):
+        axes.text(0.5, 0.5, "no finite value", transform=axes.transAxes, horizontalalignment="center")
     axes.grid(linewidth=0.5, alpha=0.5)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="best")
 
 
 def _jacobian(axes: Any, f: Activation) -> None:
@@ -55,22 +49,57 @@ def _jacobian(axes: Any, f: Activation) -> None:
     axes.set(xlabel="x[j]", ylabel="i" if len(matrix) > 1 else "")
 
 
-def draw(functions: Sequence[Activation], span: tuple[float, float] | None = None, order: int = 1) -> Figure:
-    """Curves with their derivatives up to `order`; for a function along an axis, its Jacobian at a sample row."""
-    if span and not (span[0] < span[1] and math.isfinite(span[1] - span[0])):
-        raise ValueError(f"the range must run from a lower to a higher finite number, not {span[0]} to {span[1]}")
-    rows = math.ceil(len(functions) / _MOST_COLUMNS)
-    columns = math.ceil(len(functions) / rows)
-    zoom = 1.6 if len(functions) == 1 else 1
+def _panels(count: int, zoom: float) -> tuple[Figure, list[Any]]:
+    rows = math.ceil(count / _MOST_COLUMNS)
+    columns = math.ceil(count / rows)
     figure = Figure((zoom * _PANEL[0] * columns, zoom * _PANEL[1] * rows), dpi=100, layout="constrained")
-    for position, f in enumerate(functions, 1):
-        axes = figure.add_subplot(rows, columns, position)
+    return figure, [figure.add_subplot(rows, columns, position + 1) for position in range(count)]
+
+
+def _add_legend(figure: Figure, lines: Sequence[Any], names: Sequence[str]) -> None:
+    """Below the panels, in as many columns as fit."""
+    columns = max(int(figure.get_figwidth() / (0.9 + 0.085 * max(map(len, names)))), 1)
+    figure.set_figheight(figure.get_figheight() + _LEGEND_ROW * math.ceil(len(names) / columns))
+    for text in figure.legend(lines, names, loc="outside lower center", ncols=columns, frameon=False).get_texts():
+        text.set_parse_math(False)
+
+
+def _apart(functions: Sequence[Activation], span: Span | None, order: int) -> Figure:
+    figure, panels = _panels(len(functions), 1.6 if len(functions) == 1 else 1)
+    for axes, f in zip(panels, functions, strict=True):
         axes.set_title(label(f), parse_math=False)
         if f.definition.program.spans_rows:
             _jacobian(axes, f)
-        else:
-            _curves(axes, f, span or _where_it_bends(f), order)
+            continue
+        own = span or common_span([f])
+        styles = {k: {"linestyle": _DASHES[k], "linewidth": 1.5 if k else 2} for k in _orders(f, order)}
+        _curves(axes, own, [(Curve.of(f, own, k), style) for k, style in styles.items()])
+        axes.set_xlabel(_abscissa(f))
+    if lines := max((list(axes.lines) for axes in panels), key=len):
+        _add_legend(figure, lines, _ORDERS[: len(lines)])
     return figure
+
+
+def _overlaid(functions: Sequence[Activation], span: Span | None, order: int) -> Figure:
+    if along_rows := [f.__name__ for f in functions if f.definition.program.spans_rows]:
+        raise ValueError(f"{along_rows[0]} works along an axis, so it has no curve to overlay")
+    span = span or common_span(functions)
+    figure, panels = _panels(max(len(_orders(f, order)) for f in functions), 1.6)
+    # Dashes tell curves apart where they coincide, and when the ten colours run out.
+    styles = [{"color": f"C{index}", "linestyle": _DASHES[index % len(_DASHES)]} for index in range(len(functions))]
+    for k, axes in enumerate(panels):
+        drawn = [(f, style) for f, style in zip(functions, styles, strict=True) if k in _orders(f, order)]
+        _curves(axes, span, [(Curve.of(f, span, k), style) for f, style in drawn])
+        axes.set(title=_ORDERS[k], xlabel="; ".join(dict.fromkeys(_abscissa(f) for f, _ in drawn)))
+    _add_legend(figure, list(panels[0].lines), list(map(label, functions)))
+    return figure
+
+
+def draw(functions: Sequence[Activation], span: Span | None = None, order: int = 1, *, overlay: bool = False) -> Figure:
+    """Curves with their derivatives up to `order`; for a function along an axis, its Jacobian at a sample row."""
+    if span and not (span[0] < span[1] and math.isfinite(span[1] - span[0])):
+        raise ValueError(f"the range must run from a lower to a higher finite number, not {span[0]} to {span[1]}")
+    return (_overlaid if overlay else _apart)(functions, span, order)
 
 
 def render(figure: Figure, suffix: str) -> bytes:
