@@ -58,6 +58,15 @@ def more_threads_than_cores():
         assert all(_is_right(nl.tanh(X)) for _ in range(40))
 
 
+def a_call_of_a_million_values_has_work_for_sixteen_threads():
+    x = np.ones(1 << 20, np.float32)
+    threads = psutil.Process().num_threads()
+    for count, call in ((12, lambda: nl.relu(x)), (16, lambda: nl.relu(x[::-1]))):
+        nl.set_num_threads(count)
+        assert call().all() and call().all()
+        assert psutil.Process().num_threads() == threads + count - 1
+
+
 def fork_during_calls_and_compiles():
     _in_background(lambda: nl.tanh(X))
     _in_background(lambda: nl.activation(lambda x: np.sin(x) * time.time())(X))

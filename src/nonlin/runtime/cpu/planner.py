@@ -19,7 +19,7 @@ from nonlin.runtime.cpu.jit import Code, instruction_set
 from nonlin.runtime.cpu.kernels import LONGEST_TILE, STASH_BYTES, compiled
 from nonlin.runtime.cpu.plan import encode
 from nonlin.runtime.cpu.team import print_team
-from nonlin.runtime.cpu.threads import RUN_PLAN, settings
+from nonlin.runtime.cpu.threads import FEWEST_TILES, RUN_PLAN, settings
 from nonlin.runtime.layout import Dimension, Layout, ScatteredRowError, dimensions_of
 from nonlin.targets.llvm.builder import Function, module
 from nonlin.targets.llvm.formats import item_size
@@ -48,7 +48,7 @@ def _gathers(accesses: Sequence[Access]) -> int:
 
 def _tile_size(total: int, cost: float) -> int:
     """Elements in a tile: a long job needs tiles for balance, and a short one a few for each thread."""
-    return max(int(min(LONGEST_TILE, max(total * cost / 8, 800)) / cost), 1)
+    return max(int(min(LONGEST_TILE, max(total * cost / settings[FEWEST_TILES], 800)) / cost), 1)
 
 
 def _round_up(count: int, multiple: int = _TILE_MULTIPLE) -> int:

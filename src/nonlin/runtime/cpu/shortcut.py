@@ -20,7 +20,7 @@ from nonlin.runtime.cpu.kernels import LONGEST_TILE, STASH_BYTES, compiled
 from nonlin.runtime.cpu.planner import FEWEST_ABREAST, SHORT_ROW, longest_abreast
 from nonlin.runtime.cpu.recycling import WORTH_RECYCLING
 from nonlin.runtime.cpu.team import SHARE
-from nonlin.runtime.cpu.threads import RUN_PLAN, settings
+from nonlin.runtime.cpu.threads import FEWEST_TILES, RUN_PLAN, settings
 from nonlin.targets.llvm.builder import Function, Word, module
 from nonlin.targets.llvm.formats import NUMBER
 from nonlin.targets.llvm.kernel import Variant
@@ -161,7 +161,8 @@ class _Entry:
 
     def _run_in_tiles(self) -> None:
         function, rows = self.function, self.size // self.length
-        pieces = function.max(self.cost // LONGEST_TILE, 8)
+        wanted = function.min(self.cost // 800, function.constant(ctypes.addressof(settings))[FEWEST_TILES])
+        pieces = function.max(self.cost // LONGEST_TILE, function.max(wanted, 8))
         tile_rows = function.choose(self.length < 1024, (rows // pieces | BLOCK - 1) + 1, (rows + pieces - 1) // pieces)
         tile_length = function.choose(self.table[_LONGEST_ABREAST], self.length, (self.size // pieces | 63) + 1)
         record = plan.STRIDES + MAX_OPERANDS

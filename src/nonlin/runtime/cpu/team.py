@@ -46,7 +46,7 @@ def _new_held_lock() -> int:
 
 @cache
 def _worker_address() -> int:
-    code = keep_forever(Code(module(*print_workers()), "share_plan", "worker"))
+    code = keep_forever(Code(module(*print_workers()), "share_plan", "worker", optimise=False))  # it mostly waits
     settings[SHARE_PLAN], worker = code.addresses
     return worker
 

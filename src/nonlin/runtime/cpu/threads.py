@@ -13,7 +13,8 @@ MAX_THREADS = 256
 LINE = 16  # words; counters this far apart never share a cache line
 
 # Words of `settings`, which outlive a fork. THREADS is 0 until it is known. While SOLO is set, no call is shared.
-THREADS, RUN_PLAN, SHARE_PLAN, OPENMP_PARALLEL, OPENMP_THREAD_NUMBER, SOLO = range(6)
+# A plan should have FEWEST_TILES tiles, if it is long enough. With about one each, some threads get twice the work.
+THREADS, FEWEST_TILES, RUN_PLAN, SHARE_PLAN, OPENMP_PARALLEL, OPENMP_THREAD_NUMBER, SOLO = range(7)
 # Words of `pool`. It is ready for SEATS members, of which STARTED are workers. Worker i owns line WORKERS + i·LINE.
 BUSY, SEATS, STARTED, LAST_CALL, NAP_LOCK = range(5)
 EPOCH, JOB, INSIDE, WORKERS = LINE, LINE + 1, 2 * LINE, 3 * LINE
@@ -41,6 +42,11 @@ def set_num_threads(count: int) -> None:
     if operator.index(count) < 1:
         raise ValueError(f"the number of threads must be at least 1, not {count}")
     settings[THREADS] = min(count, MAX_THREADS)
+    _expect_threads(count)
+
+
+def _expect_threads(count: int) -> None:
+    settings[FEWEST_TILES] = 4 * min(max(count, 2), MAX_THREADS)
 
 
 def get_num_threads() -> int:
@@ -62,4 +68,5 @@ def _read_environment() -> None:
         set_num_threads(int(outermost))
 
 
+_expect_threads(os.cpu_count() or 1)
 _read_environment()
