@@ -4,6 +4,8 @@ It needs `distributed`, and twice the array's size in the temporary folder.
 """
 
 import argparse
+import resource
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -42,7 +44,9 @@ def load(folder: Path, like: da.Array) -> da.Array:
 
 
 def peak_memory() -> float:
-    """Of this process, in MiB, on Linux."""
+    """Of this process, in MiB, on Linux or macOS."""
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     return int(line.split()[1]) / 1024
 

@@ -1,8 +1,15 @@
 #!/usr/bin/env bash
-# Install the Debian packages that tests/export builds and runs with, if any are missing.
+# Install the Debian or Ubuntu packages that tests/export builds and runs with, if any are missing.
 set -euo pipefail
 
-packages=(clang g++ gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libvulkan1 mesa-vulkan-drivers chromium)
+packages=(clang g++ gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libvulkan1 mesa-vulkan-drivers)
+if [[ $(uname) == Darwin ]]; then
+    exit 0 # Xcode's command-line tools have the compilers, and Metal serves WebGPU
+fi
+if [[ -z ${CHROME:-} ]] && ! command -v google-chrome chromium chromium-browser >/dev/null; then
+    # Ubuntu's package only installs a snap. Where snaps cannot run, as in a container, install Google Chrome.
+    if grep -qi ubuntu /etc/os-release; then packages+=(chromium-browser); else packages+=(chromium); fi
+fi
 if ! command -v apt-get >/dev/null; then
     echo "There is no apt-get here. The export tests need this system's equivalents of: ${packages[*]}" >&2
     exit 0

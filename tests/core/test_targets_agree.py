@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 import random_formulas
 import torch
-from cuda.interpreting import route_through_interpreter
 from numpy.testing import assert_allclose
 
 import nonlin as nl
 import nonlin.webgpu
+
+if sys.platform == "linux":  # not later, since importing Triton crashes once Mesa has loaded its own LLVM
+    from cuda.interpreting import route_through_interpreter
 
 X = np.random.default_rng(0).normal(size=77).astype(np.float32)
 
@@ -66,6 +68,7 @@ def test_zig(tmp_path):
         "\n".join(['const nl = @import("nl.zig");', *(entry.format(f.__name__, X.size) for f in FORMULAS)])
     )
     command = [sys.executable, "-m", "ziglang", "build-lib", "-dynamic", "-OReleaseSmall", "all.zig"]
+    command.append("-femit-bin=liball.so")  # by this name on a Mac too
     subprocess.run(command, cwd=tmp_path, check=True)
     assert_agrees(from_library(tmp_path / "liball.so"))
 
@@ -78,7 +81,7 @@ def test_jax():
     assert_agrees(lambda f: jax.jit(f)(X))
 
 
-@pytest.mark.parametrize("in_triton", [False, True])
+@pytest.mark.parametrize("in_triton", [False, pytest.param(True, marks=pytest.mark.linux)])
 def test_tensors(in_triton, monkeypatch):
     launched = route_through_interpreter(monkeypatch) if in_triton else None
     assert_agrees(lambda f: f(torch.from_numpy(X)).numpy())

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -18,6 +19,15 @@ _FLAGS = """
 """
 _ONLY_THIS_MACHINE = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 _PATIENCE = 240  # seconds, after which a stuck browser is ended and the test fails
+
+
+def _browser():
+    """Chrome comes first, since Ubuntu's Chromium is a snap, which does not start in a container."""
+    on_a_mac = [f"/Applications/{name}.app/Contents/MacOS/{name}" for name in ("Google Chrome", "Chromium")]
+    names = ["google-chrome", "chromium", "chromium-browser", *on_a_mac]
+    if found := next(filter(None, map(shutil.which, [os.environ.get("CHROME", ""), *names])), None):
+        return found
+    raise FileNotFoundError("install Chrome or Chromium, or name its program in CHROME")
 
 
 class _QuietHandler(SimpleHTTPRequestHandler):
@@ -71,7 +81,7 @@ def open_page(folder):
             f"--user-data-dir={profile}",
             *["--no-sandbox"] * (os.geteuid() == 0),
         ]
-        command = ["sh", "-c", 'exec chromium "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh", *flags]
+        command = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh", _browser(), *flags]
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         ) as process:

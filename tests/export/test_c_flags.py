@@ -12,6 +12,8 @@ from export.tools import STRICT, ZIG, driver, run
 import nonlin as nl
 from nonlin import accuracy
 
+pytestmark = pytest.mark.linux  # on a Mac, `gcc` is clang
+
 NEW_CLANG = [*ZIG, "cc", "-g0"]
 CORTEX_M4 = ["-target", "thumb-freestanding-eabihf", "-mcpu=cortex_m4+vfp4d16sp"]
 # Between them these round by a shift, compensate sums, overflow on the way, and test for NaN and infinity.

@@ -133,6 +133,7 @@ def test_bad_calls():
         apply("softmax", normal(3), order=1)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("setup", "advice"), [("pass", "mesa-vulkan-drivers"), ("sys.modules['wgpu'] = None", "pip install wgpu")]
 )

@@ -209,6 +209,7 @@ def test_many_threads_at_once():
         same(torch.stack(list(pool.map(nl.mish, x))), nl.mish(x))
 
 
+@pytest.mark.linux
 def test_large_calls_use_as_many_threads_as_torch_and_no_pool_of_their_own():
     script = """
 import os, torch, nonlin as nl
