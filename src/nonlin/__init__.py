@@ -52,6 +52,7 @@ with _default_float_mode():  # the catalogue computes its constants as it loads
     from nonlin.exporting import Quantization, export, int8_table
     from nonlin.graph.node import FormulaError
     from nonlin.runtime.cpu.threads import get_num_threads, set_num_threads
+    from nonlin.scalars.scipy import low_level_callable
 
 __version__ = "0.1.0"
 __all__ = [
@@ -90,6 +91,7 @@ __all__ = [
     "log_softmax",
     "logit",
     "logsumexp",
+    "low_level_callable",
     "mish",
     "names",
     "normal_cdf",

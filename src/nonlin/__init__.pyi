@@ -21,6 +21,7 @@ from nonlin.frontends.base import PackedLayout
 from nonlin.graph.node import FormulaError as FormulaError
 from nonlin.runtime.cpu.threads import get_num_threads as get_num_threads
 from nonlin.runtime.cpu.threads import set_num_threads as set_num_threads
+from nonlin.scalars.scipy import low_level_callable as low_level_callable
 
 __version__: str
 __all__ = [
@@ -59,6 +60,7 @@ __all__ = [
     "log_softmax",
     "logit",
     "logsumexp",
+    "low_level_callable",
     "mish",
     "names",
     "normal_cdf",

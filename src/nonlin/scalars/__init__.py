@@ -1,0 +1,1 @@
+"""Activations inside other libraries' compiled code: Numba's functions and SciPy's integrators."""

@@ -1,0 +1,38 @@
+"""What a compiled caller runs for an activation, and what it must check first."""
+
+import operator
+from collections.abc import Collection
+
+import numpy as np
+
+from nonlin.api.base import Activation
+from nonlin.graph.node import Node, const, number
+from nonlin.graph.program import Program
+
+_RELATIONS = {"!=": operator.ne, ">": operator.gt, ">=": operator.ge, "<=": operator.le}
+
+
+def preset_numbers(f: Activation) -> dict[str, float]:
+    """The default or bound value of each parameter that has one, unless it is an array."""
+    values = f.definition.defaults | f.bound
+    return {name: float(np.asarray(value)) for name, value in values.items() if np.ndim(value) == 0}
+
+
+def scalar_program(f: Activation, given: Collection[str], order: int) -> tuple[Program, dict[str, Node]]:
+    """`f` or its derivative, with preset numbers compiled in unless `given`; and each requirement, as 1 or 0."""
+    definition = f.definition
+    if definition.program.spans_rows:
+        raise TypeError(f"{f.__name__} works along an axis: compiled code can call elementwise and gated activations")
+    if order not in (0, 1, 2):
+        raise ValueError(f"order must be 0, 1 or 2, not {order!r}")
+    if order and len(f.inputs) > 1:
+        raise TypeError(f"{f.__name__} is not an elementwise function of one input, so it has no derivative of its own")
+    numbers = {name: value for name, value in preset_numbers(f).items() if name not in given}
+    program = definition.program.fixed(numbers)
+    inputs, requirements = {node.attr.name: node for node in program.inputs}, {}
+    for text in definition.requires:
+        left, relation, right = text.split()
+        if left in inputs or right in inputs:
+            sides = [inputs[x] if x in inputs else const(float(numbers.get(x, x))) for x in (left, right)]
+            requirements[text] = number(_RELATIONS[relation](*sides))
+    return program.derivative(order) if order else program, requirements
