@@ -14,6 +14,26 @@ settings.load_profile("quick")
 
 
 @pytest.fixture
+def by_operations(monkeypatch):
+    """CPU tensors take the route of a device that has no kernel of ours."""
+    from routes import route_as_a_device
+
+    launched = route_as_a_device(monkeypatch, has_kernels=False)
+    yield
+    assert launched
+
+
+@pytest.fixture
+def by_triton(monkeypatch):
+    """CPU tensors take the route of CUDA's, into Triton's interpreter."""
+    from cuda.interpreting import route_through_interpreter
+
+    launched = route_through_interpreter(monkeypatch)
+    yield
+    assert launched
+
+
+@pytest.fixture
 def thread_count():
     """Sets nonlin's thread count until the test ends."""
     before = nl.get_num_threads()

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import nonlin as nl
+from nonlin.api.definition import SYNONYMS
 
 STUB = Path(__file__).parents[1] / "src" / "nonlin" / "__init__.pyi"
 HEADER = '''\
@@ -20,11 +21,13 @@ from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from nonlin.api.gated import Packed
+from nonlin.api.loss import CrossEntropy
 from nonlin.frontends.base import PackedLayout
 '''
 TYPES = {"axis": "int | str | Sequence[int | str] | None", "keepdims": "bool"}  # the rest are numbers or arrays
+ROLES = ("data", "parameter")  # those that have a gradient
 SHARED = {"(x)": "_Elementwise", "(gate, up)": "_Gated"}  # the classes of activations with no parameters
-OUT = "out: Any = None"
+OUT, DTYPE = "out: Any = None", "dtype: Any = None"
 
 
 def declared(parameter: inspect.Parameter, *, optional: bool = False) -> str:
@@ -41,15 +44,17 @@ def methods(f: nl.Activation) -> str:
     everything, program = f.definition.signature.parameters.values(), f.definition.program
     positional = [declared(entry) for entry in everything if entry.kind != entry.KEYWORD_ONLY]
     keywords = [declared(entry) for entry in everything if entry.kind == entry.KEYWORD_ONLY]
+    keywords += [f"{other}: Any = ..." for other, own in SYNONYMS.items() if own in f.definition.signature.parameters]
+    keywords.append(DTYPE)
     parameters = [entry for entry in everything if entry.name not in f.inputs]
-    names = ", ".join(repr(name) for name, role in zip(program.names, program.roles, strict=True) if role != "mask")
+    names = ", ".join(repr(name) for name, role in zip(program.names, program.roles, strict=True) if role in ROLES)
     wrt = f"wrt: Literal[{names}] | Sequence[str] | None = None"
     # Binding a parameter that has no default changes the signature, so the result is no longer of this class.
     bound = "Activation" if any(entry.default is entry.empty for entry in parameters) else "Self"
     text = method("__call__", positional, [*keywords, OUT])
     if len(f.inputs) == 1 and not program.spans_rows:
         text += method("derivative", positional, [*keywords, "order: int = 1", OUT])
-    text += method("vjp", ["dy: Any", "/", *positional], [*keywords, wrt])
+    text += method("vjp", ["dy: Any", "/", *positional], [*keywords, wrt, OUT])
     text += method("jvp", ["tangent: Any", "/", *positional], [*keywords, wrt])
     text += method("jacobian", positional, keywords)
     return text + method("bind", [], [declared(entry, optional=True) for entry in parameters], bound)
@@ -57,7 +62,7 @@ def methods(f: nl.Activation) -> str:
 
 def packed_methods(f: nl.Activation) -> str:
     parameters = [entry for entry in f.definition.signature.parameters.values() if entry.name not in f.inputs]
-    keywords = ["layout: PackedLayout", *map(declared, parameters)]
+    keywords = ["layout: PackedLayout", *map(declared, parameters), DTYPE]
     return (
         method("__call__", ["x: Any"], [*keywords, OUT])
         + method("vjp", ["dy: Any", "x: Any"], keywords)

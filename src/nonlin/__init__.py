@@ -12,10 +12,22 @@ with _default_float_mode():  # the catalogue computes its constants as it loads
     from nonlin.api.base import Activation
     from nonlin.api.gated import GatedActivation, gated
     from nonlin.api.rows import RowActivation
-    from nonlin.catalogue.along_axis import log_softmax, logsumexp, softmax
+    from nonlin.catalogue import torch_functions as _torch_functions  # noqa: F401 (gives them their meaning)
+    from nonlin.catalogue.along_axis import (
+        entmax,
+        hardmax,
+        log_softmax,
+        logsumexp,
+        softmax,
+        sparsemax,
+        truncated_softmax,
+    )
+    from nonlin.catalogue.estimators import stop_gradient, straight_through
     from nonlin.catalogue.exponential import celu, elu, exponential, selu, xielu
     from nonlin.catalogue.gates import clamped_swiglu, gated_mlp, geglu, geglu_tanh, glu, quick_geglu, reglu, swiglu
     from nonlin.catalogue.inverses import log1mexp, logit, softplus_inverse
+    from nonlin.catalogue.losses import cross_entropy
+    from nonlin.catalogue.norms import layer_norm, rms_norm
     from nonlin.catalogue.rectifiers import (
         hard_shrink,
         hard_sigmoid,
@@ -64,7 +76,9 @@ __all__ = [
     "activation",
     "celu",
     "clamped_swiglu",
+    "cross_entropy",
     "elu",
+    "entmax",
     "erf",
     "exponential",
     "export",
@@ -82,9 +96,11 @@ __all__ = [
     "hard_sigmoid",
     "hard_swish",
     "hard_tanh",
+    "hardmax",
     "identity",
     "int8_table",
     "laplace",
+    "layer_norm",
     "leaky_relu",
     "log1mexp",
     "log_sigmoid",
@@ -102,6 +118,7 @@ __all__ = [
     "relu",
     "relu2",
     "relu6",
+    "rms_norm",
     "selu",
     "set_num_threads",
     "sigmoid",
@@ -114,13 +131,17 @@ __all__ = [
     "softsign",
     "sparse_plus",
     "sparse_sigmoid",
+    "sparsemax",
     "sqrt_softplus",
     "squareplus",
     "step",
+    "stop_gradient",
+    "straight_through",
     "swiglu",
     "swish",
     "tanh",
     "tanh_shrink",
     "threshold",
+    "truncated_softmax",
     "xielu",
 ]

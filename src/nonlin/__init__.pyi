@@ -9,6 +9,7 @@ from nonlin.api.base import Activation as Activation
 from nonlin.api.gated import GatedActivation as GatedActivation
 from nonlin.api.gated import Packed
 from nonlin.api.gated import gated as gated
+from nonlin.api.loss import CrossEntropy
 from nonlin.api.rows import RowActivation as RowActivation
 from nonlin.catalogue.gates import gated_mlp as gated_mlp
 from nonlin.catalogue.registry import activation as activation
@@ -33,7 +34,9 @@ __all__ = [
     "activation",
     "celu",
     "clamped_swiglu",
+    "cross_entropy",
     "elu",
+    "entmax",
     "erf",
     "exponential",
     "export",
@@ -51,9 +54,11 @@ __all__ = [
     "hard_sigmoid",
     "hard_swish",
     "hard_tanh",
+    "hardmax",
     "identity",
     "int8_table",
     "laplace",
+    "layer_norm",
     "leaky_relu",
     "log1mexp",
     "log_sigmoid",
@@ -71,6 +76,7 @@ __all__ = [
     "relu",
     "relu2",
     "relu6",
+    "rms_norm",
     "selu",
     "set_num_threads",
     "sigmoid",
@@ -83,32 +89,59 @@ __all__ = [
     "softsign",
     "sparse_plus",
     "sparse_sigmoid",
+    "sparsemax",
     "sqrt_softplus",
     "squareplus",
     "step",
+    "stop_gradient",
+    "straight_through",
     "swiglu",
     "swish",
     "tanh",
     "tanh_shrink",
     "threshold",
+    "truncated_softmax",
     "xielu",
 ]
 
 class _Celu(Activation):
-    def __call__(self, x: Any, alpha: Any = 1, *, out: Any = None) -> Any: ...
-    def derivative(self, x: Any, alpha: Any = 1, *, order: int = 1, out: Any = None) -> Any: ...
+    def __call__(self, x: Any, alpha: Any = 1, *, dtype: Any = None, out: Any = None) -> Any: ...
+    def derivative(self, x: Any, alpha: Any = 1, *, dtype: Any = None, order: int = 1, out: Any = None) -> Any: ...
     def vjp(
-        self, dy: Any, /, x: Any, alpha: Any = 1, *, wrt: Literal["x", "alpha"] | Sequence[str] | None = None
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        alpha: Any = 1,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "alpha"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
-        self, tangent: Any, /, x: Any, alpha: Any = 1, *, wrt: Literal["x", "alpha"] | Sequence[str] | None = None
+        self,
+        tangent: Any,
+        /,
+        x: Any,
+        alpha: Any = 1,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "alpha"] | Sequence[str] | None = None,
     ) -> Any: ...
-    def jacobian(self, x: Any, alpha: Any = 1) -> Any: ...
+    def jacobian(self, x: Any, alpha: Any = 1, *, dtype: Any = None) -> Any: ...
     def bind(self, *, alpha: Any = ...) -> Self: ...
 
 class _ClampedSwiglu(GatedActivation):
     def __call__(
-        self, gate: Any, up: Any, limit: Any = 7, beta: Any = 1.702, offset: Any = 1, *, out: Any = None
+        self,
+        gate: Any,
+        up: Any,
+        limit: Any = 7,
+        beta: Any = 1.702,
+        offset: Any = 1,
+        *,
+        dtype: Any = None,
+        out: Any = None,
     ) -> Any: ...
     def vjp(
         self,
@@ -120,7 +153,9 @@ class _ClampedSwiglu(GatedActivation):
         beta: Any = 1.702,
         offset: Any = 1,
         *,
+        dtype: Any = None,
         wrt: Literal["gate", "up", "limit", "beta", "offset"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
         self,
@@ -132,80 +167,320 @@ class _ClampedSwiglu(GatedActivation):
         beta: Any = 1.702,
         offset: Any = 1,
         *,
+        dtype: Any = None,
         wrt: Literal["gate", "up", "limit", "beta", "offset"] | Sequence[str] | None = None,
     ) -> Any: ...
-    def jacobian(self, gate: Any, up: Any, limit: Any = 7, beta: Any = 1.702, offset: Any = 1) -> Any: ...
+    def jacobian(
+        self, gate: Any, up: Any, limit: Any = 7, beta: Any = 1.702, offset: Any = 1, *, dtype: Any = None
+    ) -> Any: ...
     def bind(self, *, limit: Any = ..., beta: Any = ..., offset: Any = ...) -> Self: ...
     @property
     def packed(self) -> _ClampedSwigluPacked: ...
 
 class _ClampedSwigluPacked(Packed):
     def __call__(
-        self, x: Any, *, layout: PackedLayout, limit: Any = 7, beta: Any = 1.702, offset: Any = 1, out: Any = None
+        self,
+        x: Any,
+        *,
+        layout: PackedLayout,
+        limit: Any = 7,
+        beta: Any = 1.702,
+        offset: Any = 1,
+        dtype: Any = None,
+        out: Any = None,
     ) -> Any: ...
     def vjp(
-        self, dy: Any, x: Any, *, layout: PackedLayout, limit: Any = 7, beta: Any = 1.702, offset: Any = 1
+        self,
+        dy: Any,
+        x: Any,
+        *,
+        layout: PackedLayout,
+        limit: Any = 7,
+        beta: Any = 1.702,
+        offset: Any = 1,
+        dtype: Any = None,
     ) -> Any: ...
     def jvp(
-        self, dx: Any, x: Any, *, layout: PackedLayout, limit: Any = 7, beta: Any = 1.702, offset: Any = 1
+        self,
+        dx: Any,
+        x: Any,
+        *,
+        layout: PackedLayout,
+        limit: Any = 7,
+        beta: Any = 1.702,
+        offset: Any = 1,
+        dtype: Any = None,
     ) -> Any: ...
-    def jacobian(self, x: Any, *, layout: PackedLayout, limit: Any = 7, beta: Any = 1.702, offset: Any = 1) -> Any: ...
+    def jacobian(
+        self, x: Any, *, layout: PackedLayout, limit: Any = 7, beta: Any = 1.702, offset: Any = 1, dtype: Any = None
+    ) -> Any: ...
+
+class _CrossEntropy(CrossEntropy):
+    def __call__(
+        self,
+        logits: Any,
+        labels: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        softcap: Any = None,
+        weight: Any = None,
+        ignore_index: Any = -100,
+        label_smoothing: Any = 0,
+        z_loss: Any = 0,
+        reduction: Any = "mean",
+        dim: Any = ...,
+        dtype: Any = None,
+        out: Any = None,
+    ) -> Any: ...
+    def vjp(
+        self,
+        dy: Any,
+        /,
+        logits: Any,
+        labels: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        softcap: Any = None,
+        weight: Any = None,
+        ignore_index: Any = -100,
+        label_smoothing: Any = 0,
+        z_loss: Any = 0,
+        reduction: Any = "mean",
+        dim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["logits", "scale", "softcap", "weight", "label_smoothing", "z_loss"] | Sequence[str] | None = None,
+        out: Any = None,
+    ) -> Any: ...
+    def jvp(
+        self,
+        tangent: Any,
+        /,
+        logits: Any,
+        labels: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        softcap: Any = None,
+        weight: Any = None,
+        ignore_index: Any = -100,
+        label_smoothing: Any = 0,
+        z_loss: Any = 0,
+        reduction: Any = "mean",
+        dim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["logits", "scale", "softcap", "weight", "label_smoothing", "z_loss"] | Sequence[str] | None = None,
+    ) -> Any: ...
+    def jacobian(
+        self,
+        logits: Any,
+        labels: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        softcap: Any = None,
+        weight: Any = None,
+        ignore_index: Any = -100,
+        label_smoothing: Any = 0,
+        z_loss: Any = 0,
+        reduction: Any = "mean",
+        dim: Any = ...,
+        dtype: Any = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        *,
+        axis: int | str | Sequence[int | str] | None = ...,
+        scale: Any = ...,
+        softcap: Any = ...,
+        weight: Any = ...,
+        ignore_index: Any = ...,
+        label_smoothing: Any = ...,
+        z_loss: Any = ...,
+        reduction: Any = ...,
+    ) -> Self: ...
 
 class _Elu(Activation):
-    def __call__(self, x: Any, alpha: Any = 1, *, out: Any = None) -> Any: ...
-    def derivative(self, x: Any, alpha: Any = 1, *, order: int = 1, out: Any = None) -> Any: ...
+    def __call__(self, x: Any, alpha: Any = 1, *, dtype: Any = None, out: Any = None) -> Any: ...
+    def derivative(self, x: Any, alpha: Any = 1, *, dtype: Any = None, order: int = 1, out: Any = None) -> Any: ...
     def vjp(
-        self, dy: Any, /, x: Any, alpha: Any = 1, *, wrt: Literal["x", "alpha"] | Sequence[str] | None = None
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        alpha: Any = 1,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "alpha"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
-        self, tangent: Any, /, x: Any, alpha: Any = 1, *, wrt: Literal["x", "alpha"] | Sequence[str] | None = None
+        self,
+        tangent: Any,
+        /,
+        x: Any,
+        alpha: Any = 1,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "alpha"] | Sequence[str] | None = None,
     ) -> Any: ...
-    def jacobian(self, x: Any, alpha: Any = 1) -> Any: ...
+    def jacobian(self, x: Any, alpha: Any = 1, *, dtype: Any = None) -> Any: ...
     def bind(self, *, alpha: Any = ...) -> Self: ...
 
+class _Entmax(RowActivation):
+    def __call__(
+        self,
+        x: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        alpha: Any = 1.5,
+        scale: Any = 1,
+        bias: Any = None,
+        where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
+        out: Any = None,
+    ) -> Any: ...
+    def vjp(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        alpha: Any = 1.5,
+        scale: Any = 1,
+        bias: Any = None,
+        where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["x", "alpha", "scale", "bias"] | Sequence[str] | None = None,
+        out: Any = None,
+    ) -> Any: ...
+    def jvp(
+        self,
+        tangent: Any,
+        /,
+        x: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        alpha: Any = 1.5,
+        scale: Any = 1,
+        bias: Any = None,
+        where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["x", "alpha", "scale", "bias"] | Sequence[str] | None = None,
+    ) -> Any: ...
+    def jacobian(
+        self,
+        x: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        alpha: Any = 1.5,
+        scale: Any = 1,
+        bias: Any = None,
+        where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        *,
+        axis: int | str | Sequence[int | str] | None = ...,
+        alpha: Any = ...,
+        scale: Any = ...,
+        bias: Any = ...,
+        where: Any = ...,
+    ) -> Self: ...
+
 class _Elementwise(Activation):
-    def __call__(self, x: Any, *, out: Any = None) -> Any: ...
-    def derivative(self, x: Any, *, order: int = 1, out: Any = None) -> Any: ...
-    def vjp(self, dy: Any, /, x: Any, *, wrt: Literal["x"] | Sequence[str] | None = None) -> Any: ...
-    def jvp(self, tangent: Any, /, x: Any, *, wrt: Literal["x"] | Sequence[str] | None = None) -> Any: ...
-    def jacobian(self, x: Any) -> Any: ...
+    def __call__(self, x: Any, *, dtype: Any = None, out: Any = None) -> Any: ...
+    def derivative(self, x: Any, *, dtype: Any = None, order: int = 1, out: Any = None) -> Any: ...
+    def vjp(
+        self, dy: Any, /, x: Any, *, dtype: Any = None, wrt: Literal["x"] | Sequence[str] | None = None, out: Any = None
+    ) -> Any: ...
+    def jvp(
+        self, tangent: Any, /, x: Any, *, dtype: Any = None, wrt: Literal["x"] | Sequence[str] | None = None
+    ) -> Any: ...
+    def jacobian(self, x: Any, *, dtype: Any = None) -> Any: ...
     def bind(self) -> Self: ...
 
 class _Gated(GatedActivation):
-    def __call__(self, gate: Any, up: Any, *, out: Any = None) -> Any: ...
+    def __call__(self, gate: Any, up: Any, *, dtype: Any = None, out: Any = None) -> Any: ...
     def vjp(
-        self, dy: Any, /, gate: Any, up: Any, *, wrt: Literal["gate", "up"] | Sequence[str] | None = None
+        self,
+        dy: Any,
+        /,
+        gate: Any,
+        up: Any,
+        *,
+        dtype: Any = None,
+        wrt: Literal["gate", "up"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
-        self, tangent: Any, /, gate: Any, up: Any, *, wrt: Literal["gate", "up"] | Sequence[str] | None = None
+        self,
+        tangent: Any,
+        /,
+        gate: Any,
+        up: Any,
+        *,
+        dtype: Any = None,
+        wrt: Literal["gate", "up"] | Sequence[str] | None = None,
     ) -> Any: ...
-    def jacobian(self, gate: Any, up: Any) -> Any: ...
+    def jacobian(self, gate: Any, up: Any, *, dtype: Any = None) -> Any: ...
     def bind(self) -> Self: ...
     @property
     def packed(self) -> _GatedPacked: ...
 
 class _GatedPacked(Packed):
-    def __call__(self, x: Any, *, layout: PackedLayout, out: Any = None) -> Any: ...
-    def vjp(self, dy: Any, x: Any, *, layout: PackedLayout) -> Any: ...
-    def jvp(self, dx: Any, x: Any, *, layout: PackedLayout) -> Any: ...
-    def jacobian(self, x: Any, *, layout: PackedLayout) -> Any: ...
+    def __call__(self, x: Any, *, layout: PackedLayout, dtype: Any = None, out: Any = None) -> Any: ...
+    def vjp(self, dy: Any, x: Any, *, layout: PackedLayout, dtype: Any = None) -> Any: ...
+    def jvp(self, dx: Any, x: Any, *, layout: PackedLayout, dtype: Any = None) -> Any: ...
+    def jacobian(self, x: Any, *, layout: PackedLayout, dtype: Any = None) -> Any: ...
 
 class _HardShrink(Activation):
-    def __call__(self, x: Any, lambd: Any = 0.5, *, out: Any = None) -> Any: ...
-    def derivative(self, x: Any, lambd: Any = 0.5, *, order: int = 1, out: Any = None) -> Any: ...
+    def __call__(self, x: Any, lambd: Any = 0.5, *, dtype: Any = None, out: Any = None) -> Any: ...
+    def derivative(self, x: Any, lambd: Any = 0.5, *, dtype: Any = None, order: int = 1, out: Any = None) -> Any: ...
     def vjp(
-        self, dy: Any, /, x: Any, lambd: Any = 0.5, *, wrt: Literal["x", "lambd"] | Sequence[str] | None = None
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        lambd: Any = 0.5,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "lambd"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
-        self, tangent: Any, /, x: Any, lambd: Any = 0.5, *, wrt: Literal["x", "lambd"] | Sequence[str] | None = None
+        self,
+        tangent: Any,
+        /,
+        x: Any,
+        lambd: Any = 0.5,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "lambd"] | Sequence[str] | None = None,
     ) -> Any: ...
-    def jacobian(self, x: Any, lambd: Any = 0.5) -> Any: ...
+    def jacobian(self, x: Any, lambd: Any = 0.5, *, dtype: Any = None) -> Any: ...
     def bind(self, *, lambd: Any = ...) -> Self: ...
 
 class _HardSigmoid(Activation):
-    def __call__(self, x: Any, slope: Any = 0.16666666666666666, offset: Any = 0.5, *, out: Any = None) -> Any: ...
+    def __call__(
+        self, x: Any, slope: Any = 0.16666666666666666, offset: Any = 0.5, *, dtype: Any = None, out: Any = None
+    ) -> Any: ...
     def derivative(
-        self, x: Any, slope: Any = 0.16666666666666666, offset: Any = 0.5, *, order: int = 1, out: Any = None
+        self,
+        x: Any,
+        slope: Any = 0.16666666666666666,
+        offset: Any = 0.5,
+        *,
+        dtype: Any = None,
+        order: int = 1,
+        out: Any = None,
     ) -> Any: ...
     def vjp(
         self,
@@ -215,7 +490,9 @@ class _HardSigmoid(Activation):
         slope: Any = 0.16666666666666666,
         offset: Any = 0.5,
         *,
+        dtype: Any = None,
         wrt: Literal["x", "slope", "offset"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
         self,
@@ -225,14 +502,17 @@ class _HardSigmoid(Activation):
         slope: Any = 0.16666666666666666,
         offset: Any = 0.5,
         *,
+        dtype: Any = None,
         wrt: Literal["x", "slope", "offset"] | Sequence[str] | None = None,
     ) -> Any: ...
-    def jacobian(self, x: Any, slope: Any = 0.16666666666666666, offset: Any = 0.5) -> Any: ...
+    def jacobian(self, x: Any, slope: Any = 0.16666666666666666, offset: Any = 0.5, *, dtype: Any = None) -> Any: ...
     def bind(self, *, slope: Any = ..., offset: Any = ...) -> Self: ...
 
 class _HardTanh(Activation):
-    def __call__(self, x: Any, low: Any = -1, high: Any = 1, *, out: Any = None) -> Any: ...
-    def derivative(self, x: Any, low: Any = -1, high: Any = 1, *, order: int = 1, out: Any = None) -> Any: ...
+    def __call__(self, x: Any, low: Any = -1, high: Any = 1, *, dtype: Any = None, out: Any = None) -> Any: ...
+    def derivative(
+        self, x: Any, low: Any = -1, high: Any = 1, *, dtype: Any = None, order: int = 1, out: Any = None
+    ) -> Any: ...
     def vjp(
         self,
         dy: Any,
@@ -241,7 +521,9 @@ class _HardTanh(Activation):
         low: Any = -1,
         high: Any = 1,
         *,
+        dtype: Any = None,
         wrt: Literal["x", "low", "high"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
         self,
@@ -251,52 +533,13 @@ class _HardTanh(Activation):
         low: Any = -1,
         high: Any = 1,
         *,
+        dtype: Any = None,
         wrt: Literal["x", "low", "high"] | Sequence[str] | None = None,
     ) -> Any: ...
-    def jacobian(self, x: Any, low: Any = -1, high: Any = 1) -> Any: ...
+    def jacobian(self, x: Any, low: Any = -1, high: Any = 1, *, dtype: Any = None) -> Any: ...
     def bind(self, *, low: Any = ..., high: Any = ...) -> Self: ...
 
-class _Laplace(Activation):
-    def __call__(self, x: Any, mu: Any = 0.707107, sigma: Any = 0.282095, *, out: Any = None) -> Any: ...
-    def derivative(
-        self, x: Any, mu: Any = 0.707107, sigma: Any = 0.282095, *, order: int = 1, out: Any = None
-    ) -> Any: ...
-    def vjp(
-        self,
-        dy: Any,
-        /,
-        x: Any,
-        mu: Any = 0.707107,
-        sigma: Any = 0.282095,
-        *,
-        wrt: Literal["x", "mu", "sigma"] | Sequence[str] | None = None,
-    ) -> Any: ...
-    def jvp(
-        self,
-        tangent: Any,
-        /,
-        x: Any,
-        mu: Any = 0.707107,
-        sigma: Any = 0.282095,
-        *,
-        wrt: Literal["x", "mu", "sigma"] | Sequence[str] | None = None,
-    ) -> Any: ...
-    def jacobian(self, x: Any, mu: Any = 0.707107, sigma: Any = 0.282095) -> Any: ...
-    def bind(self, *, mu: Any = ..., sigma: Any = ...) -> Self: ...
-
-class _LeakyRelu(Activation):
-    def __call__(self, x: Any, slope: Any = 0.01, *, out: Any = None) -> Any: ...
-    def derivative(self, x: Any, slope: Any = 0.01, *, order: int = 1, out: Any = None) -> Any: ...
-    def vjp(
-        self, dy: Any, /, x: Any, slope: Any = 0.01, *, wrt: Literal["x", "slope"] | Sequence[str] | None = None
-    ) -> Any: ...
-    def jvp(
-        self, tangent: Any, /, x: Any, slope: Any = 0.01, *, wrt: Literal["x", "slope"] | Sequence[str] | None = None
-    ) -> Any: ...
-    def jacobian(self, x: Any, slope: Any = 0.01) -> Any: ...
-    def bind(self, *, slope: Any = ...) -> Self: ...
-
-class _LogSoftmax(RowActivation):
+class _Hardmax(RowActivation):
     def __call__(
         self,
         x: Any,
@@ -305,6 +548,8 @@ class _LogSoftmax(RowActivation):
         scale: Any = 1,
         bias: Any = None,
         where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
         out: Any = None,
     ) -> Any: ...
     def vjp(
@@ -317,7 +562,10 @@ class _LogSoftmax(RowActivation):
         scale: Any = 1,
         bias: Any = None,
         where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
         wrt: Literal["x", "scale", "bias"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
         self,
@@ -329,6 +577,8 @@ class _LogSoftmax(RowActivation):
         scale: Any = 1,
         bias: Any = None,
         where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
         wrt: Literal["x", "scale", "bias"] | Sequence[str] | None = None,
     ) -> Any: ...
     def jacobian(
@@ -339,6 +589,182 @@ class _LogSoftmax(RowActivation):
         scale: Any = 1,
         bias: Any = None,
         where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
+    ) -> Any: ...
+    def bind(
+        self, *, axis: int | str | Sequence[int | str] | None = ..., scale: Any = ..., bias: Any = ..., where: Any = ...
+    ) -> Self: ...
+
+class _Laplace(Activation):
+    def __call__(
+        self, x: Any, mu: Any = 0.707107, sigma: Any = 0.282095, *, dtype: Any = None, out: Any = None
+    ) -> Any: ...
+    def derivative(
+        self, x: Any, mu: Any = 0.707107, sigma: Any = 0.282095, *, dtype: Any = None, order: int = 1, out: Any = None
+    ) -> Any: ...
+    def vjp(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        mu: Any = 0.707107,
+        sigma: Any = 0.282095,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "mu", "sigma"] | Sequence[str] | None = None,
+        out: Any = None,
+    ) -> Any: ...
+    def jvp(
+        self,
+        tangent: Any,
+        /,
+        x: Any,
+        mu: Any = 0.707107,
+        sigma: Any = 0.282095,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "mu", "sigma"] | Sequence[str] | None = None,
+    ) -> Any: ...
+    def jacobian(self, x: Any, mu: Any = 0.707107, sigma: Any = 0.282095, *, dtype: Any = None) -> Any: ...
+    def bind(self, *, mu: Any = ..., sigma: Any = ...) -> Self: ...
+
+class _LayerNorm(RowActivation):
+    def __call__(
+        self,
+        x: Any,
+        weight: Any = 1,
+        bias: Any = 0,
+        *,
+        axis: int | str | Sequence[int | str] | None = -1,
+        eps: Any = 1e-05,
+        dim: Any = ...,
+        dtype: Any = None,
+        out: Any = None,
+    ) -> Any: ...
+    def vjp(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        weight: Any = 1,
+        bias: Any = 0,
+        *,
+        axis: int | str | Sequence[int | str] | None = -1,
+        eps: Any = 1e-05,
+        dim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["x", "weight", "bias", "eps"] | Sequence[str] | None = None,
+        out: Any = None,
+    ) -> Any: ...
+    def jvp(
+        self,
+        tangent: Any,
+        /,
+        x: Any,
+        weight: Any = 1,
+        bias: Any = 0,
+        *,
+        axis: int | str | Sequence[int | str] | None = -1,
+        eps: Any = 1e-05,
+        dim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["x", "weight", "bias", "eps"] | Sequence[str] | None = None,
+    ) -> Any: ...
+    def jacobian(
+        self,
+        x: Any,
+        weight: Any = 1,
+        bias: Any = 0,
+        *,
+        axis: int | str | Sequence[int | str] | None = -1,
+        eps: Any = 1e-05,
+        dim: Any = ...,
+        dtype: Any = None,
+    ) -> Any: ...
+    def bind(
+        self, *, weight: Any = ..., bias: Any = ..., axis: int | str | Sequence[int | str] | None = ..., eps: Any = ...
+    ) -> Self: ...
+
+class _LeakyRelu(Activation):
+    def __call__(self, x: Any, slope: Any = 0.01, *, dtype: Any = None, out: Any = None) -> Any: ...
+    def derivative(self, x: Any, slope: Any = 0.01, *, dtype: Any = None, order: int = 1, out: Any = None) -> Any: ...
+    def vjp(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        slope: Any = 0.01,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "slope"] | Sequence[str] | None = None,
+        out: Any = None,
+    ) -> Any: ...
+    def jvp(
+        self,
+        tangent: Any,
+        /,
+        x: Any,
+        slope: Any = 0.01,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "slope"] | Sequence[str] | None = None,
+    ) -> Any: ...
+    def jacobian(self, x: Any, slope: Any = 0.01, *, dtype: Any = None) -> Any: ...
+    def bind(self, *, slope: Any = ...) -> Self: ...
+
+class _LogSoftmax(RowActivation):
+    def __call__(
+        self,
+        x: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        bias: Any = None,
+        where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
+        out: Any = None,
+    ) -> Any: ...
+    def vjp(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        bias: Any = None,
+        where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["x", "scale", "bias"] | Sequence[str] | None = None,
+        out: Any = None,
+    ) -> Any: ...
+    def jvp(
+        self,
+        tangent: Any,
+        /,
+        x: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        bias: Any = None,
+        where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["x", "scale", "bias"] | Sequence[str] | None = None,
+    ) -> Any: ...
+    def jacobian(
+        self,
+        x: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        bias: Any = None,
+        where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
     ) -> Any: ...
     def bind(
         self, *, axis: int | str | Sequence[int | str] | None = ..., scale: Any = ..., bias: Any = ..., where: Any = ...
@@ -354,6 +780,9 @@ class _Logsumexp(RowActivation):
         bias: Any = None,
         where: Any = None,
         keepdims: bool = False,
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
         out: Any = None,
     ) -> Any: ...
     def vjp(
@@ -367,7 +796,11 @@ class _Logsumexp(RowActivation):
         bias: Any = None,
         where: Any = None,
         keepdims: bool = False,
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
         wrt: Literal["x", "scale", "bias"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
         self,
@@ -380,6 +813,9 @@ class _Logsumexp(RowActivation):
         bias: Any = None,
         where: Any = None,
         keepdims: bool = False,
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
         wrt: Literal["x", "scale", "bias"] | Sequence[str] | None = None,
     ) -> Any: ...
     def jacobian(
@@ -391,6 +827,9 @@ class _Logsumexp(RowActivation):
         bias: Any = None,
         where: Any = None,
         keepdims: bool = False,
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
     ) -> Any: ...
     def bind(
         self,
@@ -403,20 +842,94 @@ class _Logsumexp(RowActivation):
     ) -> Self: ...
 
 class _Prelu(Activation):
-    def __call__(self, x: Any, slope: Any, *, out: Any = None) -> Any: ...
-    def derivative(self, x: Any, slope: Any, *, order: int = 1, out: Any = None) -> Any: ...
+    def __call__(self, x: Any, slope: Any, *, dtype: Any = None, out: Any = None) -> Any: ...
+    def derivative(self, x: Any, slope: Any, *, dtype: Any = None, order: int = 1, out: Any = None) -> Any: ...
     def vjp(
-        self, dy: Any, /, x: Any, slope: Any, *, wrt: Literal["x", "slope"] | Sequence[str] | None = None
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        slope: Any,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "slope"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
-        self, tangent: Any, /, x: Any, slope: Any, *, wrt: Literal["x", "slope"] | Sequence[str] | None = None
+        self,
+        tangent: Any,
+        /,
+        x: Any,
+        slope: Any,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "slope"] | Sequence[str] | None = None,
     ) -> Any: ...
-    def jacobian(self, x: Any, slope: Any) -> Any: ...
+    def jacobian(self, x: Any, slope: Any, *, dtype: Any = None) -> Any: ...
     def bind(self, *, slope: Any = ...) -> Activation: ...
+
+class _RmsNorm(RowActivation):
+    def __call__(
+        self,
+        x: Any,
+        weight: Any = 1,
+        *,
+        axis: int | str | Sequence[int | str] | None = -1,
+        eps: Any = 1e-06,
+        dim: Any = ...,
+        dtype: Any = None,
+        out: Any = None,
+    ) -> Any: ...
+    def vjp(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        weight: Any = 1,
+        *,
+        axis: int | str | Sequence[int | str] | None = -1,
+        eps: Any = 1e-06,
+        dim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["x", "weight", "eps"] | Sequence[str] | None = None,
+        out: Any = None,
+    ) -> Any: ...
+    def jvp(
+        self,
+        tangent: Any,
+        /,
+        x: Any,
+        weight: Any = 1,
+        *,
+        axis: int | str | Sequence[int | str] | None = -1,
+        eps: Any = 1e-06,
+        dim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["x", "weight", "eps"] | Sequence[str] | None = None,
+    ) -> Any: ...
+    def jacobian(
+        self,
+        x: Any,
+        weight: Any = 1,
+        *,
+        axis: int | str | Sequence[int | str] | None = -1,
+        eps: Any = 1e-06,
+        dim: Any = ...,
+        dtype: Any = None,
+    ) -> Any: ...
+    def bind(
+        self, *, weight: Any = ..., axis: int | str | Sequence[int | str] | None = ..., eps: Any = ...
+    ) -> Self: ...
 
 class _Selu(Activation):
     def __call__(
-        self, x: Any, alpha: Any = 1.6732632423543772, scale: Any = 1.0507009873554805, *, out: Any = None
+        self,
+        x: Any,
+        alpha: Any = 1.6732632423543772,
+        scale: Any = 1.0507009873554805,
+        *,
+        dtype: Any = None,
+        out: Any = None,
     ) -> Any: ...
     def derivative(
         self,
@@ -424,6 +937,7 @@ class _Selu(Activation):
         alpha: Any = 1.6732632423543772,
         scale: Any = 1.0507009873554805,
         *,
+        dtype: Any = None,
         order: int = 1,
         out: Any = None,
     ) -> Any: ...
@@ -435,7 +949,9 @@ class _Selu(Activation):
         alpha: Any = 1.6732632423543772,
         scale: Any = 1.0507009873554805,
         *,
+        dtype: Any = None,
         wrt: Literal["x", "alpha", "scale"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
         self,
@@ -445,33 +961,66 @@ class _Selu(Activation):
         alpha: Any = 1.6732632423543772,
         scale: Any = 1.0507009873554805,
         *,
+        dtype: Any = None,
         wrt: Literal["x", "alpha", "scale"] | Sequence[str] | None = None,
     ) -> Any: ...
-    def jacobian(self, x: Any, alpha: Any = 1.6732632423543772, scale: Any = 1.0507009873554805) -> Any: ...
+    def jacobian(
+        self, x: Any, alpha: Any = 1.6732632423543772, scale: Any = 1.0507009873554805, *, dtype: Any = None
+    ) -> Any: ...
     def bind(self, *, alpha: Any = ..., scale: Any = ...) -> Self: ...
 
 class _SoftShrink(Activation):
-    def __call__(self, x: Any, lambd: Any = 0.5, *, out: Any = None) -> Any: ...
-    def derivative(self, x: Any, lambd: Any = 0.5, *, order: int = 1, out: Any = None) -> Any: ...
+    def __call__(self, x: Any, lambd: Any = 0.5, *, dtype: Any = None, out: Any = None) -> Any: ...
+    def derivative(self, x: Any, lambd: Any = 0.5, *, dtype: Any = None, order: int = 1, out: Any = None) -> Any: ...
     def vjp(
-        self, dy: Any, /, x: Any, lambd: Any = 0.5, *, wrt: Literal["x", "lambd"] | Sequence[str] | None = None
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        lambd: Any = 0.5,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "lambd"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
-        self, tangent: Any, /, x: Any, lambd: Any = 0.5, *, wrt: Literal["x", "lambd"] | Sequence[str] | None = None
+        self,
+        tangent: Any,
+        /,
+        x: Any,
+        lambd: Any = 0.5,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "lambd"] | Sequence[str] | None = None,
     ) -> Any: ...
-    def jacobian(self, x: Any, lambd: Any = 0.5) -> Any: ...
+    def jacobian(self, x: Any, lambd: Any = 0.5, *, dtype: Any = None) -> Any: ...
     def bind(self, *, lambd: Any = ...) -> Self: ...
 
 class _Softcap(Activation):
-    def __call__(self, x: Any, cap: Any = 30, *, out: Any = None) -> Any: ...
-    def derivative(self, x: Any, cap: Any = 30, *, order: int = 1, out: Any = None) -> Any: ...
+    def __call__(self, x: Any, cap: Any = 30, *, dtype: Any = None, out: Any = None) -> Any: ...
+    def derivative(self, x: Any, cap: Any = 30, *, dtype: Any = None, order: int = 1, out: Any = None) -> Any: ...
     def vjp(
-        self, dy: Any, /, x: Any, cap: Any = 30, *, wrt: Literal["x", "cap"] | Sequence[str] | None = None
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        cap: Any = 30,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "cap"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
-        self, tangent: Any, /, x: Any, cap: Any = 30, *, wrt: Literal["x", "cap"] | Sequence[str] | None = None
+        self,
+        tangent: Any,
+        /,
+        x: Any,
+        cap: Any = 30,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "cap"] | Sequence[str] | None = None,
     ) -> Any: ...
-    def jacobian(self, x: Any, cap: Any = 30) -> Any: ...
+    def jacobian(self, x: Any, cap: Any = 30, *, dtype: Any = None) -> Any: ...
     def bind(self, *, cap: Any = ...) -> Self: ...
 
 class _Softmax(RowActivation):
@@ -483,6 +1032,8 @@ class _Softmax(RowActivation):
         scale: Any = 1,
         bias: Any = None,
         where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
         out: Any = None,
     ) -> Any: ...
     def vjp(
@@ -495,7 +1046,10 @@ class _Softmax(RowActivation):
         scale: Any = 1,
         bias: Any = None,
         where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
         wrt: Literal["x", "scale", "bias"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
         self,
@@ -507,6 +1061,8 @@ class _Softmax(RowActivation):
         scale: Any = 1,
         bias: Any = None,
         where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
         wrt: Literal["x", "scale", "bias"] | Sequence[str] | None = None,
     ) -> Any: ...
     def jacobian(
@@ -517,35 +1073,171 @@ class _Softmax(RowActivation):
         scale: Any = 1,
         bias: Any = None,
         where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
     ) -> Any: ...
     def bind(
         self, *, axis: int | str | Sequence[int | str] | None = ..., scale: Any = ..., bias: Any = ..., where: Any = ...
     ) -> Self: ...
 
 class _Softplus(Activation):
-    def __call__(self, x: Any, beta: Any = 1, *, out: Any = None) -> Any: ...
-    def derivative(self, x: Any, beta: Any = 1, *, order: int = 1, out: Any = None) -> Any: ...
+    def __call__(self, x: Any, beta: Any = 1, *, dtype: Any = None, out: Any = None) -> Any: ...
+    def derivative(self, x: Any, beta: Any = 1, *, dtype: Any = None, order: int = 1, out: Any = None) -> Any: ...
     def vjp(
-        self, dy: Any, /, x: Any, beta: Any = 1, *, wrt: Literal["x", "beta"] | Sequence[str] | None = None
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        beta: Any = 1,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "beta"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
-        self, tangent: Any, /, x: Any, beta: Any = 1, *, wrt: Literal["x", "beta"] | Sequence[str] | None = None
+        self,
+        tangent: Any,
+        /,
+        x: Any,
+        beta: Any = 1,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "beta"] | Sequence[str] | None = None,
     ) -> Any: ...
-    def jacobian(self, x: Any, beta: Any = 1) -> Any: ...
+    def jacobian(self, x: Any, beta: Any = 1, *, dtype: Any = None) -> Any: ...
     def bind(self, *, beta: Any = ...) -> Self: ...
 
-class _Squareplus(Activation):
-    def __call__(self, x: Any, b: Any = 4, *, out: Any = None) -> Any: ...
-    def derivative(self, x: Any, b: Any = 4, *, order: int = 1, out: Any = None) -> Any: ...
-    def vjp(self, dy: Any, /, x: Any, b: Any = 4, *, wrt: Literal["x", "b"] | Sequence[str] | None = None) -> Any: ...
-    def jvp(
-        self, tangent: Any, /, x: Any, b: Any = 4, *, wrt: Literal["x", "b"] | Sequence[str] | None = None
+class _Sparsemax(RowActivation):
+    def __call__(
+        self,
+        x: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        bias: Any = None,
+        where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
+        out: Any = None,
     ) -> Any: ...
-    def jacobian(self, x: Any, b: Any = 4) -> Any: ...
+    def vjp(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        bias: Any = None,
+        where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["x", "scale", "bias"] | Sequence[str] | None = None,
+        out: Any = None,
+    ) -> Any: ...
+    def jvp(
+        self,
+        tangent: Any,
+        /,
+        x: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        bias: Any = None,
+        where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["x", "scale", "bias"] | Sequence[str] | None = None,
+    ) -> Any: ...
+    def jacobian(
+        self,
+        x: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        bias: Any = None,
+        where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
+    ) -> Any: ...
+    def bind(
+        self, *, axis: int | str | Sequence[int | str] | None = ..., scale: Any = ..., bias: Any = ..., where: Any = ...
+    ) -> Self: ...
+
+class _Squareplus(Activation):
+    def __call__(self, x: Any, b: Any = 4, *, dtype: Any = None, out: Any = None) -> Any: ...
+    def derivative(self, x: Any, b: Any = 4, *, dtype: Any = None, order: int = 1, out: Any = None) -> Any: ...
+    def vjp(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        b: Any = 4,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "b"] | Sequence[str] | None = None,
+        out: Any = None,
+    ) -> Any: ...
+    def jvp(
+        self,
+        tangent: Any,
+        /,
+        x: Any,
+        b: Any = 4,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "b"] | Sequence[str] | None = None,
+    ) -> Any: ...
+    def jacobian(self, x: Any, b: Any = 4, *, dtype: Any = None) -> Any: ...
     def bind(self, *, b: Any = ...) -> Self: ...
 
+class _StopGradient(Activation):
+    def __call__(self, value: Any, *, dtype: Any = None, out: Any = None) -> Any: ...
+    def derivative(self, value: Any, *, dtype: Any = None, order: int = 1, out: Any = None) -> Any: ...
+    def vjp(
+        self,
+        dy: Any,
+        /,
+        value: Any,
+        *,
+        dtype: Any = None,
+        wrt: Literal["value"] | Sequence[str] | None = None,
+        out: Any = None,
+    ) -> Any: ...
+    def jvp(
+        self, tangent: Any, /, value: Any, *, dtype: Any = None, wrt: Literal["value"] | Sequence[str] | None = None
+    ) -> Any: ...
+    def jacobian(self, value: Any, *, dtype: Any = None) -> Any: ...
+    def bind(self) -> Self: ...
+
+class _StraightThrough(Activation):
+    def __call__(self, value: Any, like: Any, *, dtype: Any = None, out: Any = None) -> Any: ...
+    def vjp(
+        self,
+        dy: Any,
+        /,
+        value: Any,
+        like: Any,
+        *,
+        dtype: Any = None,
+        wrt: Literal["value", "like"] | Sequence[str] | None = None,
+        out: Any = None,
+    ) -> Any: ...
+    def jvp(
+        self,
+        tangent: Any,
+        /,
+        value: Any,
+        like: Any,
+        *,
+        dtype: Any = None,
+        wrt: Literal["value", "like"] | Sequence[str] | None = None,
+    ) -> Any: ...
+    def jacobian(self, value: Any, like: Any, *, dtype: Any = None) -> Any: ...
+    def bind(self) -> Self: ...
+
 class _Swiglu(GatedActivation):
-    def __call__(self, gate: Any, up: Any, beta: Any = 1, *, out: Any = None) -> Any: ...
+    def __call__(self, gate: Any, up: Any, beta: Any = 1, *, dtype: Any = None, out: Any = None) -> Any: ...
     def vjp(
         self,
         dy: Any,
@@ -554,7 +1246,9 @@ class _Swiglu(GatedActivation):
         up: Any,
         beta: Any = 1,
         *,
+        dtype: Any = None,
         wrt: Literal["gate", "up", "beta"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
         self,
@@ -564,34 +1258,52 @@ class _Swiglu(GatedActivation):
         up: Any,
         beta: Any = 1,
         *,
+        dtype: Any = None,
         wrt: Literal["gate", "up", "beta"] | Sequence[str] | None = None,
     ) -> Any: ...
-    def jacobian(self, gate: Any, up: Any, beta: Any = 1) -> Any: ...
+    def jacobian(self, gate: Any, up: Any, beta: Any = 1, *, dtype: Any = None) -> Any: ...
     def bind(self, *, beta: Any = ...) -> Self: ...
     @property
     def packed(self) -> _SwigluPacked: ...
 
 class _SwigluPacked(Packed):
-    def __call__(self, x: Any, *, layout: PackedLayout, beta: Any = 1, out: Any = None) -> Any: ...
-    def vjp(self, dy: Any, x: Any, *, layout: PackedLayout, beta: Any = 1) -> Any: ...
-    def jvp(self, dx: Any, x: Any, *, layout: PackedLayout, beta: Any = 1) -> Any: ...
-    def jacobian(self, x: Any, *, layout: PackedLayout, beta: Any = 1) -> Any: ...
+    def __call__(self, x: Any, *, layout: PackedLayout, beta: Any = 1, dtype: Any = None, out: Any = None) -> Any: ...
+    def vjp(self, dy: Any, x: Any, *, layout: PackedLayout, beta: Any = 1, dtype: Any = None) -> Any: ...
+    def jvp(self, dx: Any, x: Any, *, layout: PackedLayout, beta: Any = 1, dtype: Any = None) -> Any: ...
+    def jacobian(self, x: Any, *, layout: PackedLayout, beta: Any = 1, dtype: Any = None) -> Any: ...
 
 class _Swish(Activation):
-    def __call__(self, x: Any, beta: Any = 1, *, out: Any = None) -> Any: ...
-    def derivative(self, x: Any, beta: Any = 1, *, order: int = 1, out: Any = None) -> Any: ...
+    def __call__(self, x: Any, beta: Any = 1, *, dtype: Any = None, out: Any = None) -> Any: ...
+    def derivative(self, x: Any, beta: Any = 1, *, dtype: Any = None, order: int = 1, out: Any = None) -> Any: ...
     def vjp(
-        self, dy: Any, /, x: Any, beta: Any = 1, *, wrt: Literal["x", "beta"] | Sequence[str] | None = None
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        beta: Any = 1,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "beta"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
-        self, tangent: Any, /, x: Any, beta: Any = 1, *, wrt: Literal["x", "beta"] | Sequence[str] | None = None
+        self,
+        tangent: Any,
+        /,
+        x: Any,
+        beta: Any = 1,
+        *,
+        dtype: Any = None,
+        wrt: Literal["x", "beta"] | Sequence[str] | None = None,
     ) -> Any: ...
-    def jacobian(self, x: Any, beta: Any = 1) -> Any: ...
+    def jacobian(self, x: Any, beta: Any = 1, *, dtype: Any = None) -> Any: ...
     def bind(self, *, beta: Any = ...) -> Self: ...
 
 class _Threshold(Activation):
-    def __call__(self, x: Any, limit: Any = 1, value: Any = 0, *, out: Any = None) -> Any: ...
-    def derivative(self, x: Any, limit: Any = 1, value: Any = 0, *, order: int = 1, out: Any = None) -> Any: ...
+    def __call__(self, x: Any, limit: Any = 1, value: Any = 0, *, dtype: Any = None, out: Any = None) -> Any: ...
+    def derivative(
+        self, x: Any, limit: Any = 1, value: Any = 0, *, dtype: Any = None, order: int = 1, out: Any = None
+    ) -> Any: ...
     def vjp(
         self,
         dy: Any,
@@ -600,7 +1312,9 @@ class _Threshold(Activation):
         limit: Any = 1,
         value: Any = 0,
         *,
+        dtype: Any = None,
         wrt: Literal["x", "limit", "value"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
         self,
@@ -610,14 +1324,100 @@ class _Threshold(Activation):
         limit: Any = 1,
         value: Any = 0,
         *,
+        dtype: Any = None,
         wrt: Literal["x", "limit", "value"] | Sequence[str] | None = None,
     ) -> Any: ...
-    def jacobian(self, x: Any, limit: Any = 1, value: Any = 0) -> Any: ...
+    def jacobian(self, x: Any, limit: Any = 1, value: Any = 0, *, dtype: Any = None) -> Any: ...
     def bind(self, *, limit: Any = ..., value: Any = ...) -> Self: ...
+
+class _TruncatedSoftmax(RowActivation):
+    def __call__(
+        self,
+        x: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        top_k: Any = None,
+        top_p: Any = 1,
+        min_p: Any = 0,
+        scale: Any = 1,
+        bias: Any = None,
+        where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
+        out: Any = None,
+    ) -> Any: ...
+    def vjp(
+        self,
+        dy: Any,
+        /,
+        x: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        top_k: Any = None,
+        top_p: Any = 1,
+        min_p: Any = 0,
+        scale: Any = 1,
+        bias: Any = None,
+        where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["x", "top_p", "min_p", "scale", "bias"] | Sequence[str] | None = None,
+        out: Any = None,
+    ) -> Any: ...
+    def jvp(
+        self,
+        tangent: Any,
+        /,
+        x: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        top_k: Any = None,
+        top_p: Any = 1,
+        min_p: Any = 0,
+        scale: Any = 1,
+        bias: Any = None,
+        where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["x", "top_p", "min_p", "scale", "bias"] | Sequence[str] | None = None,
+    ) -> Any: ...
+    def jacobian(
+        self,
+        x: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        top_k: Any = None,
+        top_p: Any = 1,
+        min_p: Any = 0,
+        scale: Any = 1,
+        bias: Any = None,
+        where: Any = None,
+        dim: Any = ...,
+        dtype: Any = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        *,
+        axis: int | str | Sequence[int | str] | None = ...,
+        top_k: Any = ...,
+        top_p: Any = ...,
+        min_p: Any = ...,
+        scale: Any = ...,
+        bias: Any = ...,
+        where: Any = ...,
+    ) -> Self: ...
 
 class _Xielu(Activation):
     def __call__(
-        self, x: Any, alpha_p: Any = 0.8, alpha_n: Any = 0.8, beta: Any = 0.5, eps: Any = -1e-06, *, out: Any = None
+        self,
+        x: Any,
+        alpha_p: Any = 0.8,
+        alpha_n: Any = 0.8,
+        beta: Any = 0.5,
+        eps: Any = -1e-06,
+        *,
+        dtype: Any = None,
+        out: Any = None,
     ) -> Any: ...
     def derivative(
         self,
@@ -627,6 +1427,7 @@ class _Xielu(Activation):
         beta: Any = 0.5,
         eps: Any = -1e-06,
         *,
+        dtype: Any = None,
         order: int = 1,
         out: Any = None,
     ) -> Any: ...
@@ -640,7 +1441,9 @@ class _Xielu(Activation):
         beta: Any = 0.5,
         eps: Any = -1e-06,
         *,
+        dtype: Any = None,
         wrt: Literal["x", "alpha_p", "alpha_n", "beta", "eps"] | Sequence[str] | None = None,
+        out: Any = None,
     ) -> Any: ...
     def jvp(
         self,
@@ -652,9 +1455,12 @@ class _Xielu(Activation):
         beta: Any = 0.5,
         eps: Any = -1e-06,
         *,
+        dtype: Any = None,
         wrt: Literal["x", "alpha_p", "alpha_n", "beta", "eps"] | Sequence[str] | None = None,
     ) -> Any: ...
-    def jacobian(self, x: Any, alpha_p: Any = 0.8, alpha_n: Any = 0.8, beta: Any = 0.5, eps: Any = -1e-06) -> Any: ...
+    def jacobian(
+        self, x: Any, alpha_p: Any = 0.8, alpha_n: Any = 0.8, beta: Any = 0.5, eps: Any = -1e-06, *, dtype: Any = None
+    ) -> Any: ...
     def bind(self, *, alpha_p: Any = ..., alpha_n: Any = ..., beta: Any = ..., eps: Any = ...) -> Self: ...
 
 celu: _Celu
@@ -667,10 +1473,25 @@ clamped_swiglu: _ClampedSwiglu
 
 Gradients pass at the limits themselves, as through torch.clamp."""
 
+cross_entropy: _CrossEntropy
+"""The loss of a classifier: -log(softmax(logits)[labels]), with PyTorch's options.
+
+It acts on softcap(scale * logits). `labels` holds class numbers, or probabilities shaped like `logits`. `weight`
+has one entry for each class. `z_loss` adds that many logsumexp^2 to each counted row. `reduction` is "mean", "sum"
+or "none". Half types give a float32 loss. An ignored row adds nothing, whatever it holds. A mean over no rows is 0."""
+
 elu: _Elu
 """Exponential linear unit: x if x > 0, else alpha * (exp(x) - 1).
 
 From Clevert et al. (2015). The slope at 0 is alpha."""
+
+entmax: _Entmax
+"""Between softmax and sparsemax: max((alpha - 1) * x - t, 0)^(1 / (alpha - 1)), where t makes the sum 1.
+
+From Peters et al. (2019). `alpha` lies in (1, 2], may hold a value for each row, and can be learned.
+
+It acts on scale * x + bias, over the entries where `where` is true. `bias` and `where` broadcast,
+and never widen the dtype. `axis` is an int, a tuple or None. Masked and -inf entries have a gradient of zero."""
 
 erf: _Elementwise
 """The error function: erf(x)."""
@@ -718,6 +1539,14 @@ hard_tanh: _HardTanh
 
 The slope is 0 at both kinks."""
 
+hardmax: _Hardmax
+"""One-hot of the largest entry: 1 at the first maximum, else 0.
+
+Its gradient is zero. `nl.straight_through(nl.hardmax(x), nl.softmax(x))` has softmax's.
+
+It acts on scale * x + bias, over the entries where `where` is true. `bias` and `where` broadcast,
+and never widen the dtype. `axis` is an int, a tuple or None. Masked and -inf entries have a gradient of zero."""
+
 identity: _Elementwise
 """The input itself: x."""
 
@@ -725,6 +1554,11 @@ laplace: _Laplace
 """A normal distribution function that stands in for squared ReLU: Phi((x - mu) / sigma).
 
 From Mega (Ma et al., 2022)."""
+
+layer_norm: _LayerNorm
+"""Layer normalisation: (x - mean(x)) / sqrt(var(x) + eps) * weight + bias along an axis.
+
+From Ba et al. (2016). `weight` and `bias` broadcast from the last axis. A large mean costs no digits."""
 
 leaky_relu: _LeakyRelu
 """Leaky ReLU: x if x > 0, else slope * x.
@@ -744,8 +1578,8 @@ log_softmax: _LogSoftmax
 
 The largest entry keeps its tiny value: log_softmax([0, -18])[0] is -1.523e-8. Masked entries give -inf.
 
-It acts on scale * x + bias, over the entries where `where` is true. `bias` and `where` broadcast, and never widen the
-dtype. `axis` is an int, a tuple or None. Masked and -inf entries have a gradient of zero."""
+It acts on scale * x + bias, over the entries where `where` is true. `bias` and `where` broadcast,
+and never widen the dtype. `axis` is an int, a tuple or None. Masked and -inf entries have a gradient of zero."""
 
 logit: _Elementwise
 """Inverse of the sigmoid: log(x / (1 - x)).
@@ -757,8 +1591,8 @@ logsumexp: _Logsumexp
 
 A row with no entries, or only masked ones, gives -inf.
 
-It acts on scale * x + bias, over the entries where `where` is true. `bias` and `where` broadcast, and never widen the
-dtype. `axis` is an int, a tuple or None. Masked and -inf entries have a gradient of zero."""
+It acts on scale * x + bias, over the entries where `where` is true. `bias` and `where` broadcast,
+and never widen the dtype. `axis` is an int, a tuple or None. Masked and -inf entries have a gradient of zero."""
 
 mish: _Elementwise
 """Self-regularised unit: x * tanh(softplus(x)).
@@ -797,6 +1631,11 @@ relu6: _Elementwise
 
 The slope is 0 at both kinks."""
 
+rms_norm: _RmsNorm
+"""Root-mean-square normalisation: x / sqrt(mean(x^2) + eps) * weight along an axis.
+
+From Zhang and Sennrich (2019). `weight` broadcasts from the last axis. No square overflows or underflows."""
+
 selu: _Selu
 """Scaled ELU: scale * elu(x, alpha).
 
@@ -825,8 +1664,8 @@ softmax: _Softmax
 
 A row with nothing but masked or -inf entries gives zeros. Entries of +inf share the probability equally.
 
-It acts on scale * x + bias, over the entries where `where` is true. `bias` and `where` broadcast, and never widen the
-dtype. `axis` is an int, a tuple or None. Masked and -inf entries have a gradient of zero."""
+It acts on scale * x + bias, over the entries where `where` is true. `bias` and `where` broadcast,
+and never widen the dtype. `axis` is an int, a tuple or None. Masked and -inf entries have a gradient of zero."""
 
 softplus: _Softplus
 """Smooth ReLU: log(1 + exp(beta * x)) / beta.
@@ -849,6 +1688,14 @@ sparse_sigmoid: _Elementwise
 
 The slope is 0 at both kinks."""
 
+sparsemax: _Sparsemax
+"""The nearest probabilities: max(x - t, 0), where t makes the sum 1.
+
+From Martins and Astudillo (2016). Most entries are exactly zero.
+
+It acts on scale * x + bias, over the entries where `where` is true. `bias` and `where` broadcast,
+and never widen the dtype. `axis` is an int, a tuple or None. Masked and -inf entries have a gradient of zero."""
+
 sqrt_softplus: _Elementwise
 """Square root of softplus: sqrt(log(1 + exp(x)))."""
 
@@ -861,6 +1708,12 @@ step: _Elementwise
 """Binary step: 1 if x > 0, else 0.
 
 The slope is 0 everywhere."""
+
+stop_gradient: _StopGradient
+"""The value, with no gradient."""
+
+straight_through: _StraightThrough
+"""The value, with the gradient of `like`."""
 
 swiglu: _Swiglu
 """Swish-gated unit, as in Llama: swish(gate, beta) * up."""
@@ -882,6 +1735,16 @@ threshold: _Threshold
 """Thresholded identity: x if x > limit, else value.
 
 The slope is 0 at the limit."""
+
+truncated_softmax: _TruncatedSoftmax
+"""Probabilities to sample from: softmax over the entries that survive top_k, then top_p, then min_p.
+
+Those are the k largest; of them, renormalised, the fewest largest whose probability reaches `top_p`; and those with
+at least `min_p` times the top probability. A tie with a survivor survives, and the largest always does.
+Each limit may hold a value for each row. `scale` is 1 / temperature. The gradient holds the survivors fixed.
+
+It acts on scale * x + bias, over the entries where `where` is true. `bias` and `where` broadcast,
+and never widen the dtype. `axis` is an int, a tuple or None. Masked and -inf entries have a gradient of zero."""
 
 xielu: _Xielu
 """Integrated ELU: alpha_p * x^2 + beta * x if x > 0, else alpha_n * (expm1(min(x, eps)) - x) + beta * x.

@@ -8,9 +8,12 @@ import numpy as np
 
 from nonlin.api.base import Activation
 from nonlin.catalogue.spellings import get
-from nonlin.frontends.numpy.operands import NDArray, Operand, common_shape, prepare, result_dtype
+from nonlin.frontends.base import Frontend
+from nonlin.frontends.numpy import NumPyFrontend
+from nonlin.frontends.numpy.operands import NDArray, Operand, numpy_dtype
 from nonlin.graph.node import placeholder, substitute, to_single, walk
 from nonlin.graph.program import Program
+from nonlin.runtime.call import Form, common_shape
 
 
 def adapter_info() -> dict[str, Any]:
@@ -25,35 +28,48 @@ def apply(f: Activation | str, /, *arrays: Any, order: int = 0, **params: Any) -
 
     WGSL computes in float32, so that is the dtype of the result, unless the inputs are of a 16-bit type.
     """
-    from nonlin.runtime.webgpu import run
-
     activation = get(f)
-    program, values, rows = activation.resolve(arrays, params)
+    request, values = activation.resolve(arrays, params)
     if order not in (0, 1, 2):
         raise ValueError(f"order must be 0, 1 or 2, not {order!r}")
-    if order and (len(activation.inputs) > 1 or rows is not None):
+    if order and (len(activation.inputs) > 1 or request.program.spans_rows):
         raise TypeError(f"{activation.__name__} is not an elementwise function of one input, so it takes no order")
-    operands = prepare(program, values)
-    shape, dtype = common_shape(program, operands), result_dtype(program, operands)
-    program, operands = _with_leftovers(program.derivative(order) if order else program, operands)
-    axes = () if rows is None else rows.axes(len(shape))
-    last = tuple(range(len(shape) - len(axes), len(shape)))
-    others = tuple(size for axis, size in enumerate(shape) if axis not in axes)
-    along = tuple(shape[axis] for axis in axes)
-    flat = others if rows is None else (*others, math.prod(along))
+    if request.dtype == "float64":
+        raise TypeError("WGSL has no float64: ask for float32 or a 16-bit type")
+    return np.asarray(
+        _WebGpu().evaluate(request.on(request.program.derivative(order)) if order else request, values)[0]
+    )
 
-    def arranged(x: Operand, role: str) -> Operand:
-        if role == "parameter" and np.size(x) == 1:
-            return float(np.asarray(x).item())
-        return np.moveaxis(np.broadcast_to(x, shape), axes, last).reshape(flat)
 
-    y = run(program, list(map(arranged, operands, program.roles)), flat)
-    if rows is not None and program.reduces:
-        y = np.expand_dims(y.reshape(others), axes if rows.keepdims else ())
-    else:
-        y = np.moveaxis(y.reshape(others + along), last, axes)
-    with np.errstate(all="ignore"):
-        return y.astype(dtype) if dtype.itemsize == 2 else y
+class _WebGpu(NumPyFrontend):
+    evaluate = Frontend.evaluate  # a result with no axes stays an array
+
+    def run(self, program: Program, form: Form, operands: Sequence[Operand]) -> list[NDArray]:
+        from nonlin.runtime.webgpu import run
+
+        shape, axes = common_shape(program, list(map(np.shape, operands))), form.axes
+        dtype = "float32" if form.dtypes == ("float64",) else form.dtypes[0]
+        if 0 in shape:
+            return super().run(program, form._replace(dtypes=(dtype,)), operands)
+        program, operands = _with_leftovers(program, operands)
+        last, (result,) = tuple(range(-len(axes), 0)), form.shapes(program, shape)
+        per_row = tuple(1 if axis in axes else size for axis, size in enumerate(shape, -len(shape)))
+
+        def flat(x: NDArray) -> NDArray:
+            """With the row on the last axis."""
+            moved = np.moveaxis(x, axes, last)
+            return moved.reshape(*moved.shape[: x.ndim - len(axes)], -1) if program.spans_rows else moved
+
+        arranged = [
+            float(np.asarray(x).item())
+            if node.attr.role in ("parameter", "index") and np.size(x) == 1
+            else flat(np.broadcast_to(x, shape if node.per_element else per_row))
+            for x, node in zip(operands, program.inputs, strict=True)
+        ]
+        y = run(program, arranged, flat(np.broadcast_to(0, shape)).shape)
+        with np.errstate(all="ignore"):
+            y = y.reshape(np.moveaxis(np.broadcast_to(0, result), axes, last).shape)
+            return [np.moveaxis(y, last, axes).astype(numpy_dtype(dtype), copy=False)]
 
 
 def _with_leftovers(program: Program, operands: Sequence[Operand]) -> tuple[Program, tuple[Operand, ...]]:
@@ -63,8 +79,8 @@ def _with_leftovers(program: Program, operands: Sequence[Operand]) -> tuple[Prog
     wanted = tuple(node for node in leftovers if math.isfinite(to_single(numbers.get(node.args[0], math.nan))))
 
     def build() -> Program:
-        extra = {node: placeholder("leftover", "parameter") for node in wanted}
-        return Program(program.name, [*program.inputs, *extra.values()], substitute(program.outputs, extra))
+        extra = {node: placeholder("leftover", "parameter", "row") for node in wanted}
+        return program.rewritten([*program.inputs, *extra.values()], substitute(program.outputs, extra))
 
     lost = [numbers[node.args[0]] - to_single(numbers[node.args[0]]) for node in wanted]
     return program.cached(("leftovers", *map(id, wanted)), build) if wanted else program, (*operands, *lost)

@@ -122,6 +122,9 @@ def compiles_and_calls_on_a_small_stack():
     def work():
         assert _is_right(nl.tanh(X)) and np.allclose(nl.activation(deep)(X), deep(X), atol=1e-3)
         assert np.allclose(nl.softmax(X, 0).sum(0), 1, atol=1e-4) and np.allclose(nl.softmax(X).sum(1), 1)
+        for dtype in ("float32", "float16"):
+            assert np.allclose(nl.softmax(np.zeros((9, 32_000), dtype)), 1 / 32_000, rtol=2e-3)
+        assert not nl.layer_norm.vjp(np.ones_like(X), np.zeros_like(X), axis=0).any()
 
     nl.set_num_threads(256)  # the caller's stack holds a line for each member
     threading.stack_size(128 << 10)  # the workers get this size too

@@ -194,8 +194,8 @@ def test_new_parameter_values_and_shapes_compile_nothing(monkeypatch):
 
 
 def test_signatures_and_help():
-    assert str(inspect.signature(nl.elu.bind(alpha=2))) == "(x, alpha=2, *, out=None)"
-    assert str(inspect.signature(nl.swiglu)) == "(gate, up, beta=1, *, out=None)"
+    assert str(inspect.signature(nl.elu.bind(alpha=2))) == "(x, alpha=2, *, out=None, dtype=None)"
+    assert str(inspect.signature(nl.swiglu)) == "(gate, up, beta=1, *, out=None, dtype=None)"
     text = pydoc.render_doc(nl.softplus, renderer=pydoc.plaintext)
     assert "softplus(x, beta=1, *, out=None)" in text and "no cut-off" in text
     assert all(nl.get(name).__doc__ and nl.get(name) is getattr(nl, name) for name in nl.names())
@@ -214,9 +214,9 @@ def test_pickles_and_copies():
 def test_no_floating_point_warnings_or_changed_modes():
     x = np.array([np.inf, -np.inf, np.nan, 1e-45, 3e38, -3e38, -100], np.float32)
     with np.errstate(all="raise"), warnings.catch_warnings(action="error"):
-        for f in map(nl.get, set(nl.names()) - {"prelu"}):
+        for f in map(nl.get, set(nl.names()) - {"prelu", "cross_entropy"}):
             inputs = [x] * len(f.inputs)
-            f.vjp(f(*inputs), *inputs, wrt=(*f.inputs, *(set(f.definition.defaults) - {"where"})))
+            f.vjp(f(*inputs), *inputs, wrt=(*f.inputs, *(set(f.definition.defaults) - {"where", "top_k"})))
         assert (np.ones(3) * 2).sum() == 6
     assert np.float32(1e-38) / np.float32(100) > 0
 

@@ -8,7 +8,9 @@ from numpy.testing import assert_allclose
 import nonlin as nl
 
 RANDOM = np.random.default_rng(0)
-WITH_PARAMETERS = [name for name in nl.names() if nl.get(name).definition.defaults and "softmax" not in name]
+WITH_PARAMETERS = [
+    name for name in nl.names() if nl.get(name).definition.defaults and not isinstance(nl.get(name), nl.RowActivation)
+] + ["logsumexp"]
 
 
 def close(got, want):

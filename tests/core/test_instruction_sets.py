@@ -51,14 +51,14 @@ def test_kernels_compile_to_vector_code_that_calls_nothing(isa, triple, cpu, sig
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu)
     for f, traversal in (
-        (nl.geglu, "along"),
+        (nl.geglu, "flat"),
         (nl.softmax, "along"),
         (nl.softmax, "abreast"),
         (nl.log_softmax, "across"),
     ):
         program = f.definition.specialised(())
         operands = (Access(dtype, 1),) * (len(program.inputs) + 1)
-        text = print_kernel(program, Variant(isa, program.precision(dtype), operands, traversal, "stack")).text
+        text = print_kernel(program, Variant(isa, program.precision(dtype), operands, traversal, "scratch")).text
         assembly = jit.emit(text, machine, assembly=True)
         assert sign in assembly
         assert "\tcall" not in assembly and "\tbl\t" not in assembly
@@ -82,10 +82,10 @@ def test_code_for_other_systems_has_no_stray_symbol(isa, triple, cpu, allowed, m
     llvm.initialize_all_asmprinters()
     monkeypatch.setattr(workers, "instruction_set", lambda: isa)
     texts = [module(*print_team()), module(*workers.print_workers())]
-    for f, dtype in ((nl.softmax, "float16"), (nl.geglu, "bfloat16")):
+    for f, dtype, traversal in ((nl.softmax, "float16", "along"), (nl.geglu, "bfloat16", "flat")):
         program = f.definition.specialised(())
         operands = (Access(dtype, 1),) * (len(program.inputs) + 1)
-        texts.append(print_kernel(program, Variant(isa, program.precision(dtype), operands)).text)
+        texts.append(print_kernel(program, Variant(isa, program.precision(dtype), operands, traversal)).text)
     for text in texts:
         image = jit.emit(text, jit.target_machine(triple, cpu))
         assert undefined_symbols(image) <= allowed

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 import random_formulas
+import random_rows
 import torch
 from numpy.testing import assert_allclose
 
@@ -30,6 +31,18 @@ def draw(count):
 
 
 FORMULAS = list(draw(5))
+ROWS = [f for f, _ in random_rows.draw(6, seed=0)]
+
+
+def assert_rows_agree(path):
+    """Each function of the library takes seven rows of eleven."""
+    x, library = X.reshape(7, 11), ctypes.CDLL(str(path))
+    for f in ROWS:
+        want = f(x.astype(np.float64))
+        y, dx = np.empty(want.shape, np.float32), np.empty_like(x)
+        getattr(library, f"run_{f.__name__}")(x.ctypes, y.ctypes, dx.ctypes)
+        assert_allclose(y, want, rtol=1e-4, atol=1e-5, err_msg=f.__name__)
+        assert_allclose(dx, f.vjp(want, x.astype(np.float64)), rtol=1e-3, atol=1e-4, err_msg=f.__name__)
 
 
 def assert_agrees(evaluate):
@@ -56,21 +69,29 @@ def test_c(tmp_path):
     entries = [
         f"void run_{f.__name__}(float *x, float *y) {{ nl_{f.__name__}_array(x, y, {X.size}); }}" for f in FORMULAS
     ]
-    (tmp_path / "all.c").write_text("\n".join([nl.export(FORMULAS, "c"), *entries]))
+    entry = "void run_{0}(float *x, float *y, float *dx) {{ nl_{0}(x, y, 7, 11); nl_{0}_vjp(y, x, dx, 7, 11); }}"
+    entries += [entry.format(f.__name__) for f in ROWS]
+    (tmp_path / "all.c").write_text("\n".join([nl.export(FORMULAS + ROWS, "c"), *entries]))
     subprocess.run(["gcc", "-O1", "-shared", "-fPIC", "all.c", "-o", "all.so"], cwd=tmp_path, check=True)
     assert_agrees(from_library(tmp_path / "all.so"))
+    assert_rows_agree(tmp_path / "all.so")
 
 
 def test_zig(tmp_path):
     entry = "export fn run_{0}(x: [*]const f32, y: [*]f32) void {{ for (0..{1}) |i| y[i] = nl.{0}(x[i]); }}"
-    (tmp_path / "nl.zig").write_text(nl.export(FORMULAS, "zig"))
-    (tmp_path / "all.zig").write_text(
-        "\n".join(['const nl = @import("nl.zig");', *(entry.format(f.__name__, X.size) for f in FORMULAS)])
-    )
+    of_rows = """export fn run_{0}(x: [*]const f32, y: [*]f32, dx: [*]f32) void {{
+        nl.{0}(f32, x[0..77], y[0..{1}], 7, 11);
+        nl.{0}Vjp(f32, y[0..{1}], x[0..77], dx[0..77], 7, 11);
+    }}"""
+    entries = [entry.format(f.__name__, X.size) for f in FORMULAS]
+    entries += [of_rows.format(f.__name__, f(X.reshape(7, 11)).size) for f in ROWS]
+    (tmp_path / "nl.zig").write_text(nl.export(FORMULAS + ROWS, "zig"))
+    (tmp_path / "all.zig").write_text("\n".join(['const nl = @import("nl.zig");', *entries]))
     command = [sys.executable, "-m", "ziglang", "build-lib", "-dynamic", "-OReleaseSmall", "all.zig"]
     command.append("-femit-bin=liball.so")  # by this name on a Mac too
     subprocess.run(command, cwd=tmp_path, check=True)
     assert_agrees(from_library(tmp_path / "liball.so"))
+    assert_rows_agree(tmp_path / "liball.so")
 
 
 def test_webgpu():

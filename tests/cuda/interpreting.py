@@ -3,38 +3,22 @@
 import numpy as np
 import torch
 import triton.language as tl
+from routes import route_as_a_device
 
 from nonlin.accuracy.inputs import numpy_dtype
-from nonlin.frontends.pytorch.launch import Launch
-from nonlin.runtime.cuda import launch as cuda
 
 
 def route_through_interpreter(monkeypatch):
     """Gives the list to which each launched program is added."""
-    launched = []
-
-    def run_into(self, operands, outputs):
-        if 0 in self.results.full_shape:
-            return on_cpu(self, operands, outputs)
-        launched.append(self.program)
-        cuda.launch(self.program, self.precision, operands, outputs, self.results.axes)
-        return b""
-
-    def run(self, operands):
-        run_into(self, operands, outputs := self.results.allocate(operands))
-        return tuple(outputs)
 
     def reduction(combine):
         return lambda values, axis, keep_dims=False: tl.reduce(values, axis, combine, keep_dims)
 
-    on_cpu = Launch.run_into
-    monkeypatch.setattr(Launch, "run_into", run_into)
-    monkeypatch.setattr(Launch, "run", run)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     # Triton settles whether these two are interpreted when it is imported.
     monkeypatch.setattr(tl, "sum", reduction(tl.standard._sum_combine))
     monkeypatch.setattr(tl, "max", reduction(tl.standard._elementwise_max))
-    return launched
+    return route_as_a_device(monkeypatch, has_kernels=True)
 
 
 def to_torch(x, device):

@@ -87,16 +87,17 @@ def main():
     import torch
 
     import nonlin as nl
+    from nonlin.runtime.call import Form
     from nonlin.runtime.cuda import launch as cuda
 
     machine = Machine()
 
     def call(f, *shape, index=0, dtype=torch.float32, **options):
         x, y = (OnDevice(torch.empty(shape, dtype=dtype), index) for _ in range(2))
-        program, operands, _ = f.resolve([x], options)
+        request, operands = f.resolve([x], options)
         machine.launches.clear()
-        axes = (1,) if program.spans_rows else ()
-        cuda.launch(program, program.precision(str(dtype).removeprefix("torch.")), operands, [y], axes)
+        name = str(dtype).removeprefix("torch.")
+        cuda.launch(request.program, Form((-1,), (name,), name), operands, [y])
         assert machine.launches[-1]["operand0"] == struct.pack("Q", x.data_ptr())
         assert machine.launches[-1][f"operand{len(operands)}"] == struct.pack("Q", y.data_ptr())
         return machine.launches

@@ -13,7 +13,7 @@ from .interpreting import to_numpy, to_torch
 
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
 ROWS = [nl.softmax, nl.log_softmax, nl.logsumexp]
-OTHERS = [nl.get(name) for name in nl.names() if nl.get(name) not in ROWS]
+OTHERS = [nl.get(name) for name in nl.names() if not isinstance(nl.get(name), nl.RowActivation)]
 
 
 @pytest.fixture

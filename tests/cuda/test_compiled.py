@@ -17,8 +17,8 @@ BIG = (8192, 14336)
 
 
 def forward(f, *inputs, axis=None, **options):
-    program, operands, _ = f.resolve(inputs, options)
-    return program, operands, () if axis is None else (axis,)
+    request, operands = f.resolve(inputs, options)
+    return request.program, operands, () if axis is None else (axis,)
 
 
 def backward(f, *inputs, **options):

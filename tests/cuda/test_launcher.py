@@ -11,7 +11,7 @@ import torch
 import triton
 
 import nonlin as nl
-from nonlin.graph.primitive import SINGLE
+from nonlin.runtime.call import Form
 from nonlin.runtime.cuda import launch as cuda
 
 from . import mock_driver
@@ -45,8 +45,9 @@ import sys, torch, nonlin as nl
 import nonlin.frontends.pytorch, nonlin.torch
 from nonlin.runtime.cuda import launch as cuda
 x, y = torch.randn(3, 100), torch.empty(3, 100)
-program, operands, _ = nl.softmax.resolve([x], {"scale": 0.5})
-cuda.launch(program, program.precision("float32"), operands, [y], (1,))
+from nonlin.runtime.call import Form
+request, operands = nl.softmax.resolve([x], {"scale": 0.5})
+cuda.launch(request.program, Form((-1,), ("float32",), "float32"), operands, [y])
 torch.testing.assert_close(y, (0.5 * x).softmax(1))
 print("llvmlite" in sys.modules)
 """
@@ -54,7 +55,7 @@ print("llvmlite" in sys.modules)
 
 
 def launch_relu(x, y):
-    cuda.launch(nl.relu.resolve([x], {})[0], SINGLE, [x], [y], ())
+    cuda.launch(nl.relu.resolve([x], {})[0].program, Form((), ("float32",), "float32"), [x], [y])
 
 
 def test_addresses_that_a_gpu_cannot_reach_are_refused():
@@ -63,8 +64,6 @@ def test_addresses_that_a_gpu_cannot_reach_are_refused():
         launch_relu(x, y)
     with pytest.raises(ValueError, match="not cuda:0 and cuda:1"):
         launch_relu(mock_driver.OnDevice(x, 0), mock_driver.OnDevice(y, 1))
-    with pytest.raises(TypeError, match="float8_e5m2"):
-        launch_relu(mock_driver.OnDevice(x.to(torch.float8_e5m2)), mock_driver.OnDevice(y))
     x.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="no memory"):
         launch_relu(mock_driver.OnDevice(x), mock_driver.OnDevice(y))

@@ -8,8 +8,8 @@ import torch
 import nonlin as nl
 from nonlin.graph.node import placeholder
 from nonlin.graph.ops import row_max, row_sum
-from nonlin.graph.primitive import SINGLE
 from nonlin.graph.program import Program
+from nonlin.runtime.call import Form
 from nonlin.runtime.cuda import launch as cuda
 
 from .compiling import empty, steps_of
@@ -38,8 +38,8 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_cases_cover_each_method(case):
     shape, axes, methods, ragged, across = CASES[case]
-    program, operands, _ = nl.softmax.resolve([empty(*shape, dtype=torch.float32)], {})
-    variants = [step.variant for step in steps_of(program, operands, axes)]
+    request, operands = nl.softmax.resolve([empty(*shape, dtype=torch.float32)], {})
+    variants = [step.variant for step in steps_of(request.program, operands, axes)]
     assert [variant.method for variant in variants] == methods.split()
     assert (variants[0].ragged, variants[0].across) == (ragged, across)
 
@@ -117,7 +117,8 @@ def test_second_derivatives_take_more_stages(device, f, shape):
 @each_function
 def test_long_rows_are_read_once_for_all_their_sums(f):
     x = empty(1, 1024, dtype=torch.float32)
-    program, operands, _ = f.resolve([x], {"scale": 0.5, "bias": x})
+    request, operands = f.resolve([x], {"scale": 0.5, "bias": x})
+    program = request.program
     for each, inputs in ((program, operands), (program.vjp((0,)), (x, *operands))):
         assert [step.variant.method for step in steps_of(each, inputs, (1,))] == ["reduce", "finish"]
 
@@ -125,6 +126,6 @@ def test_long_rows_are_read_once_for_all_their_sums(f):
 def test_a_sum_of_another_form_waits_for_the_peak(interpreter):
     node, x = placeholder("x"), torch.randn(2, 600)
     program = Program("spread", [node], [node / row_sum(abs(node - row_max(node)))])
-    cuda.launch(program, SINGLE, [x], [y := torch.empty_like(x)], (1,))
+    cuda.launch(program, Form((-1,), ("float32",), "float32"), [x], [y := torch.empty_like(x)])
     assert_close(y, widened(x / (x - x.amax(1, True)).abs().sum(1, True)))
     check(nl.softmax, x)

@@ -31,6 +31,8 @@ def test_the_stub_is_current():
 
 
 RIGHT = [
+    "nl.logsumexp(x, dim=0, keepdim=True, dtype=np.float32)",
+    "nl.cross_entropy(x, [0, 1], label_smoothing=0.1)",
     "nl.leaky_relu(x, slope=0.2, out=x)",
     "nl.elu.derivative(x, 2.0, order=2)",
     "nl.prelu.vjp(x, x, x, wrt='slope')",
@@ -52,7 +54,7 @@ WRONG = [
     "nl.swiglu.jvp((x, x), x)",
     "nl.hard_tanh.bind(min_val=0)",
     "nl.hard_tanh.bind(low=0)(x, max_val=6)",
-    "nl.softmax(x, dim=0)",
+    "nl.softmax(x, axes=0)",
     "nl.softmax.jacobian(x, keepdims=True)",
     "nl.glu.packed(x)",
     "nl.glu.packed(x, layout='first')",

@@ -34,7 +34,7 @@ def computed(y):
     return values
 
 
-@pytest.mark.parametrize("name", [name for name in nl.names() if nl.get(name) not in ROWS])
+@pytest.mark.parametrize("name", [name for name in nl.names() if not isinstance(nl.get(name), nl.RowActivation)])
 def test_every_activation_has_numpys_bits(name):
     f, x = nl.get(name), X.astype(np.float32)
     others = [x[0]] if name == "prelu" else [x[::-1]] * (len(f.inputs) - 1)

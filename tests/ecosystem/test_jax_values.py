@@ -11,8 +11,8 @@ import nonlin as nl
 from nonlin import accuracy
 
 ROWS = ("softmax", "log_softmax", "logsumexp")
-UNARY = [name for name in nl.names() if len(nl.get(name).inputs) == 1 and name not in (*ROWS, "prelu")]
-GATED = [name for name in nl.names() if len(nl.get(name).inputs) == 2]
+UNARY = [name for name in nl.names() if type(nl.get(name)) is nl.Activation and name != "prelu"]
+GATED = [name for name in nl.names() if isinstance(nl.get(name), nl.GatedActivation)]
 INF, NAN = np.inf, np.nan
 
 

@@ -17,17 +17,25 @@ def everything(x, power=1.7):
     return waves + logs + folded + size**power + np.maximum(x, -np.inf) ** 2 + nl.normal_cdf(np.clip(x, -1, 1))
 
 
-BUILT_INS = {name: nl.get(name) for name in nl.names()} | {"prelu": nl.prelu.bind(slope=0.25)}
+BUILT_INS = {name: nl.get(name) for name in nl.names() if name != "cross_entropy"} | {
+    "prelu": nl.prelu.bind(slope=0.25)
+}
 ROWS = {name: f for name, f in BUILT_INS.items() if isinstance(f, nl.RowActivation)}
 GATED = {name: f for name, f in BUILT_INS.items() if isinstance(f, nl.GatedActivation)}
 ELEMENTWISE = {name: f for name, f in BUILT_INS.items() if name not in ROWS | GATED} | {
     f"{name}_other{index}": nl.get(name).bind(**values)
     for index, (name, values) in enumerate(textbook.OTHER_PARAMETERS)
 }
+ROWS |= {
+    "top_five": nl.truncated_softmax.bind(top_k=5, top_p=0.9, min_p=0.01),
+    "entmax_other": nl.entmax.bind(alpha=1.25),
+}
+ON_LOGITS = {name: f for name, f in ROWS.items() if "where" in f.definition.defaults}
 ALL = {**ELEMENTWISE, **GATED, **ROWS, "everything": everything}
 FEW = {name: ALL[name] for name in ("gelu", "silu", "tanh", "mish", "squareplus", "swiglu", "softmax", "logsumexp")}
 FEW_AND_OWN = {**FEW, "everything": everything}
 
+LOGARITHMS = ("softmax", "log_softmax", "logsumexp")
 INF, NAN = np.inf, np.nan
 HARD_ROWS = np.array([[0, -18, -INF], [-INF] * 3, [INF, 1, INF], [1, NAN, 2], [100, 1000, -500], [5, 5, 5]])
 
@@ -106,10 +114,8 @@ def check_rows(call, name, dtype):
     for x in rows_to_try(dtype):
         out = np.zeros(len(x), dtype) if name == "logsumexp" else np.zeros_like(x)
         got, want = call(name, x, out=out), None
-        if dtype == "float64" and x.size < 500 and np.isfinite(x).all():
-            want = np.array(
-                [textbook.softmax_and_log(row)[("softmax", "log_softmax", "logsumexp").index(name)] for row in x]
-            )
+        if dtype == "float64" and x.size < 500 and np.isfinite(x).all() and name in LOGARITHMS:
+            want = np.array([textbook.softmax_and_log(row)[LOGARITHMS.index(name)] for row in x])
         worst = accuracy.measure_rows(f, x, got=got, want=want)
         assert worst.passes, (name, x.shape, worst)
         assert bits(call(name, x, out=out, in_place=0)) == bits(got), name

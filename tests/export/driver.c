@@ -7,12 +7,15 @@
 typedef void kernel(char **operands, int64_t *row_strides, int64_t *strides, size_t rows, size_t cols);
 extern kernel *const kernels[];
 
+static char scratch[1 << 22];
+
 int main(void) {
     struct { int64_t kernel, rows, cols, bytes, offsets[8], row_strides[8], strides[8]; } request;
     while (fread(&request, sizeof request, 1, stdin)) {
         char *memory = malloc(request.bytes), *operands[8];
         if (!fread(memory, request.bytes, 1, stdin)) return 1;
-        for (int i = 0; i < 8; i++) operands[i] = memory + request.offsets[i];
+        /* The word after the last operand is the address of scratch memory. */
+        for (int i = 0; i < 8; i++) operands[i] = request.offsets[i] < 0 ? scratch : memory + request.offsets[i];
         kernels[request.kernel](operands, request.row_strides, request.strides, request.rows, request.cols);
         fwrite(memory, request.bytes, 1, stdout);
         fflush(stdout);

@@ -26,4 +26,5 @@ def check(name, f, x, got, order=0):
 
 
 def check_rows(name, got, want):
-    np.testing.assert_allclose(got, want, rtol=1e-5 if name in cases.ROWS else 1e-4, atol=1e-30, err_msg=name)
+    atol = 2e-6 if name in cases.ROWS and "absolute" in cases.ROWS[name].definition.bound.text else 1e-30
+    np.testing.assert_allclose(got, want, rtol=1e-5 if name in cases.ROWS else 1e-4, atol=atol, err_msg=name)

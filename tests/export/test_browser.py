@@ -59,13 +59,14 @@ def check_rows(call, name):
     for x in cases.rows_to_try("float32", lengths=(1, 257)):
         wide, cols = x.astype(float), x.shape[1]
         mask = random.random(cols) < 0.7
-        for suffix, where, masks in (("", None, []), ("_masked", mask, [mask.astype(np.uint32)])):
-            want = f(wide, where=where)
+        forms = ("", {}, []), ("_masked", {"where": mask}, [mask.astype(np.uint32)])
+        for suffix, options, masks in forms[: 1 + (name in cases.ON_LOGITS)]:
+            want = f(wide, **options)
             shaders.check_rows(name, call(name + suffix, x, *masks, cols=cols, outputs=want.size), want.ravel())
             if x.size < 1000:
                 dy = random.uniform(-1, 1, want.shape).astype(np.float32)
                 got = call(f"{name}{suffix}_vjp", dy, x, *masks, cols=cols, outputs=x.size)
-                cases.assert_close(got, f.vjp(dy.astype(float), wide, where=where).ravel(), 1e-5, 1e-5)
+                cases.assert_close(got, f.vjp(dy.astype(float), wide, **options).ravel(), 1e-5, 1e-5)
 
 
 def test_example_and_every_shader(tmp_path):

@@ -78,7 +78,7 @@ def test_float_needs_no_doubles_and_no_libm(tmp_path):
     write_kernels(tmp_path, cases.FEW_AND_OWN, "float32")
     _, needs = build_for_cortex_m(tmp_path, "cortex_m0", (tmp_path / "kernels.c").read_text())
     assert "__aeabi_fmul" in needs
-    assert all(re.fullmatch(r"__aeabi_(f(add|sub|mul|div|cmp\w+)|mem\w+)", symbol) for symbol in needs), needs
+    assert all(re.fullmatch(r"__aeabi_(f(add|sub|mul|div|cmp\w+)|ui2f|mem\w+)", symbol) for symbol in needs), needs
 
 
 def test_int8_table_runs_with_no_floating_point(tmp_path):

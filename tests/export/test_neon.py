@@ -31,7 +31,7 @@ def link(folder, dtype, kernels):
 
 
 def program_of(f):
-    return f.definition.specialised(())
+    return f.definition.specialised(f.bound).fixed(f.bound)
 
 
 def assert_within(worst, dtype, *context):
@@ -66,7 +66,7 @@ def test_rows(tmp_path, dtype):
         (name, traversal): (
             program_of(f),
             (1, None if name == "logsumexp" else 1),
-            {"traversal": traversal, "stash": "stack"},
+            {"traversal": traversal, "stash": "scratch"},
         )
         for name, f in cases.ROWS.items()
         for traversal in ("along", "abreast", "across")

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import random_rows
 from export import cases, shaders
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -53,11 +54,11 @@ def test_whole_export_compiles():
 @pytest.mark.parametrize("name", cases.ROWS)
 def test_rows_of_any_length(name):
     for x in cases.rows_to_try("float32"):
-        shaders.check_rows(name, apply(name, x), cases.ROWS[name](x.astype(float)))
+        shaders.check_rows(name, apply(cases.ROWS[name], x), cases.ROWS[name](x.astype(float)))
 
 
 @settings(max_examples=40)
-@given(st.sampled_from(list(cases.ROWS)), array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=5), st.data())
+@given(st.sampled_from(list(cases.ON_LOGITS)), array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=5), st.data())
 def test_axes_masks_scales_and_biases(name, shape, data):
     axis = data.draw(
         st.none() | st.lists(st.sampled_from(range(len(shape))), unique=True).map(tuple) if shape else st.none()
@@ -72,7 +73,7 @@ def test_axes_masks_scales_and_biases(name, shape, data):
     if name == "logsumexp":
         options["keepdims"] = data.draw(st.booleans())
     x = np.where(options["where"], x, np.float32(np.nan))
-    got, want = apply(name, x, **options), cases.ROWS[name](x.astype(float), **options)
+    got, want = apply(cases.ROWS[name], x, **options), cases.ROWS[name](x.astype(float), **options)
     assert got.shape == np.shape(want)
     cases.assert_close(got, want, 1e-5, 1e-6)
 
@@ -88,14 +89,30 @@ def test_more_rows_than_workgroups():
     shaders.check_rows("softmax", apply("softmax", x), nl.softmax(x.astype(float)))
 
 
-@pytest.mark.parametrize("name", cases.ROWS)
+@pytest.mark.parametrize("name", cases.ON_LOGITS)
 def test_rows_past_the_limits(name, monkeypatch):
     monkeypatch.setattr(runtime, "BINDING_ELEMENTS", 2048)
     monkeypatch.setattr(runtime, "LONGEST_ROW", 1024)
     for cols in (700, 4096, 5003):
         x, mask = normal(6, cols), normal(cols) < 2
         x[1], x[2, -1], x[3, :2], x[4, 0] = -np.inf, 40, np.inf, np.nan
-        shaders.check_rows(name, apply(name, x, where=mask), cases.ROWS[name](x.astype(float), where=mask))
+        shaders.check_rows(name, apply(cases.ROWS[name], x, where=mask), cases.ROWS[name](x.astype(float), where=mask))
+
+
+@pytest.mark.parametrize("longest", [64, 1024])
+def test_random_row_formulas_and_their_gradients(longest, monkeypatch):
+    monkeypatch.setattr(runtime, "LONGEST_ROW", longest)
+    x, weight = normal(3, 150) / 4, 1 + normal(150) / 40
+    for f, _ in random_rows.draw(6, seed=0):
+        backward = nl.activation(lambda x, weight: f.vjp(f(x, weight), x, weight))  # noqa: B023 (it is traced at once)
+        for each in (f, backward):
+            want = each(x.astype(float), weight.astype(float))
+            cases.assert_close(apply(each, x, weight), want, 1e-4, 1e-4 * np.abs(want).max())
+
+
+def test_a_row_too_long_to_search_is_refused():
+    with pytest.raises(ValueError, match="rows of up to 262,144"):
+        apply("sparsemax", np.zeros(262_145, np.float32))
 
 
 def test_new_parameter_values_share_a_pipeline(monkeypatch):

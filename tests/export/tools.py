@@ -44,7 +44,7 @@ def _call(process, kernel, *inputs, out=None, shape=None, in_place=None):
     if in_place is not None:
         offsets[-1] = offsets[in_place]
     strides = [[x.strides[axis] * (x.shape[axis] > 1) for x in operands] for axis in (0, 1)]
-    tables = [word for table in (offsets, *strides) for word in (table + [0] * 8)[:8]]
+    tables = [word for table in ([*offsets, -1], *strides) for word in (table + [0] * 8)[:8]]
     process.stdin.write(np.array([kernel, rows, cols, len(memory), *tables], np.int64).tobytes() + memory)
     process.stdin.flush()
     reply, start, stop = process.stdout.read(len(memory)), offsets[-1], offsets[-1] + out.nbytes

@@ -15,7 +15,6 @@ from torch.testing import assert_close
 
 import nonlin as nl
 from nonlin import accuracy
-from nonlin.frontends.pytorch import portable
 
 DTYPES = {"float64": np.float64, "float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
@@ -189,16 +188,13 @@ def test_bad_input(device):
             call()
 
 
-@pytest.mark.parametrize("name", nl.names())
-def test_plain_operations_serve_other_devices(name):
+@pytest.mark.parametrize("name", sorted(set(nl.names()) - {"cross_entropy"}))
+def test_plain_operations_serve_other_devices(name, by_operations):
     f, x = nl.get(name), accuracy.samples("float32", 300)
     f = f.bind(slope=0.25) if name == "prelu" else f
     x = np.linspace(-30, 9, 600, dtype=np.float32).reshape(6, 100) if isinstance(f, nl.RowActivation) else x
     inputs = [x, np.full_like(x, 0.5)][: len(f.inputs)]
-    program, operands, rows = f.resolve(list(map(to_torch, inputs)), {})
-    y = torch.empty(*x.shape[:-1], 1 if program.reduces else x.shape[-1])
-    portable.run(program, program.precision("float32"), operands, [y], (1,) if rows else ())
-    got = to_numpy(y.squeeze(-1))
+    got, rows = to_numpy(f(*map(to_torch, inputs))), isinstance(f, nl.RowActivation)
     assert (accuracy.measure_rows(f, x, got=got) if rows else accuracy.measure(f, *inputs, got=got)).passes
 
 

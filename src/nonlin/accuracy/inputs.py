@@ -5,16 +5,12 @@ from typing import Any
 import numpy as np
 
 from nonlin.accuracy.bounds import FORMATS
+from nonlin.frontends.numpy import operands
 from nonlin.frontends.numpy.operands import NDArray
 
 
 def numpy_dtype(dtype: Any) -> np.dtype[Any]:
-    if isinstance(dtype, str) and dtype == "bfloat16":
-        import ml_dtypes
-
-        dtype = ml_dtypes.bfloat16
-    found: np.dtype[Any] = np.dtype(dtype)
-    return found
+    return operands.numpy_dtype(dtype) if isinstance(dtype, str) else np.dtype(dtype)
 
 
 def samples(dtype: Any, count: int = 100_000, seed: int = 0) -> NDArray:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nonlin.accuracy.bounds import FORMATS, allowed_ulps, error_in_ulps, forgiven_nudge
+from nonlin.accuracy.bounds import FORMATS, USER_ULP, allowed_ulps, error_in_ulps, forgiven_nudge
 from nonlin.api.base import Activation
-from nonlin.frontends import frontend_for
+from nonlin.frontends import evaluate
 from nonlin.frontends.numpy.operands import NDArray
 from nonlin.graph.node import placeholder
 from nonlin.graph.program import Program
@@ -43,7 +43,7 @@ def errors(got: Any, want: Any, dtype: Any, *, slack: Any = 0.0, gain: Any = 1.0
     """The error of each result in ULPs of `dtype`, beyond the absolute `slack`."""
     operands = [_wide(x) for x in (got, want, slack, gain)]
     name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
-    return np.asarray(frontend_for(operands).evaluate(_comparison(name), operands)[0])
+    return np.asarray(evaluate(_comparison(name), operands)[0])
 
 
 def _worst(ulps: NDArray, bound: Any, inputs: list[NDArray], got: NDArray, want: NDArray) -> Worst:
@@ -56,8 +56,8 @@ def _worst(ulps: NDArray, bound: Any, inputs: list[NDArray], got: NDArray, want:
 
 
 def _in_float64(activation: Activation, inputs: list[NDArray]) -> Callable[[int], NDArray]:
-    program, operands, _ = activation.resolve(inputs, {})
-    return lambda order: frontend_for(operands).evaluate(program.derivative(order) if order else program, operands)[0]
+    request, operands = activation.resolve(inputs, {})
+    return lambda order: evaluate(request.program.derivative(order) if order else request.program, operands)[0]
 
 
 def measure(
@@ -87,19 +87,20 @@ def measure(
 
 
 def measure_rows(activation: Activation, x: NDArray, *, got: Any = None, want: Any = None) -> Worst:
-    """Hold softmax, log_softmax or logsumexp over the last axis of `x` to its bound.
+    """Hold a function over the last axis of `x` to its bound. A user's is held to that of an elementwise one.
 
     `got` defaults to our own results, and `want` to our float64 kernels. A masked entry is −inf in `x`.
     """
     got, format, wide = activation(x) if got is None else got, FORMATS[x.dtype.name], _wide(x)
-    want, slack = activation(wide) if want is None else _wide(want), np.zeros(())
+    want, definition = _wide(activation(wide) if want is None else want), activation.definition
+    shaped = want.reshape(*wide.shape[:-1], -1)  # with the row's axis, even if it has been reduced
     with np.errstate(all="ignore"):
-        peak = wide.max(axis=-1, keepdims=True)
-        distance = np.nan_to_num(peak - wide, posinf=0)
-        lead = np.nan_to_num(peak - np.sort(wide, axis=-1)[..., -2:][..., :1], posinf=0)
-        if activation.__name__ == "log_softmax":
-            distance = np.where(wide == peak, lead, 0)
-        elif activation.__name__ == "logsumexp":  # the peak and the logarithm may cancel
-            wide, distance, slack = peak[..., 0], lead[..., 0], format.nudge * peak[..., 0]
-        bound = 1 if format.is_half else 8 + 2 * distance
-    return _worst(errors(got, want, x.dtype, slack=slack), bound, [wide], _wide(got), want)
+        ulps: Any = USER_ULP
+        slack: Any = 0
+        if bound := definition.bound:
+            values = ({**definition.defaults, **activation.bound}[name] for name in bound.parameters)
+            ulps, slack = bound.allowance(wide, shaped, *values)
+        # In half types, what is allowed in float32 and one rounding. An error that must be zero counts in whole ULPs.
+        ulps, slack = 1 if format.is_half else np.maximum(ulps, 2.0**-20), slack * min(format.epsilon, 2.0**-23)
+    got, at = _wide(got).reshape(shaped.shape), wide if shaped.shape == wide.shape else wide.max(-1, keepdims=True)
+    return _worst(errors(got, shaped, x.dtype, slack=slack), ulps, [at], got, shaped)

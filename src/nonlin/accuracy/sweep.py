@@ -7,7 +7,7 @@ import numpy as np
 from nonlin.accuracy.bounds import FORMATS, error_in_ulps, forgiven_nudge
 from nonlin.accuracy.measure import Worst, measure
 from nonlin.api.base import Activation
-from nonlin.frontends.numpy.launch import run
+from nonlin.frontends import evaluate
 from nonlin.frontends.numpy.operands import NDArray
 from nonlin.graph.node import placeholder
 from nonlin.graph.ops import row_max
@@ -46,13 +46,13 @@ def sweep(
     def own(x: NDArray) -> NDArray:
         return activation.derivative(x, order=order) if order else activation(x)  # type: ignore[no-any-return]
 
-    evaluate, comparison = implementation or own, _comparison(activation, order)
+    tested, comparison = implementation or own, _comparison(activation, order)
     patterns = (np.arange(np.prod(_BLOCK), dtype=np.uint32) * np.uint32(every)).reshape(_BLOCK)
-    x, row_errors, stride = patterns.view(np.float32), np.empty((_BLOCK[0], 1)), patterns.size * every
+    x, stride = patterns.view(np.float32), patterns.size * every
     worst, worst_row = -1.0, (x[0], x[0])
     for start in range(0, SWEEP_INPUTS, stride):
-        got = np.asarray(evaluate(x))
-        run(comparison, row_errors.dtype, (x, got, row_errors), (1,))
+        got = np.asarray(tested(x))
+        (row_errors,) = evaluate(comparison, (x, got), dtype="float64")
         if row_errors[row := row_errors.argmax(), 0] > worst:
             worst, worst_row = row_errors[row, 0], (x[row].copy(), got[row].copy())
         patterns += np.uint32(stride % SWEEP_INPUTS)

@@ -5,26 +5,32 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, ClassVar, Self, TypeAlias
 
 from numpy import ndarray
 
-from nonlin.api.binding import Binding, check_names
-from nonlin.api.definition import Definition
+from nonlin.api.binding import Purpose, check_names, check_type
+from nonlin.api.definition import Definition, keyword
 from nonlin.api.dynamo import capture, is_capturing, one_node
 from nonlin.api.jacobian import assemble, check_size
-from nonlin.api.requirements import check_parameters
+from nonlin.api.method import Method
+from nonlin.api.names import KINDS
+from nonlin.api.requirements import checks_of
 from nonlin.frontends import frontend_for
-from nonlin.frontends.base import Array, Rows
-from nonlin.frontends.shortcuts import SHORTCUTS
-from nonlin.graph.program import Program
+from nonlin.runtime.call import Mode, Request, run_checks
 
-_OUT = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
-_BINDINGS_KEPT = 64
+Names: TypeAlias = str | Sequence[str] | None
 
 
 class Activation:
     """An elementwise function of arrays that broadcast together, with its derivatives."""
+
+    kind: ClassVar[str] = "Activation"
+
+    def __init_subclass__(cls) -> None:
+        cls.kind = f"{cls.__module__}.{cls.__qualname__}"
+        KINDS[cls.kind] = cls
 
     def __init__(self, definition: Definition, bound: Mapping[str, Any] | None = None) -> None:
         self.definition, self.bound = definition, dict(bound or {})
@@ -32,19 +38,14 @@ class Activation:
         self.__doc__, self.__module__ = definition.doc, definition.module
         general = definition.program
         self.inputs = tuple(name for name, role in zip(general.names, general.roles, strict=True) if role == "data")
-        # The programs of a call with no options, whose shortcuts are tried before any argument is looked at.
-        needs_checking = len({*self.inputs, *definition.defaults, *self.bound}) < len(general.names)
-        self._forward = Program("", (), ()) if needs_checking or is_capturing() else definition.specialised(self.bound)
-        self._backward = self._slope = Program("", (), ())
-        self._bindings: dict[tuple[Any, ...], Binding] = {}
-        values = [self.bound[name] for name in self._forward.names if name in self.bound]
-        self._bound_operands = tuple([float(value) if type(value) is int else value for value in values])
+        self._methods: dict[tuple[Any, ...], Method] = {}
 
     @property
     def __signature__(self) -> inspect.Signature:
-        arguments = self.definition.signature.parameters.values()
-        shown = [entry.replace(default=self.bound.get(entry.name, entry.default)) for entry in arguments]
-        return inspect.Signature([*shown, _OUT])
+        arguments = [*self.definition.signature.parameters.values(), keyword("out", None), keyword("dtype", None)]
+        return inspect.Signature(
+            [entry.replace(default=self.bound.get(entry.name, entry.default)) for entry in arguments]
+        )
 
     def __repr__(self) -> str:
         return f"<activation {self.__name__}{self.__signature__}>"
@@ -53,91 +54,57 @@ class Activation:
         return restore_activation, (type(self), self.definition, self.bound)
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
-        if args and type(args[0]) is ndarray and not options:
-            y = self._forward.shortcut(args + self._bound_operands)
-            if y is not None:
-                return y
+        if args and type(args[0]) is ndarray and (y := self._value.quick(args, options)) is not None:
+            return y
         if is_capturing():
             return capture("__call__", self, args, options)
-        out = options.pop("out", None) if options else None
-        if type(out) is ndarray and not options and self._forward.shortcut(args + self._bound_operands, out) is out:
-            return out
-        is_plain = not options and len(args) == len(self.inputs)
-        if is_plain and (shortcut := SHORTCUTS.get(type(args[0]))):
-            outputs = shortcut(self._forward, args + self._bound_operands, None, out)
-            if outputs is not None:
-                return outputs[0]
-        program, operands, rows = self.resolve(args, options)
-        if not is_plain and not program.reduces and (shortcut := SHORTCUTS.get(type(operands[0]))):
-            outputs = shortcut(program, operands, rows, out) if rows is None or type(rows.axis) is int else None
-            if outputs is not None:
-                return outputs[0]
-        return frontend_for(operands).evaluate(program, operands, rows, out)[0]
+        if args and type(args[0]) is float and (y := self._value.quick(args, options)) is not None:
+            return y
+        return self._value.call(args, options)
 
     def bind(self, **parameters: Any) -> Self:
         """The same activation with other defaults. It shares its kernels with every other binding."""
-        arguments = self.definition.signature.parameters
-        check_names(self.__name__, parameters, [name for name in arguments if name not in self.inputs])
-        bound = {**self.bound, **parameters}
-        general = self.definition.program
-        roles = dict(zip(general.names, general.roles, strict=True))
-        omitted = {name for name, value in bound.items() if value is None and arguments[name].default is None}
-        check_parameters(
-            self.definition, {n: v for n, v in bound.items() if roles.get(n) == "parameter" and n not in omitted}
-        )
-        return type(self)(self.definition, bound)
+        definition = self.definition
+        parameters = {definition.own_name(name): value for name, value in parameters.items()}
+        check_names(self.__name__, parameters, [x for x in definition.signature.parameters if x not in self.inputs])
+        bound = {name: x for name, x in {**self.bound, **parameters}.items() if not definition.is_omitted(name, x)}
+        if not is_capturing():  # the captured call checks them
+            _check_bound(definition, bound)
+        return type(self)(definition, bound)
 
     def derivative(self, /, *args: Any, order: int = 1, **options: Any) -> Any:
         """The first or second derivative at each element, for a function of one input. Takes `out` too."""
-        if args and type(args[0]) is ndarray and not options and order == 1:
-            y = self._slope.shortcut(args + self._bound_operands)
-            if y is not None:
-                return y
+        if args and type(args[0]) is ndarray and order == 1 and (y := self._slope.quick(args, options)) is not None:
+            return y
         if is_capturing():
             return capture("derivative", self, args, {"order": order, **options})
-        if len(self.inputs) > 1 or self.definition.program.spans_rows:
-            raise TypeError(f"{self.__name__} is not an elementwise function of one input: use vjp, jvp or jacobian")
         if order not in (1, 2):
             raise ValueError(f"order must be 1 or 2, not {order!r}")
-        out = options.pop("out", None)
-        program, operands, _ = self.resolve(args, options)
-        if program is self._forward and order == 1:
-            self._slope = program.derivative()
-        return frontend_for(operands).evaluate(program.derivative(order), operands, None, out)[0]
+        return (self._slope if order == 1 else self._curvature).call(args, options)
 
-    def vjp(self, dy: Any, /, *args: Any, wrt: str | Sequence[str] | None = None, **options: Any) -> Any:
+    def vjp(self, dy: Any, /, *args: Any, wrt: Names = None, **options: Any) -> Any:
         """The backward pass: `dy`, then the arguments of the forward call.
 
         Gives the gradient by the input, or a tuple if there are several. `wrt` names other arguments to differentiate
         by. Each gradient has the shape of its argument: it is summed over the axes along which that was broadcast.
         """
-        if type(dy) is ndarray and not options and wrt is None:
-            gradient = self._backward.shortcut((dy,) + args + self._bound_operands)  # noqa: RUF005 (unpacking is slower)
-            if gradient is not None:
-                return gradient
-        if is_capturing():
+        if type(dy) is not ndarray and is_capturing():
             return capture("vjp", self, (dy, *args), {"wrt": wrt, **options})
-        names = self._differentiated(wrt)
-        program, operands, rows = self.resolve(args, options, names)
-        by = tuple(map(program.names.index, names))
-        if program is self._forward and wrt is None:
-            self._backward = program.vjp(by)
-        gradients = frontend_for((dy, *operands)).gradients(program, by, dy, operands, rows)
-        return gradients[0] if self._is_single(wrt) else gradients
+        method, args = self._backward if wrt is None else self._method("vjp", wrt), (dy,) + args  # noqa: RUF005 (quicker)
+        return method.call(args, options) if (dx := method.quick(args, options)) is None else dx
 
     @one_node
-    def jvp(self, tangent: Any, /, *args: Any, wrt: str | Sequence[str] | None = None, **options: Any) -> Any:
+    def jvp(self, tangent: Any, /, *args: Any, wrt: Names = None, **options: Any) -> Any:
         """Forward mode: the tangent of the input, then the arguments of the forward call.
 
         With several inputs, or several names in `wrt`, `tangent` is a tuple with one entry for each.
         """
-        names = self._differentiated(wrt)
-        tangents = (tangent,) if self._is_single(wrt) else tangent
+        method = self._method("jvp", wrt)
+        names, tangents = method.purpose.wrt, (tangent,) if self._is_single(wrt) else tangent
         if not isinstance(tangents, tuple | list) or len(tangents) != len(names):
             raise TypeError(f"{self.__name__}.jvp takes a tuple of tangents first, one for each of {', '.join(names)}")
-        program, operands, rows = self.resolve(args, options, names)
-        operands = (*tangents, *operands)
-        return frontend_for(operands).evaluate(program.jvp(tuple(map(program.names.index, names))), operands, rows)[0]
+        args = (*tangents, *args)
+        return method.call(args, options) if (dy := method.quick(args, options)) is None else dy
 
     @one_node
     def jacobian(self, /, *args: Any, **options: Any) -> Any:
@@ -145,36 +112,69 @@ class Activation:
 
         With several inputs it gives a tuple. More than 2³¹ entries are refused.
         """
-        program, operands, _ = self.resolve(args, options)
+        request, operands = self.resolve(args, options)
         frontend = frontend_for(operands)
-        check_size(frontend, program, operands)
-        slopes = [frontend.evaluate(program.derivative(1, by), operands)[0] for by in range(len(self.inputs))]
-        matrices = tuple(assemble(frontend, slope) for slope in slopes)
+        check_size(frontend, request.program, operands)
+        matrices = tuple(self._jacobian(request, operands, by) for by in range(len(self.inputs)))
         return matrices[0] if len(matrices) == 1 else matrices
 
-    def resolve(
-        self, args: Sequence[Any], options: Mapping[str, Any], needed: tuple[str, ...] = ()
-    ) -> tuple[Program, tuple[Array, ...], Rows | None]:
-        """The program of a call, its operands, and its axis. Parameters in `needed` stay inputs even if not given."""
-        values = (*args, *options.values())
-        form = (needed, *options, *map(type, values))
-        if (binding := self._bindings.get(form)) is None:
-            if len(self._bindings) >= _BINDINGS_KEPT:
-                self._bindings.clear()
-            binding = self._bindings[form] = Binding(self.definition, self.bound, args, options, needed)
-        return binding.apply(values)
+    def _jacobian(self, request: Request, operands: list[Any], by: int) -> Any:
+        frontend = frontend_for(operands)
+        return assemble(frontend, *frontend.evaluate(request.on(request.program.derivative(1, by)), operands))
 
-    def _differentiated(self, wrt: str | Sequence[str] | None) -> tuple[str, ...]:
+    def resolve(self, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Request, list[Any]]:
+        """What a call with these arguments asks, and its operands."""
+        binding, values = self._value.binding(tuple(args), options)
+        return binding.apply(values)[:2]
+
+    @cached_property
+    def _value(self) -> Method:
+        return Method(self.definition, self.bound, Purpose())
+
+    @cached_property
+    def _slope(self) -> Method:
+        if len(self.inputs) > 1 or self.definition.program.spans_rows:
+            raise TypeError(f"{self.__name__} is not an elementwise function of one input: use vjp, jvp or jacobian")
+        return Method(self.definition, self.bound, Purpose(order=1))
+
+    @cached_property
+    def _curvature(self) -> Method:
+        return Method(self.definition, self.bound, self._slope.purpose._replace(order=2))
+
+    @cached_property
+    def _backward(self) -> Method:
+        return self._method("vjp", None)
+
+    def _method(self, mode: Mode, wrt: Names) -> Method:
+        key = mode, tuple(wrt) if isinstance(wrt, list) else wrt
+        if (method := self._methods.get(key)) is None:
+            purpose, is_single = Purpose(mode, wrt=self._differentiated(wrt)), mode == "jvp" or self._is_single(wrt)
+            method = self._methods[key] = Method(self.definition, self.bound, purpose, is_single=is_single)
+        return method
+
+    def _differentiated(self, wrt: Names) -> tuple[str, ...]:
         if wrt is None:
             return self.inputs
         names, general = tuple(wrt) if isinstance(wrt, tuple | list) else (wrt,), self.definition.program
-        known = [name for name, role in zip(general.names, general.roles, strict=True) if role != "mask"]
+        known = [name for name, role in zip(general.names, general.roles, strict=True) if role in ("data", "parameter")]
         if not names or len(set(names)) < len(names) or not set(names) <= set(known):
             raise ValueError(f"wrt must name arguments of {self.__name__} ({', '.join(known)}), once each, not {wrt!r}")
         return names
 
-    def _is_single(self, wrt: str | Sequence[str] | None) -> bool:
+    def _is_single(self, wrt: Names) -> bool:
         return len(self.inputs) == 1 if wrt is None else isinstance(wrt, str)
+
+
+KINDS[Activation.kind] = Activation
+
+
+def _check_bound(definition: Definition, bound: Mapping[str, Any]) -> None:
+    roles = dict(zip(definition.program.names, definition.program.roles, strict=True))
+    given = {name: value for name, value in bound.items() if name in roles}
+    for name, value in given.items():
+        check_type(definition.name, name, roles[name], value)
+    checks = checks_of(definition.name, definition.requirements, list(given), definition.defaults)
+    run_checks(checks, list(given.values()), lambda value: frontend_for((value,)).readable(value))
 
 
 def restore_activation(kind: type[Activation], definition: Definition, bound: dict[str, Any]) -> Activation:

@@ -1,15 +1,28 @@
-"""Match the arguments of a call to the inputs of a program. That is worked out once for each form of call."""
+"""Match the arguments of a call to a request and its operands. That is worked out once for each form of call."""
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from nonlin.api.definition import Definition
-from nonlin.api.requirements import check_parameters
-from nonlin.frontends.base import Array, Rows
-from nonlin.graph.program import Program
+from nonlin.api.requirements import checks_of
+from nonlin.frontends.wrappers import is_variable, value_of
+from nonlin.runtime.call import Mode, Request, dtype_name, request_for
 
-_LAST_AXIS = Rows()
+_SETTINGS = ("axis", "keepdims", "dtype")
+
+
+class Purpose(NamedTuple):
+    """What a method computes."""
+
+    mode: Mode = "value"
+    order: int = 0  # of an elementwise derivative
+    wrt: tuple[str, ...] = ()
+
+    @property
+    def seeds(self) -> int:
+        """The cotangents or tangents that come before the arguments."""
+        return 1 if self.mode == "vjp" else len(self.wrt)
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:
@@ -19,68 +32,93 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
 
 def check_names(function: str, names: Iterable[str], known: Sequence[str]) -> None:
     for name in names:
-        if name not in known:
+        if name not in known and name != "dtype":
             choices = f"It has {', '.join(known)}." if known else "It has none."
             raise TypeError(f"{function} has no parameter {name!r}. {choices}{suggestion(name, known)}")
 
 
+def check_type(function: str, name: str, role: str, value: Any) -> None:
+    if role != "data" and (isinstance(value, str | bytes | complex) or value is None):
+        raise TypeError(f"{function}, argument {name}: expected real numbers, not {value!r}")
+    if role == "index" and isinstance(value, float | bool):
+        raise TypeError(f"{function}, argument {name}: expected integers, not {value!r}")
+
+
 class Binding:
-    """Serves every call with these keywords and types of argument. Parameters in `needed` stay inputs if omitted."""
+    """Serves every call with these keywords and types of argument.
+
+    Each value has a place in (*args, *options.values(), *bound.values(), *self.defaults). A name's first place wins.
+    """
 
     def __init__(
         self,
         definition: Definition,
         bound: Mapping[str, Any],
+        purpose: Purpose,
         args: Sequence[Any],
         options: Mapping[str, Any],
-        needed: Sequence[str],
     ) -> None:
-        title, arguments = f"{definition.name}{definition.signature}", definition.signature.parameters
+        arguments, seeds = definition.signature.parameters, purpose.seeds
         positional = [name for name, entry in arguments.items() if entry.kind != entry.KEYWORD_ONLY]
-        if len(args) > len(positional):
-            raise TypeError(f"{title} got {len(args)} positional arguments")
-        check_names(definition.name, options, list(arguments))
-        if twice := [name for name in positional[: len(args)] if name in options]:
-            raise TypeError(f"{definition.name} got two values for {twice[0]}")
+        if len(args) - seeds > len(positional):
+            raise TypeError(f"{definition.name}{definition.signature} got {len(args) - seeds} positional arguments")
+        names = [*positional[: len(args) - seeds], *map(definition.own_name, options)]
+        check_names(definition.name, [name for name in names if name != "out"], list(arguments))
+        if len(set(names)) < len(names):
+            raise TypeError(f"{definition.name} got two values for {max(names, key=names.count)}")
 
-        # Each value has a place in (*args, *options.values(), *self._presets). The first place of a name wins.
-        presets = [
-            *bound.items(),
-            *((name, definition.defaults[name]) for name in needed if name in definition.defaults),
-        ]
+        defaults = {name: definition.defaults[name] for name in purpose.wrt if name in definition.defaults}
+        defaults |= {name: arguments[name].default for name in _SETTINGS if name in arguments}
+        values = (*args, *options.values(), *bound.values(), *defaults.values())
         places: dict[str, int] = {}
-        entries = [*zip(positional, args, strict=False), *options.items(), *presets]
-        for place, (name, value) in enumerate(entries):
-            if not (value is None and arguments[name].default is None and name in needed):
+        for place, name in enumerate([*names, *bound, *defaults], seeds):
+            if name not in purpose.wrt or not definition.is_omitted(name, values[place]):
                 places.setdefault(name, place)
-        given = {
-            name
-            for name, place in places.items()
-            if entries[place][1] is not None or arguments[name].default is not None
-        }
-        self._definition, self._presets = definition, tuple(value for _, value in presets)
-        self._program = program = definition.specialised(given)
-        if missing := [name for name in program.names if name not in given]:
-            raise TypeError(f"{title} is missing {' and '.join(missing)}")
-        self._operands = [places[name] for name in program.names]
-        parameters = [name for name, role in zip(program.names, program.roles, strict=True) if role == "parameter"]
-        self._integers = [program.names.index(name) for name in parameters if type(entries[places[name]][1]) is int]
-        self._checked = [(name, places[name]) for name in parameters if places[name] < len(args) + len(options)]
-        if self._checked and definition.requires:  # a requirement may relate a new value to a bound one
-            self._checked = [(name, places[name]) for name in parameters]
-        self._axis, self._keepdims = places.get("axis"), places.get("keepdims")
+        places = {name: place for name, place in places.items() if not definition.is_omitted(name, values[place])}
+        program = definition.specialised(places)
+        if missing := [name for name in program.names if name not in places]:
+            raise TypeError(f"{definition.name}{definition.signature} is missing {' and '.join(missing)}")
+        for name, role in zip(program.names, program.roles, strict=True):
+            check_type(definition.name, name, role, values[places[name]])
 
-    def apply(self, values: tuple[Any, ...]) -> tuple[Program, tuple[Array, ...], Rows | None]:
-        """The program, its operands and its axis, from the positional and then the keyword arguments."""
-        values += self._presets
-        if self._checked:
-            check_parameters(self._definition, {name: values[place] for name, place in self._checked})
-        operands = [values[place] for place in self._operands]
+        self.defaults, self.out = tuple(defaults.values()), places.get("out")
+        self.operands = [*range(seeds), *(places[name] for name in program.names)]
+        roles = ("data",) * seeds + program.roles
+        self._integers = [i for i, at in enumerate(self.operands) if type(values[at]) is int and roles[i] != "mask"]
+        self._variables = [i for i, at in enumerate(self.operands) if is_variable(values[at])]
+        self._settings = [(name, places[name]) for name in _SETTINGS if name in places]
+        checks = program.cached(
+            "checks", lambda: checks_of(definition.name, definition.requirements, program.names, definition.defaults)
+        )
+        self._request = request_for(
+            program.derivative(purpose.order) if purpose.order else program,
+            mode=purpose.mode,
+            by=tuple(map(program.names.index, purpose.wrt)),
+            checks=checks,
+        )
+
+    def apply(self, values: tuple[Any, ...]) -> tuple[Request, list[Any], Any]:
+        """The request, its operands and `out`, from the values up to the bound ones."""
+        values += self.defaults
+        operands, request = [values[place] for place in self.operands], self._request
         for index in self._integers:
             operands[index] = float(operands[index])
-        rows = None
-        if self._program.spans_rows:
-            axis = -1 if self._axis is None else values[self._axis]
-            keepdims = self._keepdims is not None and bool(values[self._keepdims])
-            rows = _LAST_AXIS if type(axis) is int and axis == -1 and not keepdims else Rows(axis, keepdims)
-        return self._program, tuple(operands), rows
+        for index in self._variables:
+            operands[index] = value_of(operands[index])
+        if self._settings:
+            request = request.changed(**{name: _plain(name, values[place]) for name, place in self._settings})
+        return request, operands, None if self.out is None else values[self.out]
+
+
+def _plain(setting: str, value: Any) -> Any:
+    """Something that can be a key. A float must not pass for an int that it equals."""
+    if setting != "axis":
+        return bool(value) if setting == "keepdims" else dtype_name(value)
+    if value is None or type(value) in (int, str):
+        return value
+    if isinstance(value, tuple | list):
+        return tuple([_plain(setting, axis) for axis in value])
+    try:
+        return value if isinstance(value, str) else value.__index__()
+    except (AttributeError, TypeError):
+        raise TypeError(f"axis must be an int, a tuple of ints or None, not {value!r}") from None

@@ -6,17 +6,39 @@ import importlib
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+from nonlin.api.requirements import Requirement, finite_parameter, parse_requirement
+from nonlin.graph.node import Input
 from nonlin.graph.program import Program
 from nonlin.graph.tracing import trace
 
-RESERVED = ("out", "order", "wrt", "layout")
+RESERVED = ("out", "order", "wrt", "layout", "dtype")
+SYNONYMS = {"dim": "axis", "keepdim": "keepdims"}
 _serial_numbers = itertools.count()
 BY_TOKEN: WeakValueDictionary[str, Definition] = WeakValueDictionary()
+
+
+class RowBound(NamedTuple):
+    """The bound of a function along an axis, in float32 and float64."""
+
+    text: str
+    # From float64 inputs and results, and the named parameters: the ULPs allowed, and an absolute error in units of ε.
+    allowance: Callable[..., tuple[Any, Any]]
+    parameters: tuple[str, ...] = ()
+
+
+def plain_signature(formula: Callable[..., Any]) -> inspect.Signature:
+    arguments = inspect.signature(formula).parameters.values()
+    return inspect.Signature([argument.replace(annotation=argument.empty) for argument in arguments])
+
+
+def keyword(name: str, default: Any) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
 
 
 @dataclass(eq=False)
@@ -28,12 +50,14 @@ class Definition:
     defaults: dict[str, float]
     doc: str
     module: str  # where pickle finds it by name
-    requires: tuple[str, ...] = ()  # such as "alpha != 0" or "low <= high"
+    requires: tuple[str | Requirement, ...] = ()  # such as "alpha != 0" or "low <= high"
     ulp: float | None = None  # the bound on the value in float32 and float64; None for a user's formula
     rounds_input: bool | str = False  # whether the bound gains 4ε·|x·f′(x)|; a name means "unless that parameter is 1"
     inner: Definition | None = None  # the elementwise function of a gated one
     unbounded: tuple[str, ...] = ()  # the parameters of a built-in that may be infinite
     extras: dict[str, Program] = field(default_factory=dict)
+    bound: RowBound | None = None
+    per_entry: tuple[str, ...] = ()  # the parameters whose arrays are like data, in that they may hold anything
 
     def __post_init__(self) -> None:
         self.token = f"{self.name} {next(_serial_numbers)}"  # stands for this object where only constants can go
@@ -41,18 +65,46 @@ class Definition:
 
     @classmethod
     def of(
-        cls, formula: Callable[..., Any], name: str, *, parameters: Collection[str] = (), **facts: Any
+        cls,
+        formula: Callable[..., Any],
+        name: str,
+        *,
+        declared: Iterable[Input] = (),
+        neutral: Mapping[str, float] | None = None,
+        **facts: Any,
     ) -> Definition:
-        signature = inspect.signature(formula)
-        if taken := [argument for argument in signature.parameters if argument in RESERVED]:
+        """`neutral` has the value that a default of None stands for."""
+        arguments, neutral = plain_signature(formula).parameters, neutral or {}
+        inputs = {name: Input(name, "parameter") for name in neutral} | {entry.name: entry for entry in declared}
+        program, drops = trace(formula, name, inputs, short=0 if facts.get("ulp") is None else 2)
+        if taken := [argument for argument in arguments if argument in (*RESERVED, *["keepdims"] * drops)]:
             raise ValueError(f"{name} cannot have an argument named {taken[0]!r}, which its methods use: rename it")
-        arguments = [argument.replace(annotation=argument.empty) for argument in signature.parameters.values()]
-        program = trace(formula, name, parameters=parameters, short=facts.get("ulp") is not None)
-        defaults = {
-            argument.name: float(argument.default) for argument in arguments if argument.default is not argument.empty
-        }
+        stated = {name: entry.default for name, entry in arguments.items() if entry.default is not entry.empty}
+        defaults = {name: float(value) for name, value in {**stated, **neutral}.items() if name != "axis"}
+        added = [keyword("axis", -1)] * (program.spans_rows and "axis" not in arguments)
+        signature = inspect.Signature([*arguments.values(), *added, *[keyword("keepdims", False)] * drops])
         facts = {"doc": inspect.getdoc(formula) or "", "module": getattr(formula, "__module__", None) or "", **facts}
-        return cls(program, inspect.Signature(arguments), defaults, **facts)
+        return cls(program, signature, defaults, **facts)
+
+    @cached_property
+    def requirements(self) -> list[Requirement]:
+        general = self.program
+        parameters = [name for name, role in zip(general.names, general.roles, strict=True) if role == "parameter"]
+        finite = [
+            finite_parameter(name, self.ulp is None or name in self.unbounded, name in self.per_entry)
+            for name in parameters
+        ]
+        return [*finite, *(parse_requirement(entry) if isinstance(entry, str) else entry for entry in self.requires)]
+
+    def own_name(self, name: str) -> str:
+        """PyTorch's `dim` and `keepdim` mean `axis` and `keepdims`."""
+        own = self.signature.parameters
+        return SYNONYMS[name] if name not in own and SYNONYMS.get(name) in own else name
+
+    def is_omitted(self, name: str, value: Any) -> bool:
+        return (
+            value is None and name != "axis" and getattr(self.signature.parameters.get(name), "default", None) is None
+        )
 
     @property
     def name(self) -> str:

@@ -9,8 +9,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from nonlin.api.names import FUNCTIONS
+
 F = TypeVar("F", bound=Callable[..., Any])
-FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
 def is_capturing() -> bool:
@@ -21,9 +22,7 @@ def capture(name: str, activation: Any, args: tuple[Any, ...], options: dict[str
     """Call a method of the activation, or a function in FUNCTIONS, with arguments that a graph can hold."""
     from nonlin.api.dynamo_node import nonlin_call
 
-    return nonlin_call(
-        name, type(activation).__name__, activation.definition.token, dict(activation.bound), args, options
-    )
+    return nonlin_call(name, activation.kind, activation.definition.token, dict(activation.bound), args, options)
 
 
 def run_while_capturing(function: F) -> F:

@@ -6,20 +6,15 @@ from typing import Any
 import torch
 
 import nonlin.frontends.pytorch  # noqa: F401 (the operator must not be defined in the middle of a fake call)
-from nonlin.api.base import Activation
 from nonlin.api.definition import BY_TOKEN
-from nonlin.api.dynamo import FUNCTIONS
-from nonlin.api.gated import GatedActivation
-from nonlin.api.rows import RowActivation
-
-_KINDS = {kind.__name__: kind for kind in (GatedActivation, RowActivation)}
+from nonlin.api.names import FUNCTIONS, KINDS
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def nonlin_call(
     name: str, kind: str, token: str, bound: dict[str, Any], args: tuple[Any, ...], options: dict[str, Any]
 ) -> Any:
-    activation = _KINDS.get(kind, Activation)(BY_TOKEN[token], bound)
+    activation = KINDS[kind](BY_TOKEN[token], bound)
     if name in FUNCTIONS:
         return FUNCTIONS[name](activation, *args, **options)
     return operator.attrgetter(name)(activation)(*args, **options)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nonlin.api.base import Activation
 from nonlin.api.definition import BY_TOKEN, Definition
 from nonlin.api.dynamo import capture, is_capturing, run_while_capturing
 from nonlin.frontends import frontend_for
-from nonlin.frontends.base import Array, PackedLayout
+from nonlin.frontends.base import PackedLayout
 from nonlin.graph.node import placeholder, substitute
 from nonlin.graph.program import Program
 
@@ -34,22 +33,20 @@ class Packed:
     def __init__(self, activation: GatedActivation) -> None:
         self.activation = activation
 
-    def _resolve(self, x: Array, parameters: Mapping[str, Any]) -> tuple[Program, Sequence[Array]]:
-        program, operands, _ = self.activation.resolve((x, x), parameters)
-        return program, operands[2:]
-
     def __call__(self, x: Any, *, layout: PackedLayout, out: Any = None, **parameters: Any) -> Any:
         if is_capturing():
             return capture("packed.__call__", self.activation, (x,), {"layout": layout, "out": out, **parameters})
-        program, values = self._resolve(x, parameters)
-        return frontend_for((x, *values)).packed(program, x, values, layout, out)
+        request, (x, _, *values) = self.activation.resolve((x, x), parameters)
+        return frontend_for((x, *values)).packed(request, x, values, layout, out)
 
     def vjp(self, dy: Any, x: Any, *, layout: PackedLayout, **parameters: Any) -> Any:
         """The gradient, as one array packed like `x`."""
         if is_capturing():
             return capture("packed.vjp", self.activation, (dy, x), {"layout": layout, **parameters})
-        program, values = self._resolve(x, parameters)
-        return frontend_for((dy, x, *values)).packed_gradient(program, dy, x, values, layout)
+        request, (x, _, *values) = self.activation.resolve((x, x), parameters)
+        return frontend_for((dy, x, *values)).packed_gradient(
+            request.changed(mode="vjp", by=(0, 1)), dy, x, values, layout
+        )
 
     def jvp(self, dx: Any, x: Any, *, layout: PackedLayout, **parameters: Any) -> Any:
         """The tangent of the result, from a tangent packed like `x`."""

@@ -1,4 +1,4 @@
-"""Dense Jacobians. Each of ours is a diagonal, with at most an outer product around it."""
+"""Dense Jacobians. Most are a diagonal, with at most an outer product around it."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from nonlin.frontends.base import Array, Frontend
 from nonlin.graph.node import placeholder
 from nonlin.graph.ops import where
 from nonlin.graph.program import Program
+from nonlin.runtime.call import request_for
 
 MAX_ENTRIES = 2**31
 
@@ -43,4 +44,4 @@ def assemble(frontend: Frontend, diagonal: Array, *factors: Array) -> Array:
     operands = [diagonal[..., None, :], frontend.identity_mask(diagonal.shape[-1], diagonal)]
     if factors:
         operands += [factors[0][..., :, None], factors[1][..., None, :]]
-    return frontend.evaluate(_program(bool(factors)), operands)[0]
+    return frontend.evaluate(request_for(_program(bool(factors))), operands)[0]

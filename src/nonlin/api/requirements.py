@@ -1,63 +1,67 @@
-"""Refuse meaningless parameters. Values on a device or in a tracer go unchecked, since reading them would stall it."""
+"""What parameters must satisfy. Each test is written once, for numbers, arrays and the nodes of a graph alike."""
 
+import math
 import operator
-from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from nonlin.api.definition import Definition
 from nonlin.graph.primitive import SINGLE
+from nonlin.runtime.call import Check
 
-_RELATIONS = {"!=": operator.ne, ">": operator.gt, ">=": operator.ge, "<=": operator.le}
-_NUMBERS = (float, int, np.floating, np.integer)
-_LARGEST, _SMALLEST = SINGLE.largest, 2.0**-126
-
-
-@lru_cache(maxsize=64)
-def _is_boolean(dtype: Any) -> bool:
-    return str(dtype).endswith("bool")
-
-
-def _readable(value: Any) -> Any:
-    """A number or an ndarray, or None."""
-    if isinstance(value, _NUMBERS):
-        return value
-    if isinstance(value, np.ndarray | list | tuple):
-        return np.asarray(value)
-    if type(value).__name__ in ("Tensor", "Parameter") and getattr(value, "is_cpu", False):
-        try:
-            return np.asarray(value.detach().double().tolist())
-        except RuntimeError:  # under a transform it has no values
-            return None
-    return None
+_SMALLEST = 2.0**-126  # a divisor must not vanish in float32
+_RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "!=": lambda a, b: abs(a - b) >= _SMALLEST,
+    ">": lambda a, b: a - b >= _SMALLEST,
+    ">=": operator.ge,
+    "<=": operator.le,
+}
 
 
-def _check_value(definition: Definition, name: str, value: Any) -> None:
-    if isinstance(value, _NUMBERS):
-        if not abs(size := float(value)) <= _LARGEST:
-            if size != size:
-                raise ValueError(f"{definition.name}: {name} is NaN")
-            if definition.ulp is not None and name not in definition.unbounded:
-                raise ValueError(f"{definition.name}: {name} must be finite in float32, but it is {value!r}")
-    elif isinstance(value, str | bytes | complex) or value is None:
-        raise TypeError(f"{definition.name}, argument {name}: expected real numbers, not {value!r}")
-    elif name == "bias" and definition.program.spans_rows and _is_boolean(getattr(value, "dtype", None)):
-        raise TypeError(f"{definition.name} adds bias to the logits, so it cannot be boolean: pass a mask as where")
+class Requirement(NamedTuple):
+    names: tuple[str, ...]
+    holds: Callable[..., Any]
+    complaint: Callable[..., str]  # from the values that fail
+    spares_arrays: bool = False
 
 
-def check_parameters(definition: Definition, given: Mapping[str, Any]) -> None:
-    for name, value in given.items():
-        _check_value(definition, name, value)
-    for requirement in definition.requires:
-        left, relation, right = requirement.split()
-        a, b = (_readable(given.get(side, definition.defaults.get(side, 0))) for side in (left, right))
-        if a is None or b is None:
-            continue
-        holds = _RELATIONS[relation](a, b)
-        if relation in ("!=", ">"):  # a divisor must not vanish in float32
-            holds &= abs(a - b) >= _SMALLEST
-        if holds is not True and not np.all(holds):
-            values = " and ".join(f"{name}={value}" for name, value in ((left, a), (right, b)) if name != "0")
-            raise ValueError(f"{definition.name} needs {requirement} in float32, but got {values}")
+def finite_parameter(name: str, may_be_infinite: bool, spares_arrays: bool) -> Requirement:
+    def complaint(value: float) -> str:
+        return f"{name} is NaN" if value != value else f"{name} must be finite in float32, but it is {value!r}"
+
+    limit = math.inf if may_be_infinite else SINGLE.largest
+    return Requirement((name,), lambda value: abs(value) <= limit, complaint, spares_arrays)
+
+
+def parse_requirement(text: str) -> Requirement:
+    """Such as "alpha != 0" or "low <= high"."""
+    left, relation, right = text.split()
+    names, limit = ((left, right), ()) if right.isidentifier() else ((left,), (float(right),))
+
+    def complaint(*values: float) -> str:
+        return f"it needs {text} in float32, but got {' and '.join(map('{}={!r}'.format, names, values))}"
+
+    return Requirement(names, lambda *values: _RELATIONS[relation](*values, *limit), complaint)
+
+
+def checks_of(
+    function: str, requirements: Iterable[Requirement], inputs: Sequence[str], defaults: Mapping[str, float]
+) -> tuple[Check, ...]:
+    """The requirements that bear on these inputs. Any other name in one has its default."""
+
+    def check(requirement: Requirement) -> Check:
+        names, holds, complaint, spares_arrays = requirement
+        given = [name for name in names if name in inputs]
+
+        def filled(values: Sequence[Any]) -> list[Any]:
+            known = {**defaults, **dict(zip(given, values, strict=True))}
+            return [known[name] for name in names]
+
+        return Check(
+            tuple(map(inputs.index, given)),
+            holds if len(given) == len(names) else lambda *values: holds(*filled(values)),
+            lambda *values: f"{function}: {complaint(*filled(values))}",
+            spares_arrays,
+        )
+
+    known = {*inputs, *defaults}
+    return tuple(check(each) for each in requirements if set(each.names) <= known and set(each.names) & set(inputs))

@@ -3,33 +3,43 @@
 from typing import Any
 
 from nonlin.api.base import Activation
-from nonlin.api.dynamo import one_node
-from nonlin.api.jacobian import assemble, check_size
+from nonlin.api.jacobian import assemble
 from nonlin.frontends import frontend_for
-from nonlin.frontends.base import Rows
+from nonlin.graph.node import number, placeholder, substitute
 from nonlin.graph.program import Program
+from nonlin.runtime.call import Request, request_for, row_axes
+
+_NEW_AXIS = (..., None, slice(None)), (..., None)  # before the row's axis, for an operand that has it or lacks it
 
 
 class RowActivation(Activation):
-    """A function of `scale·x + bias` along an axis, over the entries where `where` is true."""
+    """A function whose formula reduces along a row. `axis` says which axes make up the row."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        if self.bound:  # the shortcuts know only the last axis, and no None
-            self._forward = Program("", (), ())
-
-    @one_node
-    def jacobian(self, /, *args: Any, **options: Any) -> Any:
-        """The dense Jacobian over the last axis: (..., n) gives (..., n, n), or (..., n) for logsumexp.
-
-        More than 2³¹ entries are refused.
-        """
-        program, operands, rows = self.resolve(args, options)
-        frontend = frontend_for(operands)
-        check_size(frontend, program, operands)
+    def _jacobian(self, request: Request, operands: list[Any], by: int) -> Any:
+        """(..., n) gives (..., n, n), or (..., n) for a function with one result for each row."""
+        frontend, program = frontend_for(operands), request.program
         rank = max(len(frontend.as_array(operand).shape) for operand in operands)
-        if rows is not None and rows.axes(rank) != (rank - 1,):
+        if row_axes(request.axis, rank) != (rank - 1,):
             raise ValueError("jacobian works over the last axis: move the axis there, or use vjp or jvp")
-        factors = self.definition.specialised(program.names, self.definition.extras["jacobian"])
-        parts = frontend.evaluate(factors, operands, Rows())
-        return parts[0] if program.reduces else assemble(frontend, *parts)
+        if factors := self.definition.extras.get("jacobian"):
+            parts = frontend.evaluate(request.on(self.definition.specialised(program.names, factors)), operands)
+            return assemble(frontend, *parts)
+        backward = request_for(
+            program.cached(("jacobian", by), lambda: _rows_of_jacobian(program, by)), dtype=request.dtype
+        )
+        if program.reduces:
+            return frontend.evaluate(backward, (True, *operands))[0]
+        spread = [
+            x if not (array := frontend.as_array(x)).shape else array[_NEW_AXIS[node.attr.extent == "dropped"]]
+            for x, node in zip(operands, program.inputs, strict=True)
+        ]
+        lead = max((x for x in spread if getattr(x, "ndim", 0)), key=lambda x: x.shape[-1])
+        return frontend_for(spread).evaluate(backward, (frontend.identity_mask(lead.shape[-1], lead), *spread))[0]
+
+
+def _rows_of_jacobian(program: Program, by: int) -> Program:
+    """The vjp, with a mask for its cotangent. An identity matrix then gives every row of the Jacobian at once."""
+    backward = program.vjp((by,))
+    dy, *inputs = backward.inputs
+    picked = placeholder("picked", "mask", dy.attr.extent)
+    return backward.rewritten([picked, *inputs], substitute(backward.outputs, {dy: number(picked)}))

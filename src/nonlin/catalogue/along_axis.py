@@ -1,79 +1,198 @@
-"""softmax and its logarithms, with scale, bias and mask fused."""
+"""softmax and its relatives, with scale, bias and mask fused."""
 
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
 
-from nonlin.api.definition import Definition
+import numpy as np
+
+from nonlin.api.definition import RowBound
 from nonlin.api.rows import RowActivation
-from nonlin.catalogue.registry import PACKAGE, register
-from nonlin.graph.derivatives import with_slopes
-from nonlin.graph.node import Node, placeholder
-from nonlin.graph.ops import fma, where
-from nonlin.graph.primitive import RowPrimitive
+from nonlin.catalogue.registry import built_in_row
+from nonlin.graph.node import Input, Node, Operand, make, number
+from nonlin.graph.ops import at_least, count, fma, frozen, length, position, row_min, row_sum, twin, where
 from nonlin.graph.program import Program
 from nonlin.primitives import rows
-
-_ARGUMENTS = """
-
-It acts on scale * x + bias, over the entries where `where` is true. `bias` and `where` broadcast, and never widen the
-dtype. `axis` is an int, a tuple or None. Masked and -inf entries have a gradient of zero."""
-
-_INPUTS = _x, _scale, _bias, _mask = (
-    placeholder("x"),
-    placeholder("scale", "parameter"),
-    placeholder("bias", "parameter"),
-    placeholder("where", "mask"),
+from nonlin.primitives.logarithm import log
+from nonlin.primitives.thresholds import (
+    from_peak,
+    highest_cut,
+    poison,
+    positive_power,
+    power_threshold,
+    simplex_threshold,
 )
-_scaled = with_slopes(fma(_scale, _x, _bias), {_scale: where(abs(_x) == math.inf, 0, _x)})
-_LOGITS = where(_mask, _scaled, -math.inf)
+
+_ARGUMENTS = """It acts on scale * x + bias, over the entries where `where` is true. `bias` and `where` broadcast,
+and never widen the dtype. `axis` is an int, a tuple or None. Masked and -inf entries have a gradient of zero."""
 
 
-def _along_axis(primitive: RowPrimitive, *jacobian: Node) -> Callable[[Callable[..., Any]], RowActivation]:
-    """`jacobian` is the diagonal and the two factors of `api.jacobian.assemble`, or a gradient."""
-
-    def decorate(prototype: Callable[..., Any]) -> RowActivation:
-        name, signature = prototype.__name__, inspect.signature(prototype)
-        definition = Definition(
-            Program(name, _INPUTS, [primitive(_LOGITS)], short=True),
-            inspect.Signature([entry.replace(annotation=entry.empty) for entry in signature.parameters.values()]),
-            defaults={"scale": 1.0, "bias": -0.0, "where": True},  # adding −0 is exact, so it compiles to nothing
-            doc=(inspect.getdoc(prototype) or "") + _ARGUMENTS,
-            module=PACKAGE,
-            ulp=8,
-            unbounded=("bias",),
-            extras={"jacobian": Program(f"{name}_jacobian", _INPUTS, jacobian)},
-        )
-        return register(RowActivation(definition))
-
-    return decorate
+def logits_of(x: Node, scale: Operand, bias: Operand = -0.0, mask: Any = True) -> Node:
+    """Adding −0 is exact, so it compiles to nothing. An infinite entry adds nothing to the gradient by the scale."""
+    scale, bias = number(scale), number(bias)
+    by_scale = where(abs(x) == math.inf, 0, x)
+    return where(mask, make("stated", fma(scale, x, bias), x, scale, scale, by_scale, bias, number(1)), -math.inf)
 
 
-_p, _complement = rows.softmax(_LOGITS), rows.complement(_LOGITS)
+def _on_logits(bound: RowBound, **facts: Any) -> Callable[[Callable[..., Any]], RowActivation]:
+    return built_in_row(
+        bound,
+        declared=(Input("where", "mask"), *facts.pop("declared", ())),
+        neutral={"bias": -0.0, "where": True, **facts.pop("neutral", {})},
+        unbounded=("bias",),
+        per_entry=("bias",),
+        notes=_ARGUMENTS,
+        **facts,
+    )
 
 
-@_along_axis(rows.softmax, _scale * _p * _complement, _p, _scale * _p)
-def softmax(x: Any, axis: Any = -1, *, scale: Any = 1, bias: Any = None, where: Any = None) -> None:
+def _distance(x: Any) -> Any:
+    return np.nan_to_num(x.max(axis=-1, keepdims=True) - x, posinf=0)
+
+
+def _lead(x: Any) -> Any:
+    """Of the largest entry over the next."""
+    return np.sort(_distance(np.sort(x, axis=-1)[..., -2:]), axis=-1)[..., -1:]
+
+
+AS_SOFTMAX = RowBound("8 + 2·(max − x) ULP", lambda x, y: (8 + 2 * _distance(x), 0))
+AS_LOG_SOFTMAX = RowBound(
+    "8 ULP; the largest entry 8 + 2·(its lead) ULP",
+    lambda x, y: (8 + 2 * np.where(x == x.max(axis=-1, keepdims=True), _lead(x), 0), 0),
+)
+
+
+@_on_logits(AS_SOFTMAX)
+def softmax(x: Node, axis: Any = -1, *, scale: Operand = 1, bias: Any = None, where: Any = None) -> Node:
     """Probabilities from logits: exp(x) / sum(exp(x)) along an axis.
 
     A row with nothing but masked or -inf entries gives zeros. Entries of +inf share the probability equally.
     """
+    return rows.softmax(logits_of(x, scale, bias, where))
 
 
-@_along_axis(rows.log_softmax, rows.present(_LOGITS, _scale * _complement), rows.present(_LOGITS, 1), _scale * _p)
-def log_softmax(x: Any, axis: Any = -1, *, scale: Any = 1, bias: Any = None, where: Any = None) -> None:
+@_on_logits(AS_LOG_SOFTMAX)
+def log_softmax(x: Node, axis: Any = -1, *, scale: Operand = 1, bias: Any = None, where: Any = None) -> Node:
     """Log-probabilities from logits: x - log(sum(exp(x))) along an axis.
 
     The largest entry keeps its tiny value: log_softmax([0, -18])[0] is -1.523e-8. Masked entries give -inf.
     """
+    return rows.log_softmax(logits_of(x, scale, bias, where))
 
 
-@_along_axis(rows.logsumexp, _scale * _p)
-def logsumexp(
-    x: Any, axis: Any = -1, *, scale: Any = 1, bias: Any = None, where: Any = None, keepdims: bool = False
-) -> None:
+@_on_logits(
+    RowBound(  # the peak and the logarithm may cancel
+        "8 + 2·(the largest entry's lead) ULP + 4ε·|max|",
+        lambda x, y: (8 + 2 * _lead(x), 4 * x.max(axis=-1, keepdims=True)),
+    )
+)
+def logsumexp(x: Node, axis: Any = -1, *, scale: Operand = 1, bias: Any = None, where: Any = None) -> Node:
     """Smooth maximum: log(sum(exp(x))) along an axis.
 
     A row with no entries, or only masked ones, gives -inf.
     """
+    return make("dropped", rows.logsumexp(logits_of(x, scale, bias, where)))
+
+
+def _sparsemax(logits: Node) -> Node:
+    gaps = from_peak(logits)
+    found = simplex_threshold(gaps) + poison(logits)
+    is_out = gaps <= found
+    threshold = twin(found, row_sum(where(is_out, 0, gaps)) / (count(~is_out) + poison(logits)))
+    return where(is_out, 0, gaps - threshold)
+
+
+@_on_logits(RowBound("8ε, absolute", lambda x, y: (0, 8)))
+def sparsemax(x: Node, axis: Any = -1, *, scale: Operand = 1, bias: Any = None, where: Any = None) -> Node:
+    """The nearest probabilities: max(x - t, 0), where t makes the sum 1.
+
+    From Martins and Astudillo (2016). Most entries are exactly zero.
+    """
+    return _sparsemax(logits_of(x, scale, bias, where))
+
+
+def _entmax(logits: Node, alpha: Node) -> Node:
+    gaps, exponent = from_peak(logits) * (alpha - 1), 1 / (alpha - 1)
+    return positive_power(gaps - (power_threshold(gaps, exponent) + poison(logits)), exponent)
+
+
+@_on_logits(
+    RowBound("8ε/(alpha − 1), absolute", lambda x, y, alpha: (0, 8 / (alpha - 1)), ("alpha",)),
+    declared=[Input("alpha", "parameter", "row")],
+    requires=("alpha > 1", "alpha <= 2"),
+)
+def entmax(
+    x: Node, axis: Any = -1, *, alpha: Operand = 1.5, scale: Operand = 1, bias: Any = None, where: Any = None
+) -> Node:
+    """Between softmax and sparsemax: max((alpha - 1) * x - t, 0)^(1 / (alpha - 1)), where t makes the sum 1.
+
+    From Peters et al. (2019). `alpha` lies in (1, 2], may hold a value for each row, and can be learned.
+    """
+    return _entmax(logits_of(x, scale, bias, where), number(alpha))
+
+
+def _hardmax(logits: Node) -> Node:
+    first = row_min(where(rows.Row(logits).on_top, position(), math.inf)).named("first")
+    return twin((position() == first) + poison(logits), where(poison(logits) == 0, 0, logits * math.nan))
+
+
+@_on_logits(RowBound("exact", lambda x, y: (0, 0)))
+def hardmax(x: Node, axis: Any = -1, *, scale: Operand = 1, bias: Any = None, where: Any = None) -> Node:
+    """One-hot of the largest entry: 1 at the first maximum, else 0.
+
+    Its gradient is zero. `nl.straight_through(nl.hardmax(x), nl.softmax(x))` has softmax's.
+    """
+    return _hardmax(logits_of(x, scale, bias, where))
+
+
+def _truncated(logits: Node, top_k: Node, top_p: Node, min_p: Node) -> Node:
+    row = rows.Row(logits)
+    least = row_min(where(logits == -math.inf, math.inf, logits))
+    cut = where(top_k < math.inf, highest_cut(logits, 1, top_k, least, top_k < length()), -math.inf)
+    total = row_sum(where(logits < cut, 0, row.weight)).named("total")
+    floor = at_least(cut, row.level + log((1 - top_p) / length()))  # all below it have under 1 − top_p together
+    cut = where(top_p < 1, highest_cut(logits, row.weight, top_p * total, floor, top_p < 1), cut)
+    is_out = (logits < frozen(cut)) | ((min_p > 0) & (row.below < frozen(log(min_p))))
+    weight = where(is_out, 0, row.weight)
+    return twin(weight * (1 / at_least(row_sum(weight), 1)), rows.softmax(where(is_out, -math.inf, logits)))
+
+
+@_on_logits(
+    AS_SOFTMAX._replace(text=f"{AS_SOFTMAX.text}; the cut may move by 16ε of probability"),
+    declared=[Input("top_k", "index", "row"), Input("top_p", "parameter", "row"), Input("min_p", "parameter", "row")],
+    neutral={"top_k": math.inf},
+    requires=("top_k >= 1", "top_p > 0", "top_p <= 1", "min_p >= 0", "min_p <= 1"),
+)
+def truncated_softmax(
+    x: Node,
+    axis: Any = -1,
+    *,
+    top_k: Any = None,
+    top_p: Operand = 1,
+    min_p: Operand = 0,
+    scale: Operand = 1,
+    bias: Any = None,
+    where: Any = None,
+) -> Node:
+    """Probabilities to sample from: softmax over the entries that survive top_k, then top_p, then min_p.
+
+    Those are the k largest; of them, renormalised, the fewest largest whose probability reaches `top_p`; and those with
+    at least `min_p` times the top probability. A tie with a survivor survives, and the largest always does.
+    Each limit may hold a value for each row. `scale` is 1 / temperature. The gradient holds the survivors fixed.
+    """
+    return _truncated(logits_of(x, scale, bias, where), top_k, number(top_p), number(min_p))
+
+
+def _enter_jacobians() -> None:
+    """These two are a diagonal with an outer product around it, which is quicker to build: see `api.jacobian`."""
+    for activation in (softmax, log_softmax):
+        program = activation.definition.program
+        (logits,), scale = program.outputs[0].args, program.inputs[program.names.index("scale")]
+        p, complement = rows.softmax(logits), rows.complement(logits)
+        of_softmax = scale * p * complement, p
+        of_logarithm = rows.present(logits, scale * complement), rows.present(logits, 1)
+        factors = (*(of_softmax if activation is softmax else of_logarithm), scale * p)
+        activation.definition.extras["jacobian"] = Program(f"{program.name}_jacobian", program.inputs, factors)
+
+
+_enter_jacobians()

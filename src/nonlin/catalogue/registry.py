@@ -1,12 +1,15 @@
 """The decorators that enter a formula in the catalogue, and the one that users call."""
 
+import inspect
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from nonlin.api.base import Activation
-from nonlin.api.definition import Definition
+from nonlin.api.definition import Definition, RowBound
 from nonlin.api.gated import GatedActivation, gated_definition
-from nonlin.primitives import numpy_functions as numpy_functions  # gives NumPy's functions their meaning in a formula
+from nonlin.api.rows import RowActivation
+from nonlin.graph.node import Input
+from nonlin.primitives import numpy_functions, reductions  # noqa: F401 (they give NumPy's functions their meaning)
 
 PACKAGE = "nonlin"
 BUILT_INS: dict[str, Activation] = {}
@@ -29,14 +32,29 @@ def built_in(
     """Enter an elementwise formula. See `Definition` for the facts; `parameters` names those without a default."""
 
     def decorate(formula: Callable[..., Any]) -> Activation:
-        facts = {
+        facts: dict[str, Any] = {
             "ulp": ulp,
             "rounds_input": rounds_input,
             "requires": requires,
             "unbounded": unbounded,
             "module": PACKAGE,
         }
-        return register(Activation(Definition.of(formula, formula.__name__, parameters=parameters, **facts)))
+        declared = [Input(name, "parameter") for name in parameters]
+        return register(Activation(Definition.of(formula, formula.__name__, declared=declared, **facts)))
+
+    return decorate
+
+
+def built_in_row(bound: RowBound, *, notes: str = "", **facts: Any) -> Callable[[Callable[..., Any]], RowActivation]:
+    """Enter a formula along an axis. `notes` end its docstring."""
+
+    def decorate(formula: Callable[..., Any]) -> RowActivation:
+        doc = f"{inspect.getdoc(formula)}\n\n{notes}".strip()
+        return register(
+            RowActivation(
+                Definition.of(formula, formula.__name__, bound=bound, ulp=8, doc=doc, module=PACKAGE, **facts)
+            )
+        )
 
     return decorate
 
@@ -48,7 +66,8 @@ def built_in_gated(name: str, inner: Activation, doc: str) -> GatedActivation:
 def activation(formula: Callable[..., Any], *, name: str | None = None) -> Activation:
     """Compile a NumPy formula into an activation, with exact derivatives, for every target.
 
-    Arguments without defaults are inputs, and the others are parameters. All of them broadcast.
+    Arguments without defaults are inputs, and the others are parameters. All of them broadcast. A formula that reduces
+    along axis -1 gives an activation that takes `axis`.
 
     >>> import numpy as np, nonlin as nl
     >>> @nl.activation
@@ -62,6 +81,7 @@ def activation(formula: Callable[..., Any], *, name: str | None = None) -> Activ
     if not callable(formula):
         raise TypeError(f"activation takes a function, not {type(formula).__name__}: use nl.get to look up a name")
     own_name = getattr(formula, "__name__", "<lambda>")
-    compiled = Activation(Definition.of(formula, name or ("formula" if own_name == "<lambda>" else own_name)))
+    definition = Definition.of(formula, name or ("formula" if own_name == "<lambda>" else own_name))
+    compiled = (RowActivation if definition.program.spans_rows else Activation)(definition)
     vars(compiled)["__wrapped__"] = formula
     return compiled

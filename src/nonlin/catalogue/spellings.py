@@ -20,6 +20,15 @@ ALIASES: dict[str, tuple[str, ...]] = {
     "hard_swish": ("hard_silu",),
     "hard_shrink": ("shrink",),
     "logsumexp": ("reduce_log_sum_exp",),
+    "entmax": ("entmax15", "entmax_bisect"),
+    "rms_norm": ("rms_normalization",),
+    "layer_norm": ("layer_normalization",),
+    "cross_entropy": (
+        "cross_entropy_loss",
+        "categorical_crossentropy",
+        "sparse_categorical_crossentropy",
+        "softmax_cross_entropy_loss",
+    ),
 }
 
 # Where a library means something else by one of our names: the function, and its defaults there.
@@ -29,11 +38,14 @@ DIFFERENCES: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
     "keras": {
         "leaky_relu": ("leaky_relu", {"slope": 0.2}),
         "prelu": ("prelu", {"slope": 0.0}),
+        "layer_norm": ("layer_norm", {"eps": 1e-3}),
         "logsumexp": ("logsumexp", {"axis": None}),
     },
     "jax": {"gelu": ("gelu_tanh", {}), "logsumexp": ("logsumexp", {"axis": None})},
     "onnx": {
         "hard_sigmoid": ("hard_sigmoid", {"slope": 0.2}),
+        "rms_norm": ("rms_norm", {"eps": 1e-5}),
+        "cross_entropy": ("cross_entropy", {"axis": 1}),
         "logsumexp": ("logsumexp", {"axis": None, "keepdims": True}),
     },
     "scipy": {name: (name, {"axis": None}) for name in ("softmax", "log_softmax", "logsumexp")},
@@ -60,9 +72,9 @@ def get(name: str | Activation, source: str | None = None) -> Activation:
     >>> nl.get("gelu_new") is nl.gelu_tanh
     True
     >>> nl.get("leaky_relu", source="keras")
-    <activation leaky_relu(x, slope=0.2, *, out=None)>
+    <activation leaky_relu(x, slope=0.2, *, out=None, dtype=None)>
     >>> nl.get("LeakyReLU", source="keras")  # the layer
-    <activation leaky_relu(x, slope=0.3, *, out=None)>
+    <activation leaky_relu(x, slope=0.3, *, out=None, dtype=None)>
     """
     if source is not None and str(source).lower() not in DIFFERENCES:
         raise ValueError(f"source must be one of {', '.join(map(repr, DIFFERENCES))}, not {source!r}")

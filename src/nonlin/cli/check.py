@@ -39,6 +39,8 @@ def _measure(f: Activation, x: NDArray, order: int, others: Sequence[float] = ()
 
 
 def _rows(f: Activation, dtype: str, advance: Callable[[float], None]) -> Iterator[Worst]:
+    if len(f.inputs) > 1:
+        raise ValueError(f"along an axis, only a function of one input can be checked, which {f.__name__} is not")
     random = np.random.default_rng(0)
     for length, spread in _ROWS:
         yield measure_rows(f, random.normal(0, spread, (200_000 // length, length)).astype(numpy_dtype(dtype)))

@@ -11,15 +11,10 @@ from nonlin.api.base import Activation
 from nonlin.api.gated import GatedActivation
 from nonlin.catalogue.registry import BUILT_INS
 from nonlin.catalogue.spellings import ALIASES, DIFFERENCES, get, names
-from nonlin.cli.lookup import along_first_input, label, runnable
+from nonlin.cli.lookup import along_first_input, label, other_inputs, runnable
 from nonlin.cli.output import console, print_table
 
 _POINTS = np.array([-6, -3, -1, -0.5, 0, 0.5, 1, 3, 6])
-_ROW_BOUNDS = {
-    "softmax": "{} + 2·(max − x) ULP",
-    "log_softmax": "{0} ULP; the largest entry {0} + 2·(its lead) ULP",
-    "logsumexp": "{} + 2·(the largest entry's lead) ULP + 4ε·|max|",
-}
 
 
 def kind_of(f: Activation) -> str:
@@ -30,11 +25,9 @@ def kind_of(f: Activation) -> str:
 
 def error_bound(f: Activation) -> str | None:
     """On the value, in float32 and float64. A user's formula has none."""
-    if f.definition.ulp is None:
-        return None
+    if f.definition.ulp is None or f.definition.bound:
+        return f.definition.bound and f.definition.bound.text
     ulps = f"{allowed_ulps(f.definition, FORMATS['float32'], 0):g}"
-    if f.definition.program.spans_rows:
-        return _ROW_BOUNDS[f.__name__].format(ulps)
     return f"{ulps} ULP" + (" + 4ε·|x·f′(x)|" if forgiven_nudge(f.definition, f.bound, FORMATS["float32"], 0) else "")
 
 
@@ -42,7 +35,9 @@ def summary(f: Activation) -> dict[str, Any]:
     """A built-in's docstring begins "What it is: formula."."""
     first, _, notes = (f.__doc__ or "").partition("\n")
     title, _, formula = first.rstrip(".").partition(": ")
-    parameters = [entry for entry in f.__signature__.parameters.values() if entry.name not in (*f.inputs, "out")]
+    parameters = [
+        entry for entry in f.__signature__.parameters.values() if entry.name not in (*f.inputs, "out", "dtype")
+    ]
     return {
         "name": f.__name__,
         "kind": kind_of(f),
@@ -76,7 +71,8 @@ def details(f: Activation) -> dict[str, Any]:
 
 
 def _samples(f: Activation) -> dict[str, Any]:
-    columns = {name: np.ones_like(_POINTS) for name in f.inputs} | {f.inputs[0]: _POINTS}
+    inputs = zip(f.inputs, (_POINTS, *other_inputs(f, _POINTS)), strict=True)
+    columns = {name: np.broadcast_to(x, _POINTS.shape) for name, x in inputs}
     columns["value"] = np.broadcast_to(along_first_input(f, _POINTS), _POINTS.shape)
     if not f.definition.program.spans_rows:
         columns["derivative"] = along_first_input(f, _POINTS, 1)

@@ -12,6 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from nonlin.api.base import Activation
 from nonlin.api.binding import suggestion
 from nonlin.catalogue.registry import activation
@@ -78,9 +80,19 @@ def runnable(f: Activation) -> Activation:
     return get("prelu", "torch") if f is get("prelu") else f
 
 
+def other_inputs(f: Activation, x: Any) -> list[Any]:
+    """Something to give beside the first input: ones, or for labels the first class."""
+    program = f.definition.program
+    inputs = [program.inputs[program.names.index(name)] for name in f.inputs[1:]]
+    return [
+        0 if y.attr.role == "index" else np.ones_like(x) if program.spans_rows and y.per_element else 1.0
+        for y in inputs
+    ]
+
+
 def along_first_input(f: Activation, x: Any, order: int = 0) -> Any:
-    """The value, or a derivative, as the first input runs over `x`. Any other inputs are 1."""
-    others = [1.0] * (len(f.inputs) - 1)
+    """The value, or a derivative, as the first input runs over `x`."""
+    others = other_inputs(f, x)
     if order and others:
         return f.vjp(1.0, x, *others, wrt=f.inputs[0])
     return f.derivative(x, order=order) if order else f(x, *others)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from nonlin.api.base import Activation
 from nonlin.cli.curves import Curve, Span, common_heights, common_span
-from nonlin.cli.lookup import label
+from nonlin.cli.lookup import label, other_inputs
 
 _PANEL = (3.1, 2.4)  # inches
 _LEGEND_ROW = 0.25
@@ -40,8 +40,9 @@ def _curves(axes: Any, span: Span, styled: Sequence[tuple[Curve, dict[str, Any]]
 
 
 def _jacobian(axes: Any, f: Activation) -> None:
-    matrix = np.atleast_2d(f.jacobian(_LOGITS))
-    reach = np.abs(matrix).max()
+    matrix = f.jacobian(_LOGITS, *other_inputs(f, _LOGITS))
+    matrix = np.atleast_2d(matrix[0] if isinstance(matrix, tuple) else matrix)
+    reach = np.abs(matrix).max() or 1
     image = axes.imshow(matrix, cmap="RdBu_r", vmin=-reach, vmax=reach, aspect="auto")
     axes.figure.colorbar(image, ax=axes, label="∂y[i] / ∂x[j]" if len(matrix) > 1 else "∂y / ∂x[j]")
     axes.set_xticks(range(len(_LOGITS)), [f"{logit:g}" for logit in _LOGITS])

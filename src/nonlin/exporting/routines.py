@@ -16,11 +16,7 @@ from nonlin.targets.source.text import Names, variable_name
 
 _LONGEST_FORMULA = 40  # nodes; beyond this the code says it better than a comment
 _SHADER_BOUND = "Relative error: under 1e-4 down to results of 1e-30, away from its zeros."
-_ROW_BOUNDS = {
-    "softmax": "8 + 2 * (max - x) ULP",
-    "log_softmax": "8 ULP, and for the largest entry 8 + 2 * (its lead) ULP",
-    "logsumexp": "8 + 2 * (the lead of the largest entry) ULP + 4 eps * |max|",
-}
+_IN_ASCII = str.maketrans({"·": " * ", "−": "-", "ε": " eps"})
 _MASK = (
     "Entries whose mask is 0 are left out. The mask holds whole rows. If it has fewer than x, it repeats: one row or "
     "one causal matrix serves a whole batch."
@@ -30,16 +26,22 @@ _MASK = (
 def routines_of(name: str, activation: Activation, to: str, derivatives: bool) -> list[Routine]:
     values = _parameters(activation)
     general = activation.definition.program
+    if any(x.attr.role == "index" and x.attr.name not in values for x in general.inputs):
+        raise ValueError(f"cannot export {activation.__name__}, which takes integers: export log_softmax instead")
     program, comment = general.fixed(values), [*_formula(activation, values), _value_bound(activation, values, to)]
     if not program.spans_rows:
         slopes = _derivatives(name, activation, program, to) if derivatives else []
         return [Routine(name, program, comment), *slopes]
     layout = "x holds rows of cols entries, one after another" + ", and y one result for each" * program.reduces
-    routines = [Routine(name, program, [*comment, f"{layout}. Entries of -infinity are left out."])]
-    if to == "wgsl":
+    has_mask = "mask" in general.roles
+    routines = [Routine(name, program, [*comment, f"{layout}." + " Entries of -infinity are left out." * has_mask])]
+    if to == "wgsl" and has_mask:
         masked = general.fixed({key: value for key, value in values.items() if key != "where"})
         routines.append(Routine(f"{name}_masked", masked, [f"{name} with a mask.", _MASK]))
-    return [*routines, *(map(_backward, routines) if derivatives else ())]
+    return [
+        *routines,
+        *(_backward(each, by) for each in routines for by in range(len(activation.inputs) * derivatives)),
+    ]
 
 
 def table_of(name: str, activation: Activation, quantization: Quantization) -> Table:
@@ -68,13 +70,18 @@ def _formula(activation: Activation, values: dict[str, float]) -> list[str]:
     """The summary of the docstring, which for a built-in holds the formula, and the parameters."""
     definition = activation.definition
     paragraphs = [definition.doc.split("\n\n")[0]]
-    if definition.ulp is None and len(walk(definition.program.outputs)) <= _LONGEST_FORMULA:
+    if (
+        definition.ulp is None
+        and len(walk(definition.program.outputs)) <= _LONGEST_FORMULA
+        and not definition.program.spans_rows
+    ):
         program = definition.program
         known = {node: Expression(node.attr.name) for node in program.inputs}
         scope = Scope(Dialect(), Names(program.names.__contains__), {}, known)
         lines, (result,) = scope.evaluate(simplify(program.outputs, Machine(DOUBLE)).roots)
         paragraphs.append(f"Formula: {result}" + f", with {' '.join(lines)[:-1]}" * bool(lines) + ".")
-    shown = [name for name in values if name in activation.bound or not definition.program.spans_rows]
+    unstated = ("scale", "bias", "where", "top_k") if "mask" in definition.program.roles else ()
+    shown = [name for name in values if name in activation.bound or name not in unstated]
     if shown:
         paragraphs.append(f"Here {', '.join(f'{name} = {values[name]:.16g}' for name in shown)}.")
     return paragraphs
@@ -86,8 +93,8 @@ def _value_bound(activation: Activation, values: dict[str, float], to: str) -> s
         return "Error: a few ULP for each function in it, which its algebra may magnify. `nonlin check` measures it."
     if to == "wgsl":
         return _SHADER_BOUND
-    if definition.program.spans_rows:
-        return f"Error: at most {_ROW_BOUNDS[definition.name]}, at any row length."
+    if definition.bound:
+        return f"Error bound, at any row length: {definition.bound.text.translate(_IN_ASCII)}."
     rounds = definition.rounds_input
     is_rounded = values[rounds] != 1 if isinstance(rounds, str) else rounds
     return f"Error: at most {definition.ulp:g} ULP" + " + 4 eps * |x * f'(x)|" * is_rounded + "."
@@ -106,12 +113,10 @@ def _derivatives(name: str, activation: Activation, program: Program, to: str) -
     return [Routine(f"{name}_derivative", program.derivative(), [comment])]
 
 
-def _backward(forward: Routine) -> Routine:
+def _backward(forward: Routine, by: int) -> Routine:
+    x, is_only = variable_name(forward.program.names[by]), forward.program.roles.count("data") == 1
     comment = (
-        f"The backward pass of {forward.name}: the gradient dx by its input x, from the gradient dy by its result."
+        f"The backward pass of {forward.name}: the gradient d{x} by its input {x}, from the gradient dy by its result."
     )
-    program = forward.program.vjp((0,))
-    if forward.program.reduces:
-        notes = [comment, "dy has one entry for each row."]
-        return Routine(f"{forward.name}_vjp", program, notes, "dx", frozenset(program.inputs[:1]))
-    return Routine(f"{forward.name}_vjp", program, [comment], "dx")
+    notes = [comment, *["dy has one entry for each row."] * forward.program.reduces]
+    return Routine(f"{forward.name}_vjp" + f"_{x}" * (not is_only), forward.program.vjp((by,)), notes, f"d{x}")

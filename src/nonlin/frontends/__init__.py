@@ -10,11 +10,18 @@ from nonlin.frontends import formula
 from nonlin.frontends import numpy as numpy_frontend
 from nonlin.frontends.base import Frontend
 from nonlin.graph.node import Node
+from nonlin.graph.program import Program
+from nonlin.runtime.call import request_for
 from nonlin.runtime.cpu.sharing import answer_to_threadpoolctl
 
 _PLAIN = (np.ndarray, float, int, bool)
 
 answer_to_threadpoolctl()
+
+
+def evaluate(program: Program, operands: Sequence[Any], **settings: Any) -> Sequence[Any]:
+    """The outputs of a program, on arrays of any library. The settings are those of a `Request`."""
+    return frontend_for(operands).evaluate(request_for(program, **settings), operands)
 
 
 def _holds(arrays: Sequence[Any], module: str, *classes: str) -> bool:

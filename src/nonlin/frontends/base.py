@@ -1,36 +1,20 @@
-"""What a front end provides. Only `evaluate` is required; the rest has defaults built on it."""
+"""What a front end provides: how to read its library's arrays, and how to run a program on them."""
 
-import operator
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from nonlin.graph.program import Program
+from nonlin.runtime.call import FLOATS, NUMBER, Call, Form, Request, Shape, check_dtypes, run_checks, widest
 
 Array: TypeAlias = Any
 PackedLayout: TypeAlias = Literal["gate_first", "gate_last", "interleaved"]
 
-
-class Rows(NamedTuple):
-    """The axis of a row function, as the user gave it."""
-
-    axis: Any = -1
-    keepdims: bool = False
-
-    def axes(self, rank: int) -> tuple[int, ...]:
-        """In ascending order. An array with no axes counts as a row of one entry."""
-        if self.axis is None:
-            return tuple(range(rank))
-        try:
-            axes = [
-                operator.index(axis) for axis in (self.axis if isinstance(self.axis, tuple | list) else [self.axis])
-            ]
-        except TypeError:
-            raise TypeError(f"axis must be an int, a tuple of ints or None, not {self.axis!r}") from None
-        return () if rank == 0 and axes in ([0], [-1]) else tuple(sorted(normalize_axis_tuple(axes, rank, "axis")))
+# Quick routes, by the exact type of the first operand. Front ends enter their own. Each takes what `evaluate` does, and
+# gives None to leave the call to that.
+SHORTCUTS: dict[type, Callable[..., Sequence[Array] | None]] = {}
 
 
 def halves(shape: Sequence[int], layout: PackedLayout) -> tuple[slice, slice]:
@@ -45,63 +29,95 @@ def halves(shape: Sequence[int], layout: PackedLayout) -> tuple[slice, slice]:
     return (first, last) if layout == "gate_first" else (last, first)
 
 
-def broadcast_axes(shape: Sequence[int], full: Sequence[int]) -> tuple[int, ...]:
-    """The axes of `full` along which `shape` was broadcast."""
-    padded = (1,) * (len(full) - len(shape)) + tuple(shape)
-    return tuple(axis for axis, (own, size) in enumerate(zip(padded, full, strict=True)) if own == 1 and size != 1)
+def is_number(value: Any) -> bool:
+    return type(value) in (float, int, bool)
 
 
-def check_cotangent(program: Program, dy: Sequence[int], result: tuple[int, ...], together: tuple[int, ...]) -> None:
-    """The shape of `dy` may broadcast to that of the result, but not beyond it."""
-    if together != result:
-        raise ValueError(f"dy has shape {tuple(dy)}, but the result of {program.name} has shape {result}")
+class Frontend:
+    """A library with kernels supplies `run`. One that wraps other arrays overrides `evaluate` instead."""
 
+    namespace: Any = np
 
-class Frontend(ABC):
-    """Operands are one array or number for each input of the program. `rows` is None for an elementwise program."""
+    def evaluate(self, request: Request, values: Sequence[Array], out: Array = None) -> Sequence[Array]:
+        """The results, from one array or number for each operand of the request."""
+        operands = self.prepare(request, values)
+        call = self.analyse(request, operands)
+        run_checks(request.checks, values[request.seeds :], self.readable)
+        if out is not None:
+            self.write(call, call.aligned(operands), out)
+            return (out,)
+        return self.results(call, self.run(call.program, call.form, call.aligned(operands)))
 
-    @abstractmethod
-    def evaluate(
-        self, program: Program, operands: Sequence[Array], rows: Rows | None = None, out: Array = None
-    ) -> tuple[Array, ...]:
-        """The outputs. Each has the broadcast shape, less the row's axes if the program reduces."""
+    def prepare(self, request: Request, values: Sequence[Array]) -> list[Array]:
+        """Arrays of this library, and floats."""
+        return [
+            float(value) if is_number(value) and role != "mask" else self.as_array(value)
+            for value, role in zip(values, request.roles, strict=True)
+        ]
+
+    def analyse(self, request: Request, operands: Sequence[Array]) -> Call:
+        dtypes, shapes = zip(*map(self.describe, operands), strict=True)
+        check_dtypes(request, dtypes)
+        data = [x for x, role in zip(operands, request.roles, strict=True) if role == "data"]
+        return Call(request, shapes, dtypes, self.common_dtype(data))
+
+    def results(self, call: Call, outputs: Sequence[Array]) -> list[Array]:
+        return [self.squeeze(y, axes) if axes else y for y, axes in zip(outputs, call.squeezed, strict=True)]
 
     def as_array(self, x: Array) -> Array:
         """`x` as something with a shape, that can be sliced."""
-        return x if hasattr(x, "shape") else np.asarray(x)
+        raise NotImplementedError
+
+    def describe(self, x: Array) -> tuple[str, Shape]:
+        """The name of its dtype, and its shape."""
+        if type(x) is float:
+            return NUMBER, ()
+        x = self.as_array(x)
+        return self.name_of(x.dtype), tuple(x.shape)
+
+    def describe_rows(self, x: Array, axis: Any) -> tuple[str, Shape, int]:
+        """The dtype of results from `x`, its shape, and the position of an axis."""
+        shape = self.describe(x)[1]
+        if not hasattr(axis, "__index__"):
+            raise TypeError(f"axis must be an int here, not {axis!r}")
+        return (
+            self.common_dtype([self.as_array(x)]),
+            shape,
+            np.lib.array_utils.normalize_axis_index(axis, len(shape), "axis"),
+        )
+
+    def name_of(self, dtype: Any) -> str:
+        return numpy_name(dtype)
+
+    def common_dtype(self, data: Sequence[Array]) -> str:
+        """That of a result. By NumPy's rules, integers and booleans count as float64, and numbers do not count."""
+        names = [self.name_of(x.dtype) for x in data if type(x) is not float]
+        return widest(*(name if name in FLOATS else "float64" for name in names or ["float64"]))
+
+    def readable(self, x: Array) -> np.ndarray[Any, Any] | None:
+        """The values of a parameter, unless they are on a device, lazy or traced."""
+        return np.asanyarray(x) if isinstance(x, np.ndarray | np.generic | list | tuple | int | float) else None
+
+    def run(self, program: Program, form: Form, operands: Sequence[Array]) -> Sequence[Array]:
+        """The outputs, each with as many axes as the operands have together."""
+        raise NotImplementedError
+
+    def write(self, call: Call, operands: Sequence[Array], out: Array) -> None:
+        raise NotImplementedError
+
+    def squeeze(self, y: Array, axes: tuple[int, ...]) -> Array:
+        return y.squeeze(axes)
 
     def join(self, parts: Sequence[Array], *, interleave: bool) -> Array:
         """Arrays of one shape, side by side or interleaved on the last axis."""
-        if interleave:
-            return np.stack(parts, axis=-1).reshape(*parts[0].shape[:-1], 2 * parts[0].shape[-1])
-        return np.concatenate(parts, axis=-1)
+        if not interleave:
+            return self.namespace.concatenate(parts, axis=-1)
+        *leading, length = parts[0].shape
+        return self.namespace.stack(parts, axis=-1).reshape(*leading, 2 * length)
 
     def identity_mask(self, size: int, like: Array) -> Array:
         """A boolean identity matrix that combines with `like`. This one is a view of 2·size bytes."""
         return np.ndarray((size, size), bool, bytes(size) + b"\1" + bytes(size), size, (-1, 1))
-
-    def aligned_cotangent(self, program: Program, dy: Array, operands: Sequence[Array], rows: Rows | None) -> Array:
-        """`dy` with the axes put back that the forward call reduced."""
-        if rows is None or rows.keepdims or not program.reduces or not self.as_array(dy).shape:
-            return dy
-        dy = self.as_array(dy)
-        rank = max(len(self.as_array(operand).shape) for operand in operands)
-        axes = rows.axes(rank)
-        if len(dy.shape) != rank - len(axes):
-            raise ValueError(f"dy has {len(dy.shape)} axes, but the result of {program.name} has {rank - len(axes)}")
-        return dy[tuple(None if axis in axes else slice(None) for axis in range(rank))]
-
-    def gradients(
-        self, program: Program, by: tuple[int, ...], dy: Array, operands: Sequence[Array], rows: Rows | None = None
-    ) -> tuple[Array, ...]:
-        """The gradient by each operand in `by`, with that operand's shape."""
-        dy = self.aligned_cotangent(program, dy, operands, rows)
-        sums = []
-        for index, gradient in zip(by, self.evaluate(program.vjp(by), (dy, *operands), rows), strict=True):
-            shape = self.as_array(operands[index]).shape
-            axes = broadcast_axes(shape, gradient.shape)
-            sums.append((gradient.sum(axes) if axes else gradient).reshape(shape))
-        return tuple(sums)
 
     def split(self, x: Array, layout: PackedLayout) -> tuple[Array, Array]:
         x = self.as_array(x)
@@ -109,16 +125,25 @@ class Frontend(ABC):
         return x[..., gate], x[..., up]
 
     def packed(
-        self, program: Program, x: Array, parameters: Sequence[Array], layout: PackedLayout, out: Array = None
+        self, request: Request, x: Array, parameters: Sequence[Array], layout: PackedLayout, out: Array = None
     ) -> Array:
-        return self.evaluate(program, (*self.split(x, layout), *parameters), None, out)[0]
+        return self.evaluate(request, (*self.split(x, layout), *parameters), out)[0]
 
     def packed_gradient(
-        self, program: Program, dy: Array, x: Array, parameters: Sequence[Array], layout: PackedLayout
+        self, request: Request, dy: Array, x: Array, parameters: Sequence[Array], layout: PackedLayout
     ) -> Array:
-        gradients = self.gradients(program, (0, 1), dy, (*self.split(x, layout), *parameters))
+        gradients = self.evaluate(request, (dy, *self.split(x, layout), *parameters))
         return self.join(gradients[::-1] if layout == "gate_last" else gradients, interleave=layout == "interleaved")
 
     def linear(self, x: Array, weight: Array) -> Array:
         """x·weightᵀ, by the library's own matrix product."""
-        return self.as_array(x) @ self.as_array(weight).T
+        x, weight = self.as_array(x), self.as_array(weight)
+        with np.errstate(all="ignore"):
+            product = x @ weight.T
+            # ml_dtypes multiplies bfloat16 matrices into float32.
+            return product.astype(x.dtype) if x.dtype == weight.dtype != product.dtype else product
+
+
+@lru_cache(maxsize=64)
+def numpy_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name if dtype.name in FLOATS or dtype.kind in "biu" else str(dtype)

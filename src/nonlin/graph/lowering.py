@@ -1,19 +1,26 @@
 """Expand primitives by their recipes, leaving only operations that a target prints."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from nonlin.graph.float_mode import default_float_mode
 from nonlin.graph.node import Node, const, make, walk
-from nonlin.graph.primitive import Machine
+from nonlin.graph.primitive import Machine, Primitive, RowPrimitive
 
-_ANNOTATIONS = frozenset({"stated", "twin", "frozen", "named"})
+_ANNOTATIONS = frozenset({"stated", "twin", "frozen", "named", "kept"})
 
 
 @default_float_mode()
-def lower(roots: Sequence[Node], machine: Machine, *, keep_names: bool = False) -> list[Node]:
-    """The roots with every primitive expanded, except those in `machine.native`."""
-    dropped = _ANNOTATIONS - {"named"} if keep_names else _ANNOTATIONS
+def expand_rows(roots: Sequence[Node], machine: Machine, *, keep: Collection[str] = ()) -> list[Node]:
+    """The roots with only the row primitives expanded."""
+    elementwise = frozenset(name for name, entry in Primitive.by_name.items() if not isinstance(entry, RowPrimitive))
+    return lower(roots, replace(machine, native=elementwise), keep=keep)
+
+
+def lower(roots: Sequence[Node], machine: Machine, *, keep: Collection[str] = ()) -> list[Node]:
+    """The roots with every primitive expanded, except those in `machine.native`, and no annotation but `keep`."""
+    dropped = _ANNOTATIONS.difference(keep)
     lowered: dict[Node, Node] = {}
 
     def needed(node: Node) -> Sequence[Node]:

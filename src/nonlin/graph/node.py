@@ -1,6 +1,7 @@
 """The one node type, and the exact simplifications made as nodes are built.
 
-A node is a number or a truth value for each element. Equal nodes are one object, so shared work is found by identity.
+A node is a number or a truth value, for each element or for each row. Equal nodes are one object, so shared work is
+found by identity.
 
 | operations | meaning |
 |---|---|
@@ -11,10 +12,13 @@ A node is a number or a truth value for each element. Equal nodes are one object
 | lt, le, eq, ne, and, or, not, where | comparisons, logic and selection |
 | bits | `attr` is a list of (operator, integer) steps, applied to the bit pattern as an unsigned integer |
 | leftover | what rounding a Python number to the working precision lost |
-| row_sum, row_max | reductions along the row; `row_max` may ignore NaN |
+| row_sum, row_max | the `REDUCTIONS` along the row; `row_max` may ignore NaN |
+| position, length | an entry's place in its row, from 0; and the number of entries |
+| iterate, state, result | a loop over passes; see `graph.loops` |
 | call | the `Primitive` in `attr` |
 | stated, twin, frozen | the first argument, with other derivatives |
-| named, kept | the first argument, with a hint for a target |
+| named, kept | the first argument, with a name for generated source, or as worth saving for a backward pass |
+| dropped, restored | while tracing: the first argument, without the row's axis or with it again |
 """
 
 from __future__ import annotations
@@ -27,19 +31,36 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn, TypeAlias
+from functools import partial
+from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 from weakref import WeakValueDictionary
 
-Role: TypeAlias = Literal["data", "parameter", "mask"]
+Role: TypeAlias = Literal["data", "parameter", "mask", "index"]
+# What an input may vary over. An array for "row" has length 1 along the row, and one for "dropped" lacks that axis.
+Extent: TypeAlias = Literal["element", "row", "dropped", "scalar"]
 Operand: TypeAlias = "Node | float"
 
+
+class Reduction(NamedTuple):
+    identity: float
+    combine: str  # the operation that joins two partial results
+
+
+REDUCTIONS = {"row_sum": Reduction(0.0, "add"), "row_max": Reduction(-math.inf, "max")}
 COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
-REDUCTIONS = frozenset({"row_sum", "row_max"})
 _LOGICAL = frozenset({*COMPARISONS, "and", "or", "not", "truth"})
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 
-# What NumPy's functions mean on a node. The primitives fill this in.
-NUMPY_FUNCTIONS: dict[str, Callable[..., Node]] = {}
+# What NumPy's functions mean on a node, and PyTorch's where they differ. The primitives and the catalogue add them.
+NUMPY_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+TORCH_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+METHODS: dict[str, Callable[..., Any]] = {}  # those that are not simply a function of the same name
+
+
+_NO_SLICES = (
+    "a formula cannot pick elements: write np.where(condition, a, b) for x[condition], and pass each slice or matrix "
+    "product as an argument"
+)
 
 
 class FormulaError(TypeError):
@@ -56,6 +77,7 @@ class Input:
 
     name: str
     role: Role = "data"
+    extent: Extent = "element"
 
 
 def _operator(op: str, *, swap: bool = False) -> Callable[[Node, Operand], Node]:
@@ -77,10 +99,11 @@ def _refusal(message: str) -> Callable[..., NoReturn]:
 class Node:
     """A value inside a formula. Arithmetic on it builds the graph."""
 
-    __slots__ = ("__weakref__", "args", "attr", "op")
+    __slots__ = ("__weakref__", "args", "attr", "op", "per_element")
 
     def __init__(self, op: str, args: tuple[Node, ...], attr: Any) -> None:
         self.op, self.args, self.attr = op, args, attr
+        self.per_element: bool = _is_per_element(op, args, attr)  # or else it is the same along a row
 
     @property
     def is_logical(self) -> bool:
@@ -118,10 +141,10 @@ class Node:
         return make("not", condition(self))
 
     def __pow__(self, exponent: Operand) -> Node:
-        return NUMPY_FUNCTIONS["power"](self, exponent)
+        return _call_numpy("power", (self, exponent), {})
 
     def __rpow__(self, base: Operand) -> Node:
-        return NUMPY_FUNCTIONS["power"](base, self)
+        return _call_numpy("power", (base, self), {})
 
     __bool__ = _refusal(
         "a formula runs on all elements at once, so it cannot branch on a value: write np.where(x > 0, a, b) for `if`, "
@@ -131,10 +154,7 @@ class Node:
         "an argument of a formula is not one Python number: write np.exp(x) for math.exp(x), nl.erf(x) for "
         "math.erf(x), and so on; keep loop counts out of the arguments"
     )
-    __getitem__ = __setitem__ = __iter__ = __len__ = __matmul__ = __rmatmul__ = _refusal(
-        "a formula sees one element at a time: write np.where(condition, a, b) for x[condition], and pass each "
-        "slice or matrix product as an argument"
-    )
+    __setitem__ = __iter__ = __len__ = __matmul__ = __rmatmul__ = _refusal(_NO_SLICES)
     __mod__ = __rmod__ = __floordiv__ = __rfloordiv__ = __xor__ = __rxor__ = _refusal(
         "%, // and ^ are not available in a formula: write x ** 2 for a power, and np.sin or np.cos for a period"
     )
@@ -142,11 +162,33 @@ class Node:
         "an argument of a formula needs no conversion: drop np.asarray or np.array, and use it as it is"
     )
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getitem__(self, index: Any) -> Node:
+        if not (type(index) is tuple and len(index) == 2 and index[0] is ... and index[1] is None):
+            raise FormulaError(_NO_SLICES)
+        return make("restored", number(self))
+
+    @property
+    def shape(self) -> _Shape:
+        return _Shape()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        for table in (METHODS, TORCH_FUNCTIONS, NUMPY_FUNCTIONS):
+            if name in table:
+                return partial(table[name], self)
         raise _NoAttributeError(
-            f"an argument of a formula has no .{name}: use arithmetic and NumPy's elementwise functions, such as "
-            "np.exp(x) and np.clip(x, low, high). The dtype and shape follow the caller's arrays"
+            f"an argument of a formula has no .{name}: use arithmetic and the functions of NumPy or PyTorch, such as "
+            "np.exp(x) and x.sum(axis=-1, keepdims=True). The dtype and shape follow the caller's arrays"
         )
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), options: Any = None) -> Any:
+        for arg in (*args, *(options or {}).values()):
+            if hasattr(arg, "requires_grad"):
+                number(arg)  # raises
+        name = function.__name__.removeprefix("special_")
+        if name in TORCH_FUNCTIONS:
+            return TORCH_FUNCTIONS[name](*args, **(options or {}))
+        return _call_numpy(name, args, options or {})
 
     def __array_ufunc__(self, function: Any, method: str, *args: Any, **options: Any) -> Node:
         return _call_numpy(
@@ -160,15 +202,41 @@ class Node:
         return f"<{self.op}{'' if self.attr is None else f' {self.attr}'}>"
 
 
+class _Shape:
+    def __getitem__(self, axis: Any) -> Node:
+        check_axis("shape", axis)
+        return make("length")
+
+    __iter__ = __len__ = _refusal("a formula knows only the length of its row: write x.shape[-1]")
+
+
+def check_axis(function: str, axis: Any) -> None:
+    if isinstance(axis, Node) or axis not in (-1, (-1,), [-1]):
+        raise FormulaError(
+            f"in a formula, {function} works along the row only, not along axis={axis}: write axis=-1, and pass axis= "
+            "when you call the activation"
+        )
+
+
+def _is_per_element(op: str, args: tuple[Node, ...], attr: Any) -> bool:
+    if op == "input":
+        return bool(attr.extent == "element")
+    if op == "call" and hasattr(attr, "reduces"):
+        return not attr.reduces
+    if op in REDUCTIONS or op == "iterate":
+        return False
+    return op == "position" or any(arg.per_element for arg in args)
+
+
 def _call_numpy(name: str, args: Sequence[Any], options: dict[str, Any]) -> Node:
     if name not in NUMPY_FUNCTIONS:
         raise FormulaError(
-            f"{name} is not available in a formula. Write it with arithmetic, any elementwise activation, nl.erf, "
+            f"{name} is not available in a formula. Write it with arithmetic, any activation, nl.erf, "
             f"nl.normal_cdf, or NumPy's {', '.join(sorted(NUMPY_FUNCTIONS))}"
         )
     if "out" in options or "where" in options or "dtype" in options:
         raise FormulaError(f"np.{name} takes no out=, where= or dtype= in a formula: use its result, and np.where")
-    return NUMPY_FUNCTIONS[name](*args, **options)
+    return NUMPY_FUNCTIONS[name](*args, **options)  # type: ignore[no-any-return]
 
 
 _interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
@@ -200,18 +268,21 @@ def const(value: float) -> Node:
     return make("const", attr=float(value))
 
 
-def placeholder(name: str, role: Role = "data") -> Node:
-    return make("input", attr=Input(name, role))
+def placeholder(name: str, role: Role = "data", extent: Extent = "element") -> Node:
+    return make("input", attr=Input(name, role, extent))
 
 
 def number(value: Any) -> Node:
     """`value` as a numeric node. A condition counts as 0 or 1."""
     if isinstance(value, Node):
         return make("where", value, const(1), const(0)) if value.is_logical else value
-    scalar = value.item() if getattr(value, "shape", None) == () else value
+    # Any other library's scalar may be learned or changed later, and a formula would hold its present value for good.
+    is_fixed = type(value).__module__.startswith(("numpy", "ml_dtypes", "jaxlib")) and getattr(value, "ndim", 1) == 0
+    scalar = value.item() if is_fixed else value
     if not isinstance(scalar, numbers.Real):
         raise FormulaError(
-            f"a formula cannot hold a {type(value).__name__}: it works on real numbers. Pass an array as an argument"
+            f"a formula cannot hold a {type(value).__name__}, only real numbers: pass an array or a learned value as "
+            "an argument, or write float(value) for one that never changes"
         )
     return const(float(scalar))
 
@@ -257,6 +328,10 @@ def _simplify(op: str, args: tuple[Node, ...]) -> Node | None:
         case "where" if any(arg.op == "where" and arg.args[0] is first for arg in args[1:]):
             taken = (args[i].args[i] if args[i].op == "where" and args[i].args[0] is first else args[i] for i in (1, 2))
             return make("where", first, *taken)
+        case "row_sum" if not first.per_element:
+            return first if first.equals(0) else make("mul", first, make("length"))
+        case "row_max" if not first.per_element:
+            return first
         case "not" if first.op == "truth":
             return make("truth", attr=not first.attr)
         case "and" | "or" if first.op == "truth" or last.op == "truth":
@@ -272,6 +347,8 @@ def _fold(op: str, values: list[float]) -> Node | None:
         return make("truth", attr=COMPARISONS[op](*values))
     if op in ("neg", "abs"):
         return const(getattr(operator, op)(*values))
+    if op == "div" and values == singles and abs(math.frexp(values[1])[0]) == 0.5:  # by a power of two
+        return _fold("mul", [values[0], 1 / values[1]])
     if op in _ARITHMETIC and values == singles and to_single(result := _ARITHMETIC[op](*values)) == result:
         return const(result)
     return None
@@ -293,10 +370,19 @@ def walk(roots: Iterable[Node], children: Callable[[Node], Sequence[Node]] = lam
     return order
 
 
-def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
-    """The roots with some of their leaves replaced."""
-    new = dict(replacements)
-    for node in walk(roots):
+def rewrite(
+    roots: Sequence[Node], rule: Callable[[Node, list[Node]], Node | None], given: Mapping[Node, Node] | None = None
+) -> list[Node]:
+    """The roots, rebuilt from the leaves up. `rule(node, its new arguments)` may give a node to take its place."""
+    new = dict(given or {})
+    for node in walk(roots, lambda node: () if node in new else node.args):
         if node not in new:
-            new[node] = make(node.op, *(new[arg] for arg in node.args), attr=node.attr)
+            args = [new[arg] for arg in node.args]
+            replacement = rule(node, args)
+            new[node] = make(node.op, *args, attr=node.attr) if replacement is None else replacement
     return [new[root] for root in roots]
+
+
+def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """The roots with some nodes replaced."""
+    return rewrite(roots, lambda node, args: None, replacements)

@@ -88,6 +88,23 @@ def row_max(x: Node) -> Node:
     return make("row_max", x)
 
 
+def row_min(x: Node) -> Node:
+    return -row_max(-x)
+
+
+def count(test: Node) -> Node:
+    """The entries of the row for which `test` holds."""
+    return row_sum(number(test))
+
+
+def position() -> Node:
+    return make("position")
+
+
+def length() -> Node:
+    return make("length")
+
+
 def kept(x: Node) -> Node:
-    """`x`, marked as worth storing between passes over a row."""
+    """A value of the row that a forward pass may save for its backward pass, in place of the reductions under it."""
     return make("kept", x)

@@ -57,6 +57,7 @@ class Primitive:
 
     by_name: ClassVar[dict[str, Primitive]] = {}
     slope_rule: Callable[..., Operand | tuple[Operand, ...]]
+    growth: Primitive | None = None  # if this is an exponential p: the one for which p(a + b) = p(a)·growth(b)
 
     def __init__(self, recipe: Callable[..., Node]) -> None:
         self.recipe = recipe
@@ -80,15 +81,21 @@ class Primitive:
 
 
 class RowPrimitive(Primitive):
-    """A primitive of one argument that mixes the entries of a row.
+    """A primitive that mixes the entries of a row. It leaves out those where its first argument is −inf.
 
-    `pushforward(x, tangent)` and `pullback(x, cotangent)` multiply by its Jacobian and by the transpose.
+    It has one argument. `pushforward(x, tangent)` and `pullback(x, cotangent)` multiply by its Jacobian and by the
+    transpose.
     """
 
     pushforward: Callable[[Node, Node], Node]
     pullback: Callable[[Node, Node], Node]
-    reduces = False  # one result for each row
-    of_empty_row = math.nan  # that result, if the row has no entries
+    reduces = False
+
+
+class RowReduction(RowPrimitive):
+    """A row primitive with one result for each row. Its `slopes` are those by each entry of each argument."""
+
+    reduces = True
 
 
 def find_primitive(name: str) -> Primitive:

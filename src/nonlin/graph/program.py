@@ -5,44 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from nonlin.graph.derivatives import chain, pullback, pushforward, slope, total
+from nonlin.graph.derivatives import chain, mixes_row, pushforward, slope, total
 from nonlin.graph.float_mode import default_float_mode
-from nonlin.graph.node import Node, Role, const, make, placeholder, substitute, walk
-from nonlin.graph.passes import is_per_row, mixes_row
+from nonlin.graph.node import Node, Role, const, make, placeholder, rewrite, substitute, walk
 from nonlin.graph.primitive import DOUBLE, HALF, SINGLE, Precision
+from nonlin.graph.pullback import pullback
 
 T = TypeVar("T")
 _RECENT_LIMIT = 256
+ROW_LEAVES = ("position", "length", "state")
 
 
-def _decline(*_: Any) -> None:
-    """The shortcut of a program that has compiled nothing yet."""
+class Memo:
+    """Whatever is derived or compiled from an object is cached on it, and so is freed with it."""
 
-
-class Program:
-    """Outputs as functions of inputs that broadcast together. Its derivatives are programs too.
-
-    Whatever is derived or compiled from a program is cached on it, and so is freed with it.
-    """
-
-    def __init__(self, name: str, inputs: Sequence[Node], outputs: Sequence[Node], *, short: bool = False) -> None:
-        self.name, self.inputs, self.outputs = name, tuple(inputs), tuple(outputs)
-        self.short = short  # short polynomials are known to be enough for 16-bit results
-        self.roles: tuple[Role, ...] = tuple(node.attr.role for node in inputs)
-        self.names: tuple[str, ...] = tuple(node.attr.name for node in inputs)
-        self.spans_rows = any(map(mixes_row, walk(self.outputs)))
-        self.reduces = self.spans_rows and all(map(is_per_row, self.outputs))  # one value for each row
-        self.cache: dict[Hashable, Any] = {}
+    def __init__(self) -> None:
+        self._lasting: dict[Hashable, Any] = {}
         self._recent: dict[Hashable, Any] = {}
         self.recall = self._recent.get  # what `recent` holds for a key, or None
-        self.shortcut: Callable[..., Any] = _decline  # see runtime.cpu.shortcut
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:
         """The first result of `build` under this key. Racing threads may both build, but get the same object."""
-        if key not in self.cache:
+        if key not in self._lasting:
             with default_float_mode():
-                self.cache.setdefault(key, build())
-        found: T = self.cache[key]
+                self._lasting.setdefault(key, build())
+        found: T = self._lasting[key]
         return found
 
     def recent(self, key: Hashable, build: Callable[[], T]) -> T:
@@ -54,14 +41,49 @@ class Program:
             found = self._recent[key] = build()
         return found
 
+
+class Program(Memo):
+    """Outputs as functions of inputs that broadcast together. Its derivatives are programs too.
+
+    `per_row` says of each output whether it has one value for each row; by default all have, if none varies along the
+    row. `short` counts the orders, from the value up, at which short polynomials are enough for 16-bit results.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Sequence[Node],
+        outputs: Sequence[Node],
+        *,
+        short: int = 0,
+        per_row: Sequence[bool] | None = None,
+    ) -> None:
+        super().__init__()
+        self.name, self.inputs, self.outputs, self.short = name, tuple(inputs), tuple(outputs), int(short)
+        self.roles: tuple[Role, ...] = tuple(node.attr.role for node in inputs)
+        self.names: tuple[str, ...] = tuple(node.attr.name for node in inputs)
+        nodes = walk(self.outputs)
+        self.spans_rows = any(per_row or ()) or any(node.op in ROW_LEAVES or mixes_row(node) for node in nodes)
+        reduces = self.spans_rows and not any(y.per_element for y in self.outputs)
+        self._stated_per_row = None if per_row is None else tuple(per_row)
+        self.per_row = self._stated_per_row or (reduces,) * len(self.outputs)
+        if not self.spans_rows and not all(
+            x.per_element for x in self.inputs
+        ):  # with no rows, a kernel may run any way
+            free = {x: placeholder(x.attr.name, x.attr.role) for x in self.inputs if not x.per_element}
+            self.inputs, self.outputs = tuple(substitute(self.inputs, free)), tuple(substitute(self.outputs, free))
+
     @property
-    def of_empty_row(self) -> float:
-        """The output of a program that reduces, on a row with no entries."""
-        return self.outputs[0].attr.of_empty_row if self.outputs[0].op == "call" else 0.0
+    def reduces(self) -> bool:
+        """Whether every output has one value for each row."""
+        return all(self.per_row)
 
     def precision(self, dtype: str) -> Precision:
         """The precision to work in for results of the named dtype."""
         return DOUBLE if dtype == "float64" else HALF if dtype != "float32" and self.short else SINGLE
+
+    def rewritten(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> Program:
+        return Program(self.name, inputs, outputs, short=self.short, per_row=self._stated_per_row)
 
     def fixed(self, values: Mapping[str, float]) -> Program:
         """This program with the named inputs replaced by constants."""
@@ -71,7 +93,22 @@ class Program:
             if name in values
         }
         inputs = [node for node in self.inputs if node not in constants]
-        return Program(self.name, inputs, substitute(self.outputs, constants), short=self.short)
+        return self.rewritten(inputs, substitute(self.outputs, constants))
+
+    def sharing(self, shared: tuple[int, ...]) -> Program:
+        """This program for a call in which the inputs at these positions are the same along each row."""
+
+        def refuse_shared_terms(node: Node, args: list[Node]) -> None:
+            if mixes_row(node) and node.args[0].per_element and not args[0].per_element:
+                names = " and ".join(x.attr.name for x in walk(node.args[:1]) if x in new)
+                raise ValueError(
+                    f"{self.name} reduces {names} along a row that only other arguments span, so the result is "
+                    "ambiguous: broadcast it to the row's length, or reduce it outside the formula"
+                )
+
+        new = {self.inputs[index]: placeholder(self.names[index], self.roles[index], "row") for index in shared}
+        inputs = [new.get(node, node) for node in self.inputs]
+        return self.rewritten(inputs, rewrite(self.outputs, refuse_shared_terms, new))
 
     def derivative(self, order: int = 1, by: int = 0) -> Program:
         """The elementwise derivative by the input at position `by`. It takes the same inputs."""
@@ -79,20 +116,21 @@ class Program:
         def build() -> Program:
             lower = self if order == 1 else self.derivative(order - 1, by)
             outputs = [slope(y, self.inputs[by]) for y in lower.outputs]
-            return Program(f"{lower.name}_derivative", self.inputs, outputs, short=self.short and order == 1)
+            return Program(f"{lower.name}_derivative", self.inputs, outputs, short=max(lower.short - 1, 0))
 
         return self.cached(("derivative", order, by), build)
 
     def vjp(self, by: tuple[int, ...]) -> Program:
         """Takes a cotangent for each output, then the inputs. Gives the gradient by each input in `by`.
 
-        Each gradient has the broadcast shape. The caller sums it to the shape of its input.
+        A gradient has the extent of its input. The call says over which other axes it is summed.
         """
 
         def build() -> Program:
-            cotangents = [placeholder("dy") for _ in self.outputs]
-            gradients = pullback(self.outputs, cotangents, [self.inputs[index] for index in by])
-            return self._derived("vjp", cotangents, gradients, by)
+            cotangents = [placeholder("dy", "data", "row" if flag else "element") for flag in self.per_row]
+            inputs = [self.inputs[index] for index in by]
+            gradients = pullback(self.outputs, cotangents, inputs, self.per_row)
+            return self._derived("vjp", cotangents, gradients, by, [not x.per_element for x in inputs])
 
         return self.cached(("vjp", by), build)
 
@@ -100,31 +138,40 @@ class Program:
         """Takes a tangent for each input in `by`, then the inputs. Gives the tangent of each output."""
 
         def build() -> Program:
-            tangents = {self.inputs[index]: placeholder(f"d{self.names[index]}", self.roles[index]) for index in by}
+            inputs = [self.inputs[index] for index in by]
+            tangents = {x: placeholder(f"d{x.attr.name}", x.attr.role, x.attr.extent) for x in inputs}
             if self.spans_rows:
                 changes = [pushforward(y, tangents) for y in self.outputs]
             else:
                 changes = [total([chain(dx, slope(y, x)) for x, dx in tangents.items()]) for y in self.outputs]
-            return self._derived("jvp", list(tangents.values()), changes, by)
+            return self._derived("jvp", list(tangents.values()), changes, by, self.per_row)
 
         return self.cached(("jvp", by), build)
 
-    def _derived(self, kind: str, seeds: list[Node], outputs: list[Node], by: tuple[int, ...]) -> Program:
-        # Short polynomials are proved only for first derivatives by data; sums over rows cancel too much for them.
-        is_first = not self.name.endswith(("_vjp", "_jvp", "_derivative"))
-        short = self.short and is_first and not self.spans_rows and all(self.roles[index] == "data" for index in by)
-        return Program(f"{self.name}_{kind}", [*seeds, *self.inputs], outputs, short=short)
+    def _derived(
+        self, kind: str, seeds: list[Node], outputs: list[Node], by: tuple[int, ...], per_row: Sequence[bool]
+    ) -> Program:
+        # Short polynomials are proved only for derivatives by data; sums over rows cancel too much for them.
+        is_proved = not self.spans_rows and all(self.roles[index] == "data" for index in by)
+        short = max(self.short - 1, 0) if is_proved else 0
+        return Program(f"{self.name}_{kind}", [*seeds, *self.inputs], outputs, short=short, per_row=per_row)
 
     def __reduce__(self) -> tuple[Any, ...]:
         position = {node: index for index, node in enumerate(walk([*self.inputs, *self.outputs]))}
         nodes = [(node.op, node.attr, [position[arg] for arg in node.args]) for node in position]
-        return restore_program, (self.name, nodes, len(self.inputs), [position[y] for y in self.outputs], self.short)
+        outputs = [position[y] for y in self.outputs]
+        return restore_program, (self.name, nodes, len(self.inputs), outputs, self.short, self._stated_per_row)
 
 
 def restore_program(
-    name: str, nodes: list[tuple[str, Any, list[int]]], input_count: int, outputs: list[int], short: bool
+    name: str,
+    nodes: list[tuple[str, Any, list[int]]],
+    input_count: int,
+    outputs: list[int],
+    short: int,
+    per_row: Sequence[bool] | None = None,
 ) -> Program:
     built: list[Node] = []
     for op, attr, args in nodes:
         built.append(make(op, *(built[index] for index in args), attr=attr))
-    return Program(name, built[:input_count], [built[index] for index in outputs], short=short)
+    return Program(name, built[:input_count], [built[index] for index in outputs], short=short, per_row=per_row)

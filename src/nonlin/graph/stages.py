@@ -1,48 +1,69 @@
-"""Split a row program into stages that each need only one block, and the merged results of earlier stages."""
+"""A row program as programs on chunks of the row, for rows that span threads, Dask's blocks or a GPU's workgroups."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nonlin.graph.lowering import lower
-from nonlin.graph.node import REDUCTIONS, Node, make, placeholder, walk
-from nonlin.graph.passes import map_of, reduction_passes
-from nonlin.graph.primitive import Machine, Precision, Primitive, RowPrimitive
+from nonlin.graph.chunks import divide
+from nonlin.graph.lowering import expand_rows
+from nonlin.graph.node import Node, placeholder, substitute, walk
+from nonlin.graph.ops import length
+from nonlin.graph.primitive import SINGLE, Machine, Precision
 from nonlin.graph.program import Program
 
 
 class Stage(NamedTuple):
-    """Its program takes a scalar that sets the dtype, the operands (unless it has no use for them), then `reads`."""
+    reduce: Program  # from all that is known, the partial results of one chunk
+    merge: Program  # from a row of each of those, more that is known
+
+
+class Ending(NamedTuple):
+    """An elementwise program for some of the outputs."""
 
     program: Program
-    takes_operands: bool
-    reads: tuple[int, ...]  # earlier reductions, numbered in the order in which the stages give them
+    reads: list[int]  # among what is known
+    outputs: list[int]
 
 
-def stages(program: Program, precision: Precision) -> list[Stage]:
-    """Each stage but the last gives partial sums and maxima. The last gives the outputs."""
+class Stages(NamedTuple):
+    """What is known begins as the inputs and the row's length, and grows with each stage."""
+
+    stages: list[Stage]
+    endings: list[Ending]
+
+
+def needs_whole_rows(program: Program) -> bool:
+    """Whether it searches a row, or counts positions in one."""
+
+    def find() -> bool:
+        return any(node.op in ("position", "iterate") for node in walk(expand_rows(program.outputs, Machine(SINGLE))))
+
+    return program.spans_rows and program.cached("needs whole rows", find)
+
+
+def stages_of(program: Program, precision: Precision) -> Stages:
+    return program.cached(("stages", precision), lambda: _build(program, precision))
+
+
+def _build(program: Program, precision: Precision) -> Stages:
     # Only the row primitives are expanded. The rest are left to each worker, which knows its own processor.
-    elementwise = frozenset(name for name, entry in Primitive.by_name.items() if not isinstance(entry, RowPrimitive))
-    outputs = lower(program.outputs, Machine(precision, native=elementwise))
-    merged: dict[Node, Node] = {}
+    divided = divide(expand_rows(program.outputs, Machine(precision)), precision)
+    known = {length(): placeholder("length", "parameter", "row")}
+    inputs = [*program.inputs, *known.values()]
 
-    def stage(roots: Sequence[Node], takes_operands: bool) -> Stage:
-        needed = set(map_of([y.args[0] if y.op in REDUCTIONS and y not in merged else y for y in roots]))
-        reads = {number: stand_in for number, (node, stand_in) in enumerate(merged.items()) if node in needed}
-        inputs = [placeholder("like"), *(program.inputs if takes_operands else ()), *reads.values()]
-        return Stage(Program(program.name, inputs, _detached(roots, merged)), takes_operands, tuple(reads))
+    def part(inputs: Sequence[Node], roots: Sequence[Node], *, per_row: bool) -> Program:
+        flags = [per_row] * len(roots)
+        return Program(program.name, inputs, substitute(roots, known), short=program.short, per_row=flags)
 
-    found = []
-    for pending in reduction_passes(outputs):
-        found.append(stage(pending, takes_operands=True))
-        merged.update({node: placeholder(node.op, "parameter") for node in pending})
-    return [*found, stage(outputs, takes_operands=not program.reduces)]
-
-
-def _detached(roots: Sequence[Node], merged: dict[Node, Node]) -> list[Node]:
-    """The roots with inputs for the earlier reductions. Nothing is kept from one stage to the next."""
-    new = dict(merged)
-    for node in walk(roots, lambda node: () if node in merged else node.args):
-        if node not in new:
-            args = [new[arg] for arg in node.args]
-            new[node] = args[0] if node.op == "kept" else make(node.op, *args, attr=node.attr)
-    return [new[root] for root in roots]
+    stages = []
+    for partials in divided.stages:
+        chunks, slots, merged = zip(*partials, strict=True)
+        stages.append(Stage(part(inputs, chunks, per_row=True), part(slots, merged, per_row=True)))
+        known |= {node: placeholder(node.op, "parameter", "row") for node in chunks}
+        inputs += [known[node] for node in chunks]
+    endings = []
+    for per_row in sorted(set(program.per_row)):
+        outputs = [index for index, flag in enumerate(program.per_row) if flag == per_row]
+        reads = [index for index, node in enumerate(inputs) if not (per_row and node.per_element)]
+        ending = part([inputs[index] for index in reads], [divided.outputs[i] for i in outputs], per_row=False)
+        endings.append(Ending(ending, reads, outputs))
+    return Stages(stages, endings)

@@ -2,27 +2,35 @@
 
 import inspect
 import numbers
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+from nonlin.graph.axes import settle
 from nonlin.graph.float_mode import default_float_mode
-from nonlin.graph.node import FormulaError, Node, Role, node_budget, number, placeholder, walk
+from nonlin.graph.node import FormulaError, Input, Node, make, node_budget, number, walk
 from nonlin.graph.program import Program
 
 MAX_NODES = 100_000
 
 
+class Traced(NamedTuple):
+    program: Program
+    drops: bool  # the result lacks the row's axis
+
+
 @default_float_mode()
-def trace(formula: Callable[..., Any], name: str, *, parameters: Collection[str] = (), short: bool = False) -> Program:
-    """Arguments without defaults are data, unless they are listed in `parameters`. The rest are parameters."""
+def trace(formula: Callable[..., Any], name: str, declared: Mapping[str, Input], *, short: int = 0) -> Traced:
+    """Arguments without defaults are data and the rest are parameters, unless they are declared. `axis` is −1."""
     arguments = inspect.signature(formula).parameters.values()
-    inputs = {argument.name: placeholder(argument.name, _role(argument, parameters)) for argument in arguments}
-    if not any(node.attr.role == "data" for node in inputs.values()):
-        raise FormulaError(f"{name} needs an input: give it an argument without a default, as in `lambda x: x * x`")
-    positional = [inputs[argument.name] for argument in arguments if argument.kind != argument.KEYWORD_ONLY]
-    keywords = {
-        argument.name: inputs[argument.name] for argument in arguments if argument.kind == argument.KEYWORD_ONLY
+    values: dict[str, Any] = {
+        argument.name: -1 if argument.name == "axis" else make("input", attr=_input(argument, declared))
+        for argument in arguments
     }
+    inputs = sorted((x for x in values.values() if isinstance(x, Node)), key=lambda x: x.attr.role != "data")
+    if not inputs or inputs[0].attr.role != "data":
+        raise FormulaError(f"{name} needs an input: give it an argument without a default, as in `lambda x: x * x`")
+    positional = [values[argument.name] for argument in arguments if argument.kind != argument.KEYWORD_ONLY]
+    keywords = {entry.name: values[entry.name] for entry in arguments if entry.kind == entry.KEYWORD_ONLY}
     too_large = ValueError(f"{name} has more than {MAX_NODES:,} nodes, the limit for a formula")
     # Scaffolding that is built and dropped does not count, so the budget only stops a runaway early.
     with node_budget(3 * MAX_NODES, too_large):
@@ -36,24 +44,31 @@ def trace(formula: Callable[..., Any], name: str, *, parameters: Collection[str]
                 "use NumPy's elementwise functions and nonlin's own, as in np.exp(x) and nl.sigmoid(x)"
             ) from error
     if not isinstance(result, Node | numbers.Real):
-        raise FormulaError(f"{name} must return one value for each element, not {type(result).__name__}")
-    output = number(result)
-    nodes = walk([output])
+        raise FormulaError(f"{name} must return one value for each element or row, not {type(result).__name__}")
+    outputs, drops = [number(result)], False
+    nodes = walk(outputs)
     if len(nodes) > MAX_NODES:
         raise too_large
-    if {node for node in nodes if node.op == "input"} - set(inputs.values()):
+    if {node for node in nodes if node.op == "input"} - set(inputs):
         raise FormulaError(f"{name} uses an argument of another formula: pass that value in as an argument")
-    return Program(name, sorted(inputs.values(), key=lambda node: node.attr.role != "data"), [output], short=short)
+    if any(node.op in ("dropped", "restored") for node in nodes):
+        inputs, outputs, drops = settle(name, inputs, outputs)
+    program = Program(name, inputs, outputs, short=short)
+    if not program.spans_rows and ("axis" in values or any(x.attr.extent == "dropped" for x in inputs)):
+        raise FormulaError(f"{name} names an axis, but reduces along none: rename `axis`, and add no axes")
+    return Traced(program, drops)
 
 
-def _role(argument: inspect.Parameter, parameters: Collection[str]) -> Role:
+def _input(argument: inspect.Parameter, declared: Mapping[str, Input]) -> Input:
     if argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
         raise FormulaError(f"a formula cannot take {argument}: name each argument")
+    if argument.name in declared:
+        return declared[argument.name]
     if argument.default is argument.empty:
-        return "parameter" if argument.name in parameters else "data"
+        return Input(argument.name)
     if not isinstance(argument.default, numbers.Real):
         raise FormulaError(
             f"the default of {argument.name} must be a number, not {type(argument.default).__name__}: "
             "give an array through .bind(), and any other option through a closure"
         )
-    return "parameter"
+    return Input(argument.name, "parameter")

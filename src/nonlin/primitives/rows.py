@@ -7,41 +7,45 @@ So the largest entries are summed apart from the rest, and the differences are f
 import math
 
 from nonlin.graph.node import Node
-from nonlin.graph.ops import at_least, fma, kept, row_max, row_sum, twin, where
-from nonlin.graph.primitive import Machine, RowPrimitive
+from nonlin.graph.ops import at_least, count, fma, kept, position, row_max, row_sum, twin, where
+from nonlin.graph.primitive import Machine, RowPrimitive, RowReduction
 from nonlin.primitives.arithmetic import largest
-from nonlin.primitives.exponential import decay, sum_unit, summed_decay
+from nonlin.primitives.exponential import decay, exp, sum_unit, summed_decay
 from nonlin.primitives.logarithm import log1p_of_sum
+from nonlin.primitives.scaling import summand_scale
+
+exp.growth, decay.growth, summed_decay.growth = exp, decay, decay
 
 
-class _Row:
+class Row:
     """The quantities that the recipes share. Those that a recipe does not use are never computed."""
 
     def __init__(self, logits: Node) -> None:
-        self.logits = logits
         self.peak = row_max(logits).named("peak")
-        level = at_least(self.peak, -largest())  # in a row of −inf, nothing is on top
-        self.on_top = logits == level
-        self.below = (logits - level).named("below")
-        self.weight = kept(decay(where(self.on_top, 0, self.below)).named("weight"))  # +inf entries tie
-        self.ties = row_sum(where(self.on_top, 1, 0)).named("ties")
-        self.rest = row_sum(where(self.on_top, 0, self.weight)).named("rest")
-        self.total = at_least(self.ties + self.rest, 1).named("total")
-        self.dominated = self.total < 2
-        others = row_sum(where(self.on_top, 0, summed_decay(self.below))).named("others") * sum_unit()
-        self.log_total = log1p_of_sum(at_least((self.ties - 1) + others, 0)).named("log_total")
-        self.probability = self.weight * (1 / self.total)
+        self.level = at_least(self.peak, -largest())  # in a row of −inf, nothing is on top
+        self.on_top = logits == self.level
+        self.below = (logits - self.level).named("below")
+        self.weight = decay(where(self.on_top, 0, self.below)).named("weight")  # +inf entries tie
+        self.total = at_least(row_sum(self.weight).named("total"), 1)
+        # For the logarithms: the total less 1, from a cheaper exponential.
+        self._term = where(self.on_top, 0, summed_decay(self.below)).named("term")
+        others = row_sum(self._term).named("others") * sum_unit()
+        self.excess = kept(at_least((count(self.on_top).named("ties") - 1) + others, 0).named("excess"))
+        self.log_total = log1p_of_sum(self.excess).named("log_total")
 
-    def mean(self, values: Node) -> tuple[Node, Node]:
-        """The mean under the probabilities, as a dominant entry's value and an offset from it."""
-        top = row_sum(where(self.on_top, values, 0))
-        others = row_sum(where(self.on_top, 0, self.weight) * values)
-        offset = where(self.dominated, fma(-top, self.rest, others), top + others) / self.total
-        return where(self.dominated, top, 0), offset
+    @property
+    def probability(self) -> Node:
+        """softmax, from what the logarithms compute."""
+        reciprocal = 1 / (1 + self.excess)
+        return where(self.on_top, reciprocal, self._term * (sum_unit() * reciprocal))
 
     def centred(self, values: Node) -> Node:
-        anchor, offset = self.mean(values)
-        return (values - anchor) - offset
+        """`values` less their mean under the probabilities, times `summand_scale`."""
+        scaled, rest = values * summand_scale(), where(self.on_top, 0, self.weight)
+        top, others = row_sum(where(self.on_top, scaled, 0)), row_sum(rest * scaled)
+        dominated = self.total < 2
+        offset = where(dominated, fma(-top, row_sum(rest), others), top + others) / self.total
+        return (scaled - where(dominated, top, 0)) - offset
 
 
 def present(logits: Node, values: Node | float) -> Node:
@@ -52,51 +56,84 @@ def present(logits: Node, values: Node | float) -> Node:
 @RowPrimitive
 def softmax(machine: Machine, logits: Node) -> Node:
     """exp(x - max(x)), divided by its sum."""
-    weight = _Row(logits).weight
-    return weight * (1 / at_least(row_sum(weight).named("total"), 1)).named("reciprocal")
+    row = Row(logits)
+    return row.weight * (1 / row.total).named("reciprocal")
 
 
 @RowPrimitive
 def log_softmax(machine: Machine, logits: Node) -> Node:
     """(x - max(x)) - log1p(the sum of exp(x - max(x)) over all entries but the largest)."""
-    row = _Row(logits)
+    row = Row(logits)
     return where(row.below < 0, row.below, 0) - row.log_total  # a NaN comes through the sum
 
 
-@RowPrimitive
+@RowReduction
 def logsumexp(machine: Machine, logits: Node) -> Node:
     """max(x) + log1p(the sum of exp(x - max(x)) over all entries but the largest)."""
-    row = _Row(logits)
+    row = Row(logits)
     return row.peak + row.log_total
+
+
+@RowReduction
+def pick(machine: Machine, values: Node, label: Node) -> Node:
+    """values[label]."""
+    return row_max(where(position() == label, values, -math.inf)).named("picked") if values.per_element else values
+
+
+@RowReduction
+def surprise(machine: Machine, logits: Node, label: Node) -> Node:
+    """-log_softmax(x)[label]."""
+    row = Row(logits)
+    gap = row.level - pick(logits, label)
+    return where(gap > 0, gap, 0) + row.log_total
+
+
+def log_total(logits: Node) -> Node:
+    """logsumexp less the peak, which counts as a constant."""
+    return twin(Row(logits).log_total, logsumexp(logits))
+
+
+def _probability(logits: Node) -> Node:
+    return twin(Row(logits).probability, softmax(logits))
 
 
 def complement(logits: Node) -> Node:
     """1 − softmax."""
-    row = _Row(logits)
-    return twin(where(row.on_top & row.dominated, row.rest / row.total, 1 - row.probability), 1 - softmax(logits))
+    row = Row(logits)
+    return twin(where(row.on_top, row.excess / (1 + row.excess), 1 - row.probability), 1 - softmax(logits))
+
+
+@surprise.slopes
+def _surprise_slopes(logits: Node, label: Node) -> tuple[Node, float]:
+    row, picked = Row(logits), pick(logits, label)
+    at_label = where(picked == row.level, -row.excess, decay(picked - row.level) - 1 - row.excess) / (1 + row.excess)
+    is_label = position() == label
+    return twin(where(is_label, at_label, row.probability), softmax(logits) - is_label), 0
 
 
 def _softmax_product(logits: Node, vector: Node) -> Node:
-    row, vector, p = _Row(logits), present(logits, vector), softmax(logits)
-    return twin(row.probability * row.centred(vector), p * (vector - row_sum(p * vector)))
+    row, vector, p = Row(logits), present(logits, vector), softmax(logits)
+    value = (row.weight * (1 / (row.total * summand_scale()))) * row.centred(vector)
+    return twin(value, p * (vector - row_sum(p * vector)))
 
 
 def _log_softmax_pushforward(logits: Node, tangent: Node) -> Node:
     tangent = present(logits, tangent)
-    return present(logits, twin(_Row(logits).centred(tangent), tangent - row_sum(softmax(logits) * tangent)))
+    value = Row(logits).centred(tangent) * (1 / summand_scale())
+    return present(logits, twin(value, tangent - row_sum(softmax(logits) * tangent)))
 
 
 def _log_softmax_pullback(logits: Node, cotangent: Node) -> Node:
-    row, cotangent = _Row(logits), present(logits, cotangent)
-    top, others = row_sum(where(row.on_top, cotangent, 0)), row_sum(where(row.on_top, 0, cotangent))
-    at_dominant = fma(top, row.rest, -others) / row.total
-    elsewhere = fma(row.weight, -(top + others) / row.total, cotangent)
-    value = where(logits == where(row.dominated, at_least(row.peak, -largest()), math.nan), at_dominant, elsewhere)
-    return twin(value, cotangent - softmax(logits) * row_sum(cotangent))
+    row, cotangent = Row(logits), present(logits, cotangent)
+    scaled = cotangent * summand_scale()
+    top, others = row_sum(where(row.on_top, scaled, 0)), row_sum(where(row.on_top, 0, scaled))
+    at_dominant = fma(top, row.excess, -others) / (1 + row.excess)
+    elsewhere = fma(row.probability, -(top + others), scaled)
+    value = where(logits == where(row.excess < 1, row.level, math.nan), at_dominant, elsewhere)
+    return twin(value * (1 / summand_scale()), cotangent - softmax(logits) * row_sum(cotangent))
 
 
 softmax.pushforward = softmax.pullback = _softmax_product
 log_softmax.pushforward, log_softmax.pullback = _log_softmax_pushforward, _log_softmax_pullback
-logsumexp.pushforward = lambda logits, tangent: row_sum(softmax(logits) * present(logits, tangent))
-logsumexp.pullback = lambda logits, cotangent: softmax(logits) * present(logits, cotangent)
-logsumexp.reduces, logsumexp.of_empty_row = True, -math.inf
+logsumexp.slopes(lambda logits: present(logits, _probability(logits)))
+pick.slopes(lambda values, label: (where(position() == label, 1, 0), 0))

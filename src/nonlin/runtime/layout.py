@@ -13,13 +13,41 @@ class Layout(NamedTuple):
     axes: tuple[int, ...] = ()  # of a row, in ascending order
 
 
+class View(NamedTuple):
+    """How one operand lies in memory. A number has no axes."""
+
+    format: str
+    shape: Sequence[int] = ()
+    strides: Sequence[int] = ()
+
+    def spread(self, rank: int) -> tuple[int, ...]:
+        """Its strides among operands of this rank: zero wherever it may be broadcast."""
+        own = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        return (0,) * (rank - len(own)) + tuple(own)
+
+
+def broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    """It takes a compiler's symbolic sizes too, and Dask's unknown ones, which are NaN."""
+    common = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(common) - len(shape)):
+            if common[axis] == 1:
+                common[axis] = size
+            elif size != 1 and (size < common[axis] or size > common[axis]):
+                raise ValueError("the shapes do not broadcast together")
+    return tuple(common)
+
+
+def layout_of(views: Sequence[View], axes: Sequence[int] = ()) -> Layout:
+    """`axes` may count from the end."""
+    shape = broadcast([view.shape for view in views])
+    formats, strides = tuple([view.format for view in views]), tuple([view.spread(len(shape)) for view in views])
+    return Layout(shape, formats, strides, tuple([axis % len(shape) for axis in axes]))
+
+
 class Dimension(NamedTuple):
     size: int
     strides: tuple[int, ...]  # one for each operand
-
-
-class ScatteredRowError(Exception):
-    """The axes of a row do not merge into one with a single stride."""
 
 
 def merge(dimensions: Sequence[Dimension]) -> list[Dimension]:

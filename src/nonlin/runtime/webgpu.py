@@ -2,27 +2,28 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from nonlin.graph.lowering import lower
-from nonlin.graph.node import Node, placeholder, substitute, walk
-from nonlin.graph.passes import reduction_passes
+from nonlin.graph.node import Node, walk
+from nonlin.graph.primitive import SINGLE
 from nonlin.graph.program import Program
+from nonlin.graph.stages import needs_whole_rows
+from nonlin.runtime.chunks import Chunks
 from nonlin.targets.source.printer import Routine
-from nonlin.targets.source.wgsl.functions import MACHINE
 from nonlin.targets.source.wgsl.printer import ROW_LANES, WORKGROUP_SIZE, WgslPrinter
 
 NDArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-Operand: TypeAlias = NDArray | float  # the arrays of a call all have one shape
+Operand: TypeAlias = NDArray | float  # the arrays of a call have one shape, but for those with a value for each row
 
 # WebGPU's default limits, which every adapter has.
 BINDING_ELEMENTS = (128 << 20) // 4
 WORKGROUPS_PER_DIMENSION = 65_535
 LONGEST_ROW = 1 << 20  # for one workgroup; drivers end a shader that loops for too long
+LONGEST_SEARCHED_ROW = 1 << 18  # which is never cut, and is read many times
 _SHORT_ROW, _SHORT_ROW_LANES = 512, 32
 
 _lock = threading.Lock()
@@ -51,21 +52,31 @@ def adapter_info() -> dict[str, Any]:
         return dict(_device().adapter.info)
 
 
+def _as_read(program: Program) -> tuple[Program, list[int]]:
+    """A shader binds only what it reads."""
+    nodes = set(walk(program.outputs))
+    read = [index for index, x in enumerate(program.inputs) if x in nodes]
+    return Program(program.name, [program.inputs[i] for i in read], program.outputs, per_row=program.per_row), read
+
+
 def run(program: Program, operands: Sequence[Operand], shape: tuple[int, ...]) -> NDArray:
-    """The float32 output, of the operands' shape. Rows lie on the last axis, which a reduction leaves at 1."""
-    if program.spans_rows and shape[-1] > LONGEST_ROW:
-        return _run_in_stages(program, operands, shape)
+    """The float32 output, of this shape, not empty. Rows lie on the last axis, which a reduction leaves at 1."""
+    if needs_whole_rows(program) and shape[-1] > LONGEST_SEARCHED_ROW:
+        raise ValueError(f"on WebGPU, {program.name} takes rows of up to {LONGEST_SEARCHED_ROW:,}, not {shape[-1]:,}")
+    if program.spans_rows and shape[-1] > LONGEST_ROW and not needs_whole_rows(program):
+        return _run_in_chunks(program, operands, shape)
+    program, read = program.cached("as read", lambda: _as_read(program))
+    operands = [operands[index] for index in read]
     cols = shape[-1] if program.spans_rows else 1
     out = np.empty((*shape[:-1], 1) if program.reduces else shape, np.float32)
-    if not out.size or not cols:
-        return np.full_like(out, program.of_empty_row) if program.reduces else out
     rows = out.reshape(-1, 1 if program.reduces else cols)
     step = max(BINDING_ELEMENTS // cols, 1)
     for start in range(0, len(rows), step):
         piece = rows[start : start + step]
-        span = slice(start * cols, (start + len(piece)) * cols)
+        spans = slice(start, start + len(piece)), slice(start * cols, (start + len(piece)) * cols)
         pieces = [
-            x if isinstance(x, float) else (x.reshape(-1) if x.flags.c_contiguous else x.flat)[span] for x in operands
+            x if isinstance(x, float) else (x.reshape(-1) if x.flags.c_contiguous else x.flat)[spans[node.per_element]]
+            for x, node in zip(operands, program.inputs, strict=True)
         ]
         with _lock:
             _dispatch(program, pieces, piece, cols)
@@ -115,36 +126,48 @@ def _dispatch(program: Program, operands: Sequence[Operand], out: NDArray, cols:
         buffer.destroy()
 
 
-def _stages(program: Program) -> list[tuple[Node, Program]]:
-    """One program for each reduction, then an elementwise one. Each gives the value of the input that it comes with."""
-    (output,) = lower(program.outputs, MACHINE)
-    results: dict[Node, Node] = {}
-    stages = []
-    for node in [*(node for group in reduction_passes([output]) for node in group), output]:
-        (root,) = substitute([node], results)
-        inputs = [leaf for leaf in walk([root]) if leaf.op == "input"]
-        results[node] = placeholder("reduced", "parameter")
-        stages.append((results[node], Program("stage", inputs, [root])))
-    return stages
+def _outputs(program: Program) -> list[Program]:
+    """A shader has one output."""
+
+    def alone(y: Node, flag: bool) -> Program:
+        return Program(program.name, program.inputs, [y], per_row=[flag])
+
+    return program.cached("each output", lambda: list(map(alone, program.outputs, program.per_row)))
 
 
-def _run_in_stages(program: Program, operands: Sequence[Operand], shape: tuple[int, ...]) -> NDArray:
-    """Long rows, each cut among several workgroups. Their partial results are combined here between the passes."""
-    *reductions, (_, last) = program.cached("webgpu stages", lambda: _stages(program))
+class _Pieces(Chunks[Operand]):
+    """One long row, cut among several workgroups."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+
+    def _run(self, program: Program, operands: Sequence[Operand], shape: tuple[int, ...]) -> NDArray:
+        return run(program, [x if isinstance(x, float) else x.reshape(shape) for x in operands], shape).ravel()
+
+    def reduce(self, program: Program, operands: Sequence[Operand]) -> list[Operand]:
+        whole = self.length - self.length % LONGEST_ROW
+        cuts = [(slice(whole), (whole // LONGEST_ROW, LONGEST_ROW)), (slice(whole, None), (1, self.length - whole))]
+        return [
+            np.concatenate(
+                [
+                    self._run(each, [x if isinstance(x, float) else x[cut] for x in operands], shape)
+                    for cut, shape in cuts
+                    if shape[1]
+                ]
+            )
+            for each in _outputs(program)
+        ]
+
+    def merge(self, program: Program, partials: Sequence[Operand]) -> list[Operand]:
+        return [self._run(each, partials, (1, np.size(partials[0]))).item() for each in _outputs(program)]
+
+    def finish(self, program: Program, operands: Sequence[Operand], outputs: Sequence[int]) -> list[Operand]:
+        return [self._run(program, operands, (max(map(np.size, operands)),))]
+
+
+def _run_in_chunks(program: Program, operands: Sequence[Operand], shape: tuple[int, ...]) -> NDArray:
     out = np.empty((*shape[:-1], 1) if program.reduces else shape, np.float32)
-    whole = shape[-1] - shape[-1] % LONGEST_ROW
-    cuts: list[Callable[[NDArray], NDArray]] = [lambda x: x[:whole].reshape(-1, LONGEST_ROW), lambda x: x[None, whole:]]
     for row in np.ndindex(shape[:-1]):
-        known = {node: x if isinstance(x, float) else x[row] for node, x in zip(program.inputs, operands, strict=True)}
-        for result, stage in reductions:
-            parts = [_run_cut(stage, [known[x] for x in stage.inputs], cut) for cut in cuts[: 1 + (whole < shape[-1])]]
-            combine = np.add if stage.outputs[0].op == "row_sum" else np.fmax
-            with np.errstate(all="ignore"):
-                known[result] = float(combine.reduce(np.concatenate(parts), axis=None, dtype=np.float64))
-        out[row] = run(last, [known[x] for x in last.inputs], out.shape[-1:])
+        own = [x if isinstance(x, float) else x[row] if x.shape[-1] > 1 else float(x[row][0]) for x in operands]
+        (out[row],) = _Pieces(shape[-1]).run(program, SINGLE, own, float(shape[-1]))
     return out
-
-
-def _run_cut(stage: Program, operands: Sequence[Operand], cut: Callable[[NDArray], NDArray]) -> NDArray:
-    pieces = [x if isinstance(x, float) else cut(x) for x in operands]
-    return run(stage, pieces, next(x.shape for x in pieces if not isinstance(x, float)))

@@ -1,15 +1,13 @@
 """What a compiled caller runs for an activation, and what it must check first."""
 
-import operator
 from collections.abc import Collection
 
 import numpy as np
 
 from nonlin.api.base import Activation
+from nonlin.api.requirements import parse_requirement
 from nonlin.graph.node import Node, const, number
 from nonlin.graph.program import Program
-
-_RELATIONS = {"!=": operator.ne, ">": operator.gt, ">=": operator.ge, "<=": operator.le}
 
 
 def preset_numbers(f: Activation) -> dict[str, float]:
@@ -30,9 +28,8 @@ def scalar_program(f: Activation, given: Collection[str], order: int) -> tuple[P
     numbers = {name: value for name, value in preset_numbers(f).items() if name not in given}
     program = definition.program.fixed(numbers)
     inputs, requirements = {node.attr.name: node for node in program.inputs}, {}
-    for text in definition.requires:
-        left, relation, right = text.split()
-        if left in inputs or right in inputs:
-            sides = [inputs[x] if x in inputs else const(float(numbers.get(x, x))) for x in (left, right)]
-            requirements[text] = number(_RELATIONS[relation](*sides))
+    for text in map(str, definition.requires):
+        names, holds, *_ = parse_requirement(text)
+        if not inputs.keys().isdisjoint(names):
+            requirements[text] = number(holds(*(inputs[x] if x in inputs else const(numbers[x]) for x in names)))
     return program.derivative(order) if order else program, requirements

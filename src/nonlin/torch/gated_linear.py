@@ -9,21 +9,23 @@ from torch.nn.functional import linear
 
 from nonlin.api.base import Activation
 from nonlin.frontends.pytorch.autograd import apply
-from nonlin.frontends.pytorch.operands import Form
+from nonlin.frontends.pytorch.operands import NAMES
 from nonlin.graph.program import Program
+from nonlin.runtime.call import Form
 from nonlin.torch.product import gated_product
 
 
 def _gradients_and_value(activation: Activation, dy: Tensor, gate: Tensor, up: Tensor) -> Sequence[Tensor]:
     """In one kernel: the backward pass reads gate and up anyway, and has most of the value on hand."""
-    program, (_, _, *numbers), _ = activation.resolve((gate, up), {})
+    request, (_, _, *numbers) = activation.resolve((gate, up), {})
+    program, dtype = request.program, NAMES[gate.dtype]
 
     def build() -> Program:
         backward = program.vjp((0, 1))
         return Program(backward.name, backward.inputs, backward.outputs + program.outputs, short=backward.short)
 
     operands: tuple[Any, ...] = (dy, gate, up, *map(float, numbers))
-    return apply(program.cached("gradients and value", build), Form((), (gate.dtype,) * 3), operands)
+    return apply(program.cached("gradients and value", build), Form((), (dtype,) * 3, dtype), operands)
 
 
 class NonlinGatedLinear(Function):

@@ -1,20 +1,18 @@
 """JAX arrays and tracers."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from nonlin.frontends.base import Array, Rows
+from nonlin.frontends.base import Array, Frontend
 from nonlin.frontends.jax.autodiff import differentiable
-from nonlin.frontends.jax.operations import Call, padded
-from nonlin.frontends.namespace import NamespaceFrontend, checked_dtype
-from nonlin.frontends.numpy.operands import common_shape, dtype_format, to_array
+from nonlin.frontends.numpy.operands import dtype_format, to_array
 from nonlin.graph.node import to_single
 from nonlin.graph.program import Program
+from nonlin.runtime.call import FLOATS, NUMBER, Form, Request, run_checks
+from nonlin.targets.jax import Static, padded
 
 
 def _operand(value: Any) -> Array:
@@ -23,53 +21,64 @@ def _operand(value: Any) -> Array:
         return value
     if type(value) in (float, int):  # JAX would warn if it overflowed on the way to float32
         return to_single(value) if abs(value) > 1e38 and jnp.result_type(float).itemsize == 4 else float(value)
-    if hasattr(value, "__jax_array__"):  # such as a Flax parameter
+    if hasattr(value, "__jax_array__"):
         return value.__jax_array__()
     array = to_array(value)
     dtype_format(array.dtype)  # refuses strings and objects
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def _result_dtype(program: Program, operands: Sequence[Array]) -> np.dtype[Any]:
-    data = [x for x, role in zip(operands, program.roles, strict=True) if role == "data"]
-    strong = [x.dtype for x in map(jax.typeof, data) if not x.weak_type]
-    floats = [dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.result_type(float) for dtype in strong]
-    with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*floats, float)
+def _weak(y: Array) -> Array:
+    """The result of Python numbers must not widen an array later, any more than they would."""
+    return jax.lax.convert_element_type_p.bind(y, new_dtype=y.dtype, weak_type=True, sharding=None)
 
 
-def _traced(program: Program, rows: Rows | None, *operands: Array) -> tuple[Array, ...]:
-    """Runs under `jit`, so the checks are made once for each set of shapes and dtypes."""
-    checked_dtype(program, operands)
-    rank, dtype = len(common_shape(program, operands)), _result_dtype(program, operands)
-    axes = tuple(axis - rank for axis in rows.axes(rank)) if rows else ()
-    outputs = differentiable(Call(program, dtype, axes), *(padded(x, rank) for x in operands))
-    is_squeezed = rows is not None and program.reduces and not rows.keepdims
-    return tuple((y.squeeze(axes) if is_squeezed else y).astype(dtype) for y in outputs)
+class JaxFrontend(Frontend):
+    namespace = jnp
 
-
-def _compiled(program: Program, rows: Rows | None) -> Any:
-    function = partial(_traced, program, rows)
-    function.__name__ = program.name  # type: ignore[attr-defined]  # shown in jaxprs and profiles
-    return jax.jit(function)
-
-
-class JaxFrontend(NamespaceFrontend):
-    namespace, accumulator = jnp, None  # float64 may be switched off
-
-    def evaluate(
-        self, program: Program, operands: Sequence[Array], rows: Rows | None = None, out: Array = None
-    ) -> tuple[Array, ...]:
+    def evaluate(self, request: Request, values: Sequence[Array], out: Array = None) -> Sequence[Array]:
         if out is not None:
-            raise TypeError(f"JAX arrays are immutable, so {program.name} takes no out= with them: use its result")
-        operands = [_operand(value) for value in operands]
-        if rows is not None and type(rows.axis) is not int:
-            rows = Rows(rows.axes(max(map(np.ndim, operands))), rows.keepdims)
-        function = program.cached(("jax", rows), lambda: _compiled(program, rows))
-        return function(*operands)  # type: ignore[no-any-return]
+            raise TypeError(f"JAX arrays are immutable, so {request.program.name} takes no out=: use its result")
+        operands = [_operand(value) for value in values]
+        run_checks(request.checks, values[request.seeds :], self.readable)
+        return request.cached("jax", lambda: self._compiled(request))(*operands)  # type: ignore[no-any-return]
 
-    def result_dtype(self, program: Program, operands: Sequence[Array]) -> np.dtype[Any]:
-        return _result_dtype(program, [_operand(value) for value in operands])
+    def _compiled(self, request: Request) -> Any:
+        """Under `jit`, a call is analysed once for each set of shapes and dtypes."""
+
+        def traced(*values: Array) -> list[Array]:
+            operands = list(map(jnp.asarray, values))
+            call = self.analyse(request, operands)
+            results = self.results(call, self.run(call.program, call.form, call.aligned(operands)))
+            data = [x for x, role in zip(operands, request.roles, strict=True) if role == "data"]
+            is_weak = request.dtype is None and all(x.weak_type for x in data)
+            return [_weak(y) if is_weak else y for y in results]
+
+        traced.__name__ = request.program.name  # shown in jaxprs and profiles
+        return jax.jit(traced)
+
+    def describe(self, x: Array) -> tuple[str, tuple[int, ...]]:
+        dtype, shape = super().describe(x)
+        return NUMBER if not shape and dtype in FLOATS and jax.typeof(x).weak_type else dtype, shape
+
+    def common_dtype(self, data: Sequence[Array]) -> str:
+        strong = [x.dtype for x in map(jax.typeof, data) if not x.weak_type]
+        floats = [dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.result_type(float) for dtype in strong]
+        with jax.numpy_dtype_promotion("standard"):
+            return jnp.result_type(*floats, float).name
+
+    def run(self, program: Program, form: Form, operands: Sequence[Array]) -> list[Array]:
+        if form.widest == "float64" and jnp.result_type(float).itemsize == 4:
+            raise ValueError(
+                f"this call of {program.name} needs float64, for its dtype or its long rows: set jax_enable_x64"
+            )
+        operands = list(map(jnp.asarray, operands))
+        rank, sums = max(x.ndim for x in operands), form.sums or [()] * len(form.dtypes)
+        outputs = differentiable(Static(program, form.widest, form.axes), *(padded(x, rank) for x in operands))
+        return [
+            (y.sum(axes, keepdims=True) if axes else y).astype(dtype)
+            for y, axes, dtype in zip(outputs, sums, form.dtypes, strict=True)
+        ]
 
     def as_array(self, x: Array) -> Array:
         return jnp.asarray(_operand(x))

@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from nonlin.frontends.base import Array
-from nonlin.frontends.jax.operations import Call, compute, padded
+from nonlin.targets.jax import Static, compute, padded
 
 differentiable: Any = jax.custom_jvp(compute, nondiff_argnums=(0,))
 
@@ -24,13 +24,14 @@ _tangent: Any = Primitive("nonlin_tangent")
 _tangent.multiple_results = True
 
 
-def _push(call: Call, by: tuple[int, ...], tangents: Sequence[Array], operands: Sequence[Array]) -> list[Array]:
+def _push(call: Static, by: tuple[int, ...], tangents: Sequence[Array], operands: Sequence[Array]) -> list[Array]:
     # The transpose of spreading is the sum that a broadcast operand's gradient needs.
-    spread = [call.spread(tangent, [*tangents, *operands]) for tangent in tangents]
+    every, inputs = [*tangents, *operands], [call.program.inputs[index] for index in by]
+    spread = [call.spread(dx, every, per_row=not x.per_element) for dx, x in zip(tangents, inputs, strict=True)]
     return _tangent.bind(*spread, *operands, call=call, by=by)  # type: ignore[no-any-return]
 
 
-def _changes(call: Call, operands: Sequence[Array], tangents: Sequence[Any]) -> list[Array]:
+def _changes(call: Static, operands: Sequence[Array], tangents: Sequence[Any]) -> list[Array]:
     by = tuple(
         index
         for index, tangent in enumerate(tangents)
@@ -41,27 +42,27 @@ def _changes(call: Call, operands: Sequence[Array], tangents: Sequence[Any]) -> 
     return _push(call, by, [tangents[index] for index in by], operands)
 
 
-def _forward_mode(call: Call, by: tuple[int, ...]) -> Call:
+def _forward_mode(call: Static, by: tuple[int, ...]) -> Static:
     return call._replace(program=call.program.jvp(by))
 
 
-def _evaluate(*args: Array, call: Call, by: tuple[int, ...]) -> list[Array]:
+def _evaluate(*args: Array, call: Static, by: tuple[int, ...]) -> list[Array]:
     return compute(_forward_mode(call, by), *args)
 
 
-def _types(*types: Any, call: Call, by: tuple[int, ...]) -> list[Any]:
-    """Tangents are spread, so an output is typed like one of them, or like its sum along the row."""
-    if not call.program.reduces:
-        return [types[0]] * len(call.program.outputs)
-    (summed,) = jax.make_jaxpr(lambda x: x.sum(call.axes, keepdims=True))(types[0]).out_avals
-    return [summed] * len(call.program.outputs)
+def _types(*types: Any, call: Static, by: tuple[int, ...]) -> list[Any]:
+
+    def blanks(*arrays: Array) -> list[Array]:
+        return [call.spread(jnp.zeros(()), arrays, per_row=flag) for flag in call.program.per_row]
+
+    return list(jax.make_jaxpr(blanks)(*types).out_avals)
 
 
-def _jvp(args: Sequence[Array], tangents: Sequence[Any], *, call: Call, by: tuple[int, ...]) -> Any:
+def _jvp(args: Sequence[Array], tangents: Sequence[Any], *, call: Static, by: tuple[int, ...]) -> Any:
     return _tangent.bind(*args, call=call, by=by), _changes(_forward_mode(call, by), args, tangents)
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, call: Call, by: tuple[int, ...]) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *args: Any, call: Static, by: tuple[int, ...]) -> list[Any]:
     wanted = tuple(index for index, x in enumerate(args) if isinstance(x, ad.UndefinedPrimal))
     if wanted[-1] < len(by):
         program, operands = call.program.vjp(tuple(by[index] for index in wanted)), args[len(by) :]
@@ -72,7 +73,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, call: Call, by: tuple[int,
     return list(map(dict(zip(wanted, gradients, strict=True)).get, range(len(args))))
 
 
-def _batch(args: Sequence[Array], axes: Sequence[int | None], *, call: Call, by: tuple[int, ...]) -> Any:
+def _batch(args: Sequence[Array], axes: Sequence[int | None], *, call: Static, by: tuple[int, ...]) -> Any:
     """Each batch axis goes in front, and broadcasting does the rest."""
     rank = max(x.ndim - (axis is not None) for x, axis in zip(args, axes, strict=True))
     moved = [

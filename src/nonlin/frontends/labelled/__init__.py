@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from nonlin.frontends import frontend_for
-from nonlin.frontends.base import Array, Frontend, PackedLayout, Rows, halves
-from nonlin.graph.program import Program
+from nonlin.frontends.base import Array, Frontend, PackedLayout, halves
+from nonlin.runtime.call import Request, Shape
 
 
 class Labels(ABC):
@@ -30,11 +32,11 @@ class Labels(ABC):
         """`y`, which is shaped like `bare(x)`, labelled like `x`."""
 
     @abstractmethod
-    def reduced_cotangent(self, dy: Array, rows: Rows) -> Array:
-        """The labelled cotangent of a reduction, bare, and with the row's axes at length 1."""
+    def per_row(self, x: Array, name: str, axes: tuple[int, ...]) -> Array:
+        """An operand with one value for each row, bare, and with the row's axes at length 1."""
 
 
-class LabelledFrontend(Frontend):
+class LabelledFrontend(Frontend, ABC):
     """Jacobians and matrix products have new axes, which no labels fit. They are bare arrays."""
 
     kinds: tuple[type, ...]
@@ -53,62 +55,62 @@ class LabelledFrontend(Frontend):
     @abstractmethod
     def store(self, out: Array, y: Array) -> None: ...
 
-    def _labels_of(self, program: Program, operands: Sequence[Array]) -> Labels:
-        labelled = [(x, name) for x, name in zip(operands, program.names, strict=True) if isinstance(x, self.kinds)]
-        # A cotangent or a tangent comes first, but the axes are those of the forward call's input.
-        seeds = {"dy", *(f"d{name}" for name in program.names)}
-        ordered = [x for x, name in sorted(labelled, key=lambda pair: pair[1] in seeds)]
-        return self.labels(ordered[0], ordered[1:])
+    def _bare(self, labels: Labels, x: Array) -> Array:
+        x = labels.bare(x) if isinstance(x, self.kinds) else x
+        shape = getattr(x, "shape", None) or self.as_array(x).shape
+        sizes = zip(shape[::-1], labels.shape[::-1], strict=False)
+        if len(shape) > len(labels.shape) or any(own not in (1, size) for own, size in sizes):
+            raise ValueError(f"an operand of shape {shape} does not fit the labelled shape {labels.shape}")
+        return x
 
-    def _bare(self, labels: Labels, operands: Sequence[Array]) -> list[Array]:
-        arrays = [labels.bare(x) if isinstance(x, self.kinds) else x for x in operands]
-        for x in arrays:
-            shape = getattr(x, "shape", None) or self.as_array(x).shape
-            sizes = zip(shape[::-1], labels.shape[::-1], strict=False)
-            if len(shape) > len(labels.shape) or any(own not in (1, size) for own, size in sizes):
-                raise ValueError(f"an operand of shape {shape} does not fit the labelled shape {labels.shape}")
-        return arrays
-
-    def evaluate(
-        self, program: Program, operands: Sequence[Array], rows: Rows | None = None, out: Array = None
-    ) -> tuple[Array, ...]:
-        if not any(isinstance(x, self.kinds) for x in operands):
-            return frontend_for(operands).evaluate(program, operands, rows, out)
-        labels = self._labels_of(program, operands)
-        arrays = self._bare(labels, operands)
-        if rows is not None:
-            rows = Rows(labels.axes(rows.axis), rows.keepdims)
-        reduction = rows if rows is not None and program.reduces else ()
-        outputs = tuple(labels.result(y, *reduction) for y in frontend_for(arrays).evaluate(program, arrays, rows))
+    def evaluate(self, request: Request, values: Sequence[Array], out: Array = None) -> Sequence[Array]:
+        seeds, program = request.seeds, request.program
+        per_row = [
+            i
+            for i in range(len(values))
+            if request.is_dropped(i) or (i < seeds and request.mode == "vjp" and program.reduces)
+        ]
+        # Seeds come first, but the axes are those of the forward call's input.
+        order = [i for i in (*range(seeds, len(values)), *range(seeds)) if i not in per_row]
+        if not (labelled := [values[i] for i in order if isinstance(values[i], self.kinds)]):
+            arrays = [self.unwrap(x) if isinstance(x, self.kinds) else x for x in values]
+            return frontend_for(arrays).evaluate(request, arrays, out)
+        labels = self.labels(labelled[0], labelled[1:])
+        axes = labels.axes(request.axis) if program.spans_rows else ()
+        arrays = [x if index in per_row else self._bare(labels, x) for index, x in enumerate(values)]
+        for index in per_row:
+            if isinstance(values[index], self.kinds):
+                bare = labels.per_row(values[index], request.names[index], axes)
+                arrays[index] = bare.squeeze(axes) if request.is_dropped(index) else bare
+        outputs = frontend_for(arrays).evaluate(request.changed(axis=axes) if program.spans_rows else request, arrays)
+        if request.mode == "vjp":
+            results = [
+                self._gradient(labels, y, values[seeds + i], axes if seeds + i in per_row else ())
+                for i, y in zip(request.by, outputs, strict=True)
+            ]
+        else:  # a result may have one value for each row only in this call, so its shape tells
+            results = [labels.result(y, axes if np.shape(y) != labels.shape else (), request.keepdims) for y in outputs]
         if out is None:
-            return outputs
-        if type(out) is not type(outputs[0]):
-            raise TypeError(f"out must be a {type(outputs[0]).__name__}, as the result is, not {type(out).__name__}")
-        if out.shape != outputs[0].shape:
-            raise ValueError(f"out has shape {out.shape}, but the result has shape {outputs[0].shape}")
-        self.store(out, outputs[0])
+            return results
+        if type(out) is not type(results[0]):
+            raise TypeError(f"out must be a {type(results[0]).__name__}, as the result is, not {type(out).__name__}")
+        if out.shape != results[0].shape:
+            raise ValueError(f"out has shape {out.shape}, but the result has shape {results[0].shape}")
+        self.store(out, results[0])
         return (out,)
 
-    def gradients(
-        self, program: Program, by: tuple[int, ...], dy: Array, operands: Sequence[Array], rows: Rows | None = None
-    ) -> tuple[Array, ...]:
-        is_reduced = program.reduces and isinstance(dy, self.kinds)
-        if is_reduced and not any(isinstance(x, self.kinds) for x in operands):
-            dy = self.unwrap(dy)
-            return frontend_for((dy, *operands)).gradients(program, by, dy, operands, rows)
-        labels = self._labels_of(program.vjp(by), (None if is_reduced else dy, *operands))
-        if rows is not None:
-            rows = Rows(labels.axes(rows.axis), rows.keepdims)
-        if rows is not None and is_reduced:
-            dy, rows = labels.reduced_cotangent(dy, rows), Rows(rows.axis, keepdims=True)
-        elif not program.reduces:
-            (dy,) = self._bare(labels, [dy])
-        arrays = self._bare(labels, operands)
-        gradients = frontend_for((dy, *arrays)).gradients(program, by, dy, arrays, rows)
-        return tuple(
-            labels.gradient(y, operands[index]) if isinstance(operands[index], self.kinds) else y
-            for index, y in zip(by, gradients, strict=True)
-        )
+    def _gradient(self, labels: Labels, y: Array, x: Array, dropped: tuple[int, ...]) -> Array:
+        return y if not isinstance(x, self.kinds) else labels.result(y, dropped) if dropped else labels.gradient(y, x)
+
+    def describe(self, x: Array) -> tuple[str, Shape]:
+        return frontend_for([bare := self.as_array(x)]).describe(bare)
+
+    def describe_rows(self, x: Array, axis: Any) -> tuple[str, Shape, int]:
+        axes = self.labels(x, ()).axes(axis)
+        return frontend_for([bare := self.as_array(x)]).describe_rows(bare, axes[0] if len(axes) == 1 else axis)
+
+    def readable(self, x: Array) -> Any:
+        return frontend_for([bare := self.as_array(x)]).readable(bare)
 
     def as_array(self, x: Array) -> Array:
         return self.unwrap(x) if isinstance(x, self.kinds) else frontend_for((x,)).as_array(x)
@@ -122,9 +124,9 @@ class LabelledFrontend(Frontend):
         return labelled, self.labels(labelled, ()).result(self.unwrap(x)[..., up])
 
     def packed_gradient(
-        self, program: Program, dy: Array, x: Array, parameters: Sequence[Array], layout: PackedLayout
+        self, request: Request, dy: Array, x: Array, parameters: Sequence[Array], layout: PackedLayout
     ) -> Array:
-        parts = [self.as_array(y) for y in self.gradients(program, (0, 1), dy, (*self.split(x, layout), *parameters))]
+        parts = [self.as_array(y) for y in self.evaluate(request, (dy, *self.split(x, layout), *parameters))]
         gradient = self.join(parts[::-1] if layout == "gate_last" else parts, interleave=layout == "interleaved")
         return self.labels(x, ()).result(gradient) if isinstance(x, self.kinds) else gradient
 

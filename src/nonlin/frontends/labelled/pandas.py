@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nonlin.frontends.base import Array, Rows
+from nonlin.frontends.base import Array
 from nonlin.frontends.labelled import LabelledFrontend, Labels
 from nonlin.frontends.numpy.operands import dtype_format
+from nonlin.runtime.call import row_axes
 
 _AXIS_NAMES = {"index": 0, "rows": 0, "columns": 1}
 _NULLABLE = {4: "Float32", 8: "Float64"}
@@ -73,7 +74,7 @@ class _Indexes(Labels):
     def axes(self, axis: Any) -> tuple[int, ...]:
         if isinstance(axis, str) and axis not in _AXIS_NAMES:
             raise ValueError(f"axis must be 'index', 'columns', an int or None, not {axis!r}")
-        return Rows(_AXIS_NAMES[axis] if isinstance(axis, str) else axis).axes(self.lead.ndim)
+        return row_axes(_AXIS_NAMES[axis] if isinstance(axis, str) else axis, self.lead.ndim)
 
     def result(self, y: Array, reduced: tuple[int, ...] = (), keepdims: bool = False) -> Array:
         if reduced:
@@ -85,14 +86,13 @@ class _Indexes(Labels):
     def gradient(self, y: Array, x: Array) -> Array:
         return _like(x, y, self.lead.axes[-x.ndim :], restore_order=True)
 
-    def reduced_cotangent(self, dy: Array, rows: Rows) -> Array:
-        axes = [labels for axis, labels in enumerate(self.lead.axes) if axis not in rows.axis]
-        if dy.ndim == self.lead.ndim:  # from keepdims
-            axes = [dy.axes[axis] if axis in rows.axis else labels for axis, labels in enumerate(self.lead.axes)]
-        elif dy.ndim != len(axes):
-            raise ValueError(f"dy has {dy.ndim} axes, but the result has {len(axes)}")
-        shape = [1 if axis in rows.axis else size for axis, size in enumerate(self.shape)]
-        return _values(_reordered(dy, axes)).reshape(shape)
+    def per_row(self, x: Array, name: str, axes: tuple[int, ...]) -> Array:
+        kept = [labels for axis, labels in enumerate(self.lead.axes) if axis not in axes]
+        if x.ndim == self.lead.ndim:  # from keepdims
+            kept = [x.axes[axis] if axis in axes else labels for axis, labels in enumerate(self.lead.axes)]
+        elif x.ndim != len(kept):
+            raise ValueError(f"{name} has {x.ndim} axes, but the result has {len(kept)}")
+        return _values(_reordered(x, kept)).reshape([1 if axis in axes else n for axis, n in enumerate(self.shape)])
 
 
 def _like(x: Array, y: Array, axes: Sequence[Any], *, restore_order: bool = False) -> Array:

@@ -7,9 +7,9 @@ from typing import Any
 
 import xarray as xr
 
-from nonlin.frontends.base import Array, Rows
+from nonlin.frontends.base import Array
 from nonlin.frontends.labelled import LabelledFrontend, Labels
-from nonlin.graph.program import Program
+from nonlin.runtime.call import Request, row_axes
 
 
 class _Dimensions(Labels):
@@ -36,8 +36,8 @@ class _Dimensions(Labels):
         if unknown := [dim for dim in given if isinstance(dim, str) and dim not in self.dims]:
             raise ValueError(f"there is no dimension {unknown[0]!r}: the dimensions are {self.dims}")
         # The lead's dimensions come first, and a number counts among those.
-        numbered = Rows([dim for dim in given if dim not in self.dims]).axes(self.lead.ndim)
-        return Rows([*numbered, *(self.dims.index(dim) for dim in given if dim in self.dims)]).axes(len(self.dims))
+        numbered = row_axes(tuple(dim for dim in given if dim not in self.dims), self.lead.ndim)
+        return row_axes((*numbered, *(self.dims.index(dim) for dim in given if dim in self.dims)), len(self.dims))
 
     def result(self, y: Array, reduced: tuple[int, ...] = (), keepdims: bool = False) -> Array:
         gone: set[Hashable] = {self.dims[axis] for axis in reduced}
@@ -52,16 +52,15 @@ class _Dimensions(Labels):
         whole = xr.DataArray(y, dims=self.dims).squeeze([dim for dim in self.dims if dim not in x.dims])
         return x.copy(deep=False, data=whole.transpose(*x.dims).data)
 
-    def reduced_cotangent(self, dy: Array, rows: Rows) -> Array:
-        gone = [self.dims[axis] for axis in rows.axis]
-        dy = dy.squeeze([dim for dim in gone if dim in dy.dims])
-        if extra := [dim for dim in dy.dims if dim not in self.dims]:
-            raise ValueError(f"dy has a dimension {extra[0]!r}, which the result has not")
-        xr.align(xr.DataArray(dy), self.coords.to_dataset(), join="exact", copy=False)
-        return self.bare(dy)
+    def per_row(self, x: Array, name: str, axes: tuple[int, ...]) -> Array:
+        x = x.squeeze([self.dims[axis] for axis in axes if self.dims[axis] in x.dims])
+        if extra := [dim for dim in x.dims if dim not in self.dims]:
+            raise ValueError(f"{name} has a dimension {extra[0]!r}, which the result has not")
+        xr.align(xr.DataArray(x), self.coords.to_dataset(), join="exact", copy=False)
+        return self.bare(x)
 
 
-def _by_variable(function: Callable[..., tuple[Array, ...]], operands: Sequence[Array]) -> list[dict[Any, Array]]:
+def _by_variable(function: Callable[..., Sequence[Array]], operands: Sequence[Array]) -> list[dict[Any, Array]]:
     """Each output of `function`, for each data variable of the datasets among the operands."""
     first, *others = [x for x in operands if isinstance(x, xr.Dataset)]
     if any(set(x.data_vars) != set(first.data_vars) for x in others) or not first.data_vars:
@@ -79,28 +78,18 @@ def _like(dataset: xr.Dataset, variables: dict[Any, Array]) -> xr.Dataset:
 class XarrayFrontend(LabelledFrontend):
     kinds = (xr.DataArray, xr.Variable, xr.Dataset)
 
-    def evaluate(
-        self, program: Program, operands: Sequence[Array], rows: Rows | None = None, out: Array = None
-    ) -> tuple[Array, ...]:
-        if not any(isinstance(x, xr.Dataset) for x in operands):
-            return super().evaluate(program, operands, rows, out)
+    def evaluate(self, request: Request, values: Sequence[Array], out: Array = None) -> Sequence[Array]:
+        if not (datasets := [x for x in values if isinstance(x, xr.Dataset)]):
+            return super().evaluate(request, values, out)
         if out is not None:
             raise TypeError("out= takes one array, not a Dataset: use the result, or pass one variable")
-        first = next(x for x in operands if isinstance(x, xr.Dataset))
-        columns = _by_variable(lambda *arrays: self.evaluate(program, arrays, rows), operands)
-        return tuple(_like(first, y) for y in columns)
-
-    def gradients(
-        self, program: Program, by: tuple[int, ...], dy: Array, operands: Sequence[Array], rows: Rows | None = None
-    ) -> tuple[Array, ...]:
-        if not any(isinstance(x, xr.Dataset) for x in (dy, *operands)):
-            return super().gradients(program, by, dy, operands, rows)
-        columns = _by_variable(lambda dy, *arrays: self.gradients(program, by, dy, arrays, rows), (dy, *operands))
-        like = [operands[index] for index in by]  # an operand that the variables share gets the sum of their gradients
-        return tuple(
+        columns = _by_variable(lambda *arrays: self.evaluate(request, arrays), values)
+        like = [values[request.seeds + index] for index in request.by] if request.mode == "vjp" else datasets
+        # An operand that the variables share gets the sum of their gradients.
+        return [
             _like(x, y) if isinstance(x, xr.Dataset) else reduce(operator.add, y.values())
-            for x, y in zip(like, columns, strict=True)
-        )
+            for x, y in zip(like, columns, strict=False)
+        ]
 
     def labels(self, lead: Array, others: Sequence[Array]) -> Labels:
         return _Dimensions(lead, others)

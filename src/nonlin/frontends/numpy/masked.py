@@ -9,79 +9,87 @@ from typing import Any
 import numpy as np
 
 from nonlin.frontends import numpy as numpy_frontend
-from nonlin.frontends.base import Array, Frontend, Rows
-from nonlin.frontends.namespace import NamespaceFrontend
-from nonlin.frontends.numpy.operands import check_out, common_shape, to_array
-from nonlin.graph.node import Node, placeholder, substitute, walk
-from nonlin.graph.ops import where
-from nonlin.graph.passes import mixes_row
+from nonlin.frontends.base import Array, Frontend
+from nonlin.frontends.numpy.operands import check_out, to_array
+from nonlin.frontends.wrappers import refuse_loss
+from nonlin.graph.node import REDUCTIONS, Node, make, placeholder, rewrite, walk
+from nonlin.graph.ops import count, length, where
+from nonlin.graph.primitive import RowPrimitive
 from nonlin.graph.program import Program
+from nonlin.runtime.call import Request, run_checks
 
 
-def _logits(program: Program) -> list[Node]:
-    """What the row primitives act on."""
-    return [node.args[0] for node in walk(program.outputs) if mixes_row(node) and node.op != "row_sum"]
+def _leaving_out(program: Program, masked: tuple[int, ...]) -> Program:
+    """The program with a mask for each of these inputs. Its reductions skip the entries that any of them hides."""
+    masks = {}
+    for x in (program.inputs[index] for index in masked):
+        masks[x] = placeholder(f"mask of {x.attr.name}", "mask", x.attr.extent)
+    hidden = reduce(operator.or_, masks.values())
 
+    def leave_out(node: Node, args: list[Node]) -> Node | None:
+        if node.op in REDUCTIONS:
+            return make(node.op, where(hidden, REDUCTIONS[node.op].identity, args[0]))
+        if isinstance(node.attr, RowPrimitive) and not masks.keys().isdisjoint(walk(node.args[:1])):
+            return node.attr(where(hidden, -math.inf, args[0]), *args[1:])
+        return count(~hidden) if node is length() else None
 
-def _leaving_out(program: Program) -> tuple[Program, list[int]]:
-    """The program with one more input, which sets logits to −inf; and the positions of the inputs that feed those."""
-    masked, logits = placeholder("masked", "mask"), _logits(program)
-    outputs = substitute(program.outputs, {node: where(masked, -math.inf, node) for node in logits})
-    feeding = set(walk(logits))
-    positions = [index for index, node in enumerate(program.inputs) if node in feeding]
-    return Program(program.name, [*program.inputs, masked], outputs, short=program.short), positions
+    outputs = rewrite(program.outputs, leave_out)
+    outputs = [y if flag else where(hidden, 0, y) for y, flag in zip(outputs, program.per_row, strict=True)]
+    return program.rewritten([*program.inputs, *masks.values()], outputs)
 
 
 def evaluate_masked(
-    inner: Frontend,
-    ma: Any,
-    program: Program,
-    operands: Sequence[Array],
-    masks: dict[int, Array],
-    rows: Rows | None,
-) -> tuple[Array, ...]:
+    inner: Frontend, ma: Any, request: Request, values: Sequence[Array], masks: dict[int, Array]
+) -> list[Array]:
     """`masks` has the mask of each masked operand, by position. `ma` is numpy.ma or dask.array.ma."""
-    hidden = reduce(operator.or_, masks.values())
-    if rows is None:
-        outputs = inner.evaluate(program, [ma.getdata(x) if i in masks else x for i, x in enumerate(operands)])
-        return tuple(_masked(ma, inner.as_array(y), hidden) for y in outputs)
-    # Masked values are zeroed, since a NaN among the tangents would spread along the row.
-    data = [ma.filled(x, x.dtype.type(0)) if index in masks else x for index, x in enumerate(operands)]
-    partial, feeding = program.cached("masked", lambda: _leaving_out(program))
-    left_out = reduce(operator.or_, (masks[index] for index in feeding if index in masks), np.False_)
-    outputs = inner.evaluate(partial, [*data, left_out], rows)
-    if program.reduces:
-        shape = common_shape(program, [inner.as_array(x) for x in data])
-        hidden = np.broadcast_to(hidden, shape).all(axis=rows.axes(len(shape)), keepdims=rows.keepdims)
-    return tuple(_masked(ma, inner.as_array(y), hidden) for y in outputs)
+    program, seeds = request.program, request.seeds
+    data = [_filled(ma, x, index < seeds) if index in masks else x for index, x in enumerate(values)]
+    call = inner.analyse(request, inner.prepare(request, data))
+    hidden = reduce(operator.or_, (mask[call.restored.get(index, ...)] for index, mask in masks.items()))
+    if own := tuple(index - seeds for index in masks if index >= seeds):
+        partial = program.cached(("masked", own), lambda: _leaving_out(program, own))
+        run_checks(request.checks, values[seeds:], lambda x: x if np.ma.isMaskedArray(x) else inner.readable(x))
+        request, data = request.on(partial, checks=()), [*data, *(masks[seeds + index] for index in own)]
+    results = []
+    for y, collapsed, squeezed in zip(
+        inner.evaluate(request, data), call.form.collapsed(call.program), call.squeezed, strict=True
+    ):
+        y, mask = inner.as_array(y), hidden
+        if collapsed or squeezed:
+            mask = np.squeeze(np.broadcast_to(hidden, call.shape).all(axis=collapsed, keepdims=True), squeezed)
+        results.append(ma.masked_array(y, mask=mask | np.zeros_like(y, dtype=bool)))  # a mask of its own, in full
+    return results
 
 
-def _masked(ma: Any, y: Array, hidden: Array) -> Array:
-    return ma.masked_array(y, mask=hidden | np.zeros_like(y, dtype=bool))  # a mask of its own, in full
+def _filled(ma: Any, x: Array, is_seed: bool) -> Array:
+    """Masked seeds are zeroed, since a NaN among them would spread along the row."""
+    return ma.filled(x, x.dtype.type(0)) if is_seed else ma.getdata(x)
 
 
-class MaskedFrontend(NamespaceFrontend):
+class MaskedFrontend(Frontend):
     namespace = np.ma
 
-    def evaluate(
-        self, program: Program, operands: Sequence[Array], rows: Rows | None = None, out: Array = None
-    ) -> tuple[Array, ...]:
-        masks = {index: np.ma.getmaskarray(x) for index, x in enumerate(operands) if np.ma.isMaskedArray(x)}
-        if not masks:
-            return numpy_frontend.FRONTEND.evaluate(program, operands, rows, out)
-        common_shape(program, [self.as_array(x) for x in operands])
-        outputs = evaluate_masked(numpy_frontend.FRONTEND, np.ma, program, operands, masks, rows)
+    def evaluate(self, request: Request, values: Sequence[Array], out: Array = None) -> Sequence[Array]:
+        masks = {index: np.ma.getmaskarray(x) for index, x in enumerate(values) if np.ma.isMaskedArray(x)}
+        for index in masks:
+            refuse_loss(np.ma.getdata(values[index]))
+        if masks:
+            outputs = evaluate_masked(numpy_frontend.FRONTEND, np.ma, request, values, masks)
+        else:
+            outputs = list(map(np.ma.masked_array, numpy_frontend.FRONTEND.evaluate(request, values)))
         if out is not None:
             if not np.ma.isMaskedArray(out):
                 raise TypeError(f"out must be a masked array, to hold the mask, not {type(out).__name__}")
-            check_out(out, outputs[0].shape, outputs[0].dtype)
-            out[...] = outputs[0]
+            check_out(out, outputs[0].shape, outputs[0].dtype)[...] = outputs[0].data
+            out.mask = np.ma.getmaskarray(outputs[0])
             return (out,)
-        first = operands[min(masks)]
+        if not masks:
+            return [y.data if y.shape else y[()] for y in outputs]
+        first = values[min(masks)]
         for y in outputs:
             if y.dtype == first.dtype and first.shape and first.fill_value != np.ma.default_fill_value(first):
                 y.fill_value = first.fill_value
-        return tuple(y if y.shape else y[()] for y in outputs)
+        return [y if y.shape else y[()] for y in outputs]
 
     def as_array(self, x: Array) -> Array:
         return x if np.ma.isMaskedArray(x) else to_array(x)

@@ -1,75 +1,67 @@
 """One differentiable call for every program. The derivatives of a program are programs, so it serves all orders.
 
-A call takes the cheapest of four routes: straight to the kernel, through a light autograd node, through a node that
-torch.func can transform, or through an operator that compilers, tracers and tensor subclasses can see.
+A call takes the cheapest of three routes: straight to the kernel, through a light autograd node, or through an operator
+that transforms, compilers, tracers and tensor subclasses can see.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
+from torch import Tensor, is_grad_enabled
 from torch._C import _functorch
-from torch.autograd import Function
-from torch.autograd.graph import increment_version
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import Function, forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
-from nonlin.frontends.base import Rows
 from nonlin.frontends.pytorch.encoding import decode_call, decode_program, encode_call, encode_program
 from nonlin.frontends.pytorch.launch import Launch, launch_for
-from nonlin.frontends.pytorch.operands import Form, Operand, shape_of, shapes_of, tensors_in
-from nonlin.frontends.pytorch.pullback import Pullback
+from nonlin.frontends.pytorch.operands import Operand, shape_of, tensors_in
+from nonlin.frontends.pytorch.pullback import Pullback, needed, with_saved
 from nonlin.frontends.pytorch.results import Results
-from nonlin.frontends.pytorch.routes import find_launch, is_transformed
+from nonlin.frontends.pytorch.routes import is_ordinary, is_transformed
 from nonlin.graph.program import Program
-
-
-def direct(
-    program: Program, operands: Sequence[Any], how: Form | Rows | None = None, out: Any = None
-) -> Sequence[Tensor] | None:
-    """The outputs for floats and ordinary tensors, and otherwise None. Without a form, it is that of a user's call."""
-    launch: Launch | None = program.cache.get(how)
-    if launch is None or not launch.fits(operands):
-        launch = find_launch(program, operands, how)
-        if launch is None:
-            return None
-    if launch.by and is_grad_enabled():
-        return _record(launch, *operands) if out is None else None
-    if out is None:
-        return launch.run(operands)
-    if out is not operands[0] or not launch.suits_in_place or (out.is_inference() and not is_inference_mode_enabled()):
-        return None
-    launch.run_into(operands, (out,))
-    increment_version(out)
-    return (out,)
+from nonlin.runtime.call import Form
 
 
 def apply(program: Program, form: Form, operands: Sequence[Operand]) -> Sequence[Tensor]:
     """The outputs, with any reduced axes kept, on whatever route the operands need."""
-    if (outputs := direct(program, operands, form)) is not None:
-        return outputs
+    if is_ordinary(operands):
+        launch = launch_for(program, form, operands)
+        return record(launch, *operands) if launch.by and is_grad_enabled() else launch.run(operands)
     if any(map(_functorch.is_legacy_batchedtensor, tensors_in(operands))):
         return _apply_batched(program, form, operands)
-    innermost = _functorch.peek_interpreter_stack()
-    if is_transformed() and (innermost is None or innermost.key() != _functorch.TransformType.Functionalize):
-        return _Transformable.apply(_Call(program, form), *operands)  # type: ignore[no-any-return,no-untyped-call]
-    return _call_operator(program, form, operands)
+    by = needed([isinstance(x, Tensor) and x.requires_grad for x in operands]) if is_grad_enabled() else ()
+    # A file holds the call alone, and a transform may differentiate the backward pass.
+    is_plain = not (is_transformed() or torch._C._is_tracing() or torch.compiler.is_exporting())
+    saves = by and is_plain and Pullback(program, form, operands, by, may_save=True).saving
+    call = encode_call(form, operands, by if saves else ())
+    return _OPERATOR(tensors_in(operands), encode_program(program), call)[: len(program.outputs)]  # type: ignore[no-any-return]
 
 
-def gradients(pullback: Pullback, cotangents: Sequence[Any], operands: Sequence[Operand]) -> Sequence[Any]:
+def gradients(ctx: Any, cotangents: Sequence[Any]) -> Sequence[Any]:
     """One entry for each operand: its gradient, or None."""
-    outputs = apply(pullback.program, pullback.form, (*cotangents, *operands))
+    pullback: Pullback = ctx.pullback
+    (operands, saved), program = pullback.recall(ctx), pullback.program
+    every = (*cotangents, *operands)
+    if saved and not is_grad_enabled() and not is_transformed():  # nothing will differentiate this pass
+        program, every = pullback.saving.backward, (*every, *saved)  # type: ignore[union-attr]
+    launch = pullback.latest
+    if launch is not None and launch.program is program and launch.fits(every) and not is_grad_enabled():
+        outputs: Sequence[Tensor] = launch.run(every)
+    else:
+        every = tuple([x.to_dense() if isinstance(x, Tensor) and x.layout != torch.strided else x for x in every])
+        outputs = apply(program, pullback.form, every)
+        if pullback.is_reused and is_ordinary(every):
+            pullback.latest = launch_for(program, pullback.form, every).guarded(every)
+        pullback.is_reused = True
     if pullback.gives_all:
         return outputs
     entries: list[Any] = [None] * len(operands)
-    for index, gradient, shape in zip(pullback.by, outputs, pullback.sums, strict=True):
-        entries[index] = gradient if shape is None else gradient.sum_to_size(shape)
+    for index, gradient, shape in zip(pullback.by, outputs, pullback.shapes, strict=True):
+        entries[index] = gradient if gradient.ndim == len(shape) else gradient.view(shape)
     return entries
-
-
-def needed(flags: Sequence[bool]) -> tuple[int, ...]:
-    return tuple([index for index, flag in enumerate(flags) if flag])
 
 
 class Nonlin(Function):
@@ -77,69 +69,76 @@ class Nonlin(Function):
 
     @staticmethod
     def forward(ctx: Any, launch: Launch, *operands: Operand) -> tuple[Tensor, ...]:
-        outputs = launch.run(operands)
-        launch.pullback.remember(ctx, operands, outputs)
-        return outputs
+        return launch.record(ctx, operands)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
-        pullback = ctx.pullback
-        return None, *gradients(pullback, cotangents, pullback.recall(ctx))
+        return None, *gradients(ctx, cotangents)
 
 
-# Past the checks for torch.func, which `direct` has made.
-_record: Callable[..., tuple[Tensor, ...]] = super(Function, Nonlin).apply
+# Past the checks for torch.func, which its callers have made.
+record: Callable[..., tuple[Tensor, ...]] = super(Function, Nonlin).apply
 
 
-@dataclass(frozen=True)
-class _Call:
-    """Not a tuple, which torch.func would take apart."""
-
-    program: Program
-    form: Form
-
-
-class _Transformable(Function):
-    @staticmethod
-    def forward(call: _Call, *operands: Operand) -> tuple[Tensor, ...]:
-        outputs = direct(call.program, operands, call.form)
-        return tuple(outputs or _call_operator(call.program, call.form, operands))
+class NonlinOperator(_SingleLevelFunction):
+    """The operator's node. As with a built-in one, each level of torch.func gets its own."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.call, *operands = inputs
-        ctx.numbers = [None if isinstance(x, Tensor) else x for x in operands]
-        tensors = [x if isinstance(x, Tensor) else None for x in operands]
-        ctx.save_for_backward(*tensors)
+    def forward(ctx: Any, keys: Any, text: str, call: str, *tensors: Tensor) -> tuple[Tensor, ...]:
+        # The levels below this one must record too.
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+            outputs = _below_autograd(keys, list(tensors), text, call)
+        program, (form, operands, saves_for) = decode_program(text), decode_call(call, tensors)
+        ctx.call, ctx.places = (program, form, call), needed([isinstance(x, Tensor) for x in operands])
+        ctx.mark_non_differentiable(*outputs[len(program.outputs) :])
         ctx.save_for_forward(*tensors)
         ctx.set_materialize_grads(False)  # a tangent of zeros could meet an infinite slope
-
-    @staticmethod
-    def _operands(ctx: Any) -> list[Operand]:
-        return [number if x is None else x for x, number in zip(ctx.saved_tensors, ctx.numbers, strict=True)]
+        if by := tuple([ctx.places[index] for index in needed(ctx.needs_input_grad[3:])]):
+            pullback = Pullback(program, form, operands, by, may_save=by == saves_for)
+            pullback.remember(ctx, operands, outputs if pullback.saving else outputs[: len(program.outputs)])
+            ctx.blanks = [(y.shape, y.dtype, y.device) for y in outputs[: len(program.outputs)]]
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
-        operands = _Transformable._operands(ctx)
-        pullback = Pullback(ctx.call.program, ctx.call.form, shapes_of(operands), needed(ctx.needs_input_grad[1:]))
-        return None, *gradients(pullback, [0.0 if dy is None else dy for dy in cotangents], operands)
+        given = [
+            torch.zeros((), dtype=dtype, device=device).expand(shape) if dy is None else dy
+            for dy, (shape, dtype, device) in zip(cotangents, ctx.blanks, strict=False)
+        ]
+        entries = gradients(ctx, given)
+        return None, None, None, *[entries[place] for place in ctx.places]
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        program = ctx.call.program.jvp(needed([dx is not None for dx in tangents]))
-        return tuple(apply(program, ctx.call.form, (*tensors_in(tangents), *_Transformable._operands(ctx))))
-
-    @staticmethod
-    def vmap(info: Any, batch_axes: tuple[int | None, ...], call: _Call, *operands: Operand) -> tuple[Any, ...]:
-        outputs = apply(call.program, call.form, _batch_first(operands, batch_axes[1:]))
-        return tuple(outputs), (0,) * len(outputs)
+    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        (program, form, call), tangents = ctx.call, tangents[3:]
+        _, operands, saves_for = decode_call(call, ctx.saved_tensors)
+        by = tuple([ctx.places[index] for index in needed([dx is not None for dx in tangents])])
+        unused = len(with_saved(program, form, saves_for)[1].dtypes) - len(form.dtypes) if saves_for else 0
+        return *apply(program.jvp(by), form, (*tensors_in(tangents), *operands)), *[None] * unused
 
 
-def _batch_first(operands: Sequence[Any], batch_axes: Sequence[int | None]) -> list[Operand]:
+def _below_autograd(keys: Any, tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
+    with torch._C._AutoDispatchBelowAutograd():
+        return _OPERATOR.redispatch(keys & torch._C._after_autograd_keyset, tensors, program, call)  # type: ignore[no-any-return]
+
+
+def _autograd_kernel(keys: Any, tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
+    if not is_transformed() and not (is_grad_enabled() and any(x.requires_grad for x in tensors)):
+        return _below_autograd(keys, tensors, program, call)
+    with enable_single_level_autograd_function():
+        return list(NonlinOperator.apply(keys, program, call, *tensors))  # type: ignore[attr-defined]
+
+
+def _batch_first(operands: Sequence[Any], batch_axes: Sequence[int | None]) -> list[Any]:
     """With the batch in front of every axis that any operand has, broadcasting does the rest."""
     pairs = list(zip(operands, batch_axes, strict=True))
     rank = max(len(shape_of(x)) + (axis is None) for x, axis in pairs)
     return [x if axis is None else x.movedim(axis, 0)[:, *[None] * (rank - x.ndim)] for x, axis in pairs]
+
+
+def _batched_kernel(info: Any, batch_axes: Any, tensors: list[Tensor], program: str, call: str) -> tuple[Any, ...]:
+    outputs = _OPERATOR(_batch_first(tensors, batch_axes[0]), program, call)
+    return outputs, [0] * len(outputs)
 
 
 def _apply_batched(program: Program, form: Form, operands: Sequence[Any]) -> Sequence[Tensor]:
@@ -159,32 +158,19 @@ def _apply_batched(program: Program, form: Form, operands: Sequence[Any]) -> Seq
     return outputs
 
 
-def _call_operator(program: Program, form: Form, operands: Sequence[Operand]) -> Sequence[Tensor]:
-    tensors = tensors_in(operands)
-    return _OPERATOR(tensors, encode_program(program), encode_call(form, operands))  # type: ignore[no-any-return]
+def _decoded(tensors: list[Tensor], text: str, call: str) -> tuple[Program, Form, list[Operand]]:
+    program, (form, operands, saves_for) = decode_program(text), decode_call(call, tensors)
+    return *(with_saved(program, form, saves_for) if saves_for else (program, form)), operands
 
 
-def _run_operator(tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
-    form, operands = decode_call(call, tensors)
-    return list(launch_for(decode_program(program), form, operands).run(operands))
+def _kernel(tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
+    *how, operands = _decoded(tensors, program, call)
+    return list(launch_for(*how, operands).run(operands))  # type: ignore[arg-type,call-arg]
 
 
-def _fake_operator(tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
-    form, operands = decode_call(call, tensors)
-    return Results(decode_program(program), form, operands).allocate(operands)
-
-
-def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    tensors, program, call = inputs
-    form, operands = decode_call(call, tensors)
-    ctx.is_tensor = [isinstance(x, Tensor) for x in operands]
-    by = needed([isinstance(x, Tensor) and x.requires_grad for x in operands])
-    Pullback(decode_program(program), form, shapes_of(operands), by).remember(ctx, operands, output)
-
-
-def _operator_backward(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:
-    entries = gradients(ctx.pullback, cotangents, ctx.pullback.recall(ctx))
-    return [entries[index] for index in needed(ctx.is_tensor)], None, None
+def _fake_kernel(tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
+    *how, operands = _decoded(tensors, program, call)
+    return Results(*how, operands).allocate(operands)  # type: ignore[arg-type,call-arg]
 
 
 _LIBRARY = torch.library.Library("nonlin", "DEF")  # type: ignore[no-untyped-call]
@@ -192,7 +178,8 @@ _LIBRARY.define(  # type: ignore[no-untyped-call]
     "evaluate(Tensor[] tensors, str program, str call) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
 )
-_LIBRARY.impl("evaluate", _run_operator, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_LIBRARY.impl("evaluate", _kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_LIBRARY.impl("evaluate", _autograd_kernel, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
 _OPERATOR = torch.ops.nonlin.evaluate.default
-torch.library.register_fake(_OPERATOR, _fake_operator, lib=_LIBRARY)
-torch.library.register_autograd(_OPERATOR, _operator_backward, setup_context=_set_up_operator, lib=_LIBRARY)
+torch.library.register_fake(_OPERATOR, _fake_kernel, lib=_LIBRARY)
+torch.library.register_vmap(_OPERATOR, _batched_kernel, lib=_LIBRARY)

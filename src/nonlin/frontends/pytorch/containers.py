@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from nonlin.frontends.pytorch.autograd import apply
-from nonlin.frontends.pytorch.operands import Form, Operand, tensors_in
+from nonlin.frontends.pytorch.operands import Operand, tensors_in
 from nonlin.frontends.pytorch.results import Results
 from nonlin.graph.program import Program
+from nonlin.runtime.call import Form
 
 
 def is_distributed(x: Any) -> bool:
@@ -22,15 +23,15 @@ def apply_distributed(program: Program, form: Form, operands: Sequence[Any]) -> 
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
     results, spread = Results(program, form, operands), list(filter(is_distributed, operands))
-    rank, mesh = len(results.full_shape), spread[0].device_mesh
+    rank, mesh = len(results.shape), spread[0].device_mesh
     if any(x.device_mesh != mesh for x in spread):
         raise ValueError(f"{program.name}: the DTensors lie on different device meshes")
 
     def cut_axis(mesh_axis: int) -> int | None:
         for x in spread:
             is_cut = type(placement := x.placements[mesh_axis]) is Shard and x.shape[placement.dim] != 1
-            if is_cut and (axis := placement.dim + rank - x.ndim) not in results.axes:
-                return int(axis)
+            if is_cut and placement.dim - x.ndim not in form.axes:
+                return int(placement.dim + rank - x.ndim)
         return None
 
     cuts = [cut_axis(mesh_axis) for mesh_axis in range(mesh.ndim)]
@@ -48,12 +49,13 @@ def apply_distributed(program: Program, form: Form, operands: Sequence[Any]) -> 
         sums = [Partial() if cut is not None and p.is_replicate() else p for cut, p in zip(cuts, places, strict=True)]
         return x.redistribute(mesh, places).to_local(grad_placements=sums)  # type: ignore[no-any-return]
 
-    places = [Replicate() if cut is None else Shard(cut) for cut in cuts]
-    whole = torch.empty(results.shape, device="meta")
-    return [
-        DTensor.from_local(y.contiguous(), mesh, places, shape=whole.shape, stride=whole.stride())
-        for y in apply(program, form, list(map(local, operands)))
-    ]
+    def assembled(y: Tensor, shape: tuple[int, ...], summed: tuple[int, ...]) -> Tensor:
+        places = [Replicate() if cut is None else Partial() if cut - rank in summed else Shard(cut) for cut in cuts]
+        whole = torch.empty(shape, device="meta")
+        return DTensor.from_local(y.contiguous(), mesh, places, shape=whole.shape, stride=whole.stride())
+
+    outputs = apply(program, form, list(map(local, operands)))
+    return list(map(assembled, outputs, results.shapes, form.sums or [()] * len(outputs)))
 
 
 def map_nested(evaluate: Callable[[list[Any]], Sequence[Tensor]], operands: Sequence[Any]) -> tuple[Tensor, ...]:

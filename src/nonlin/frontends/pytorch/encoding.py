@@ -11,13 +11,13 @@ from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
-import torch
 from torch import Tensor
 
-from nonlin.frontends.pytorch.operands import NAMES, Form, Operand
+from nonlin.frontends.pytorch.operands import Operand
 from nonlin.graph.node import Input
 from nonlin.graph.primitive import find_primitive
 from nonlin.graph.program import Program, restore_program
+from nonlin.runtime.call import Form, widest
 
 _GRAPH_PARTS = {(part.__module__, part.__name__): part for part in (restore_program, find_primitive, Input)}
 _alive: WeakValueDictionary[str, Program] = WeakValueDictionary()  # these have their kernels already
@@ -49,19 +49,23 @@ def decode_program(text: str) -> Program:
     return _alive.get(text) or _GraphReader(io.BytesIO(zlib.decompress(base64.b64decode(text.split(":")[1])))).load()
 
 
-def encode_call(form: Form, operands: Sequence[Operand]) -> str:
-    """Everything but the tensors, whose places among the numbers are marked by null."""
+def encode_call(form: Form, operands: Sequence[Operand], saves_for: tuple[int, ...] = ()) -> str:
+    """Everything but the tensors, whose places among the numbers are marked by null.
+
+    With `saves_for`, the outputs are followed by the values of each row that the gradients by those operands read.
+    """
     numbers = [None if isinstance(x, Tensor) else x for x in operands]
-    return json.dumps({"numbers": numbers, "axes": form.axes, "dtypes": [NAMES[dtype] for dtype in form.dtypes]})
+    return json.dumps({"numbers": numbers, **form._asdict(), "saves_for": saves_for})
 
 
 @lru_cache(maxsize=1024)
-def _parse(text: str) -> tuple[Form, list[float | None]]:
+def _parse(text: str) -> tuple[Form, list[float | None], tuple[int, ...]]:
     call = json.loads(text)
-    form = Form(tuple(call["axes"]), tuple(getattr(torch, name) for name in call["dtypes"]))
-    return form, [None if number is None else float(number) for number in call["numbers"]]
+    dtypes, sums = tuple(call["dtypes"]), tuple(map(tuple, call.get("sums", ())))
+    form = Form(tuple(call["axes"]), dtypes, call.get("widest", widest(*dtypes)), sums)
+    return form, [None if x is None else float(x) for x in call["numbers"]], tuple(call.get("saves_for", ()))
 
 
-def decode_call(text: str, tensors: Sequence[Tensor]) -> tuple[Form, list[Operand]]:
-    (form, numbers), remaining = _parse(text), iter(tensors)
-    return form, [next(remaining) if number is None else number for number in numbers]
+def decode_call(text: str, tensors: Sequence[Tensor]) -> tuple[Form, list[Operand], tuple[int, ...]]:
+    (form, numbers, saves_for), remaining = _parse(text), iter(tensors)
+    return form, [next(remaining) if number is None else number for number in numbers], saves_for

@@ -11,12 +11,13 @@ from torch._C._autograd import CreationMeta, _get_creation_meta
 from torch.autograd import Function
 
 from nonlin.frontends.numpy import operands as numpy_operands
-from nonlin.frontends.pytorch.autograd import apply, gradients, needed
+from nonlin.frontends.pytorch.autograd import apply, gradients
 from nonlin.frontends.pytorch.launch import launch_for
-from nonlin.frontends.pytorch.operands import Form, Operand, device_of, shapes_of, tensors_in
-from nonlin.frontends.pytorch.pullback import Pullback, is_rectifier
+from nonlin.frontends.pytorch.operands import Operand, device_of, tensors_in
+from nonlin.frontends.pytorch.pullback import Pullback, is_rectifier, needed
 from nonlin.frontends.pytorch.routes import is_ordinary
 from nonlin.graph.program import Program
+from nonlin.runtime.call import Form
 
 
 def _outline(x: Tensor) -> Any:
@@ -64,14 +65,14 @@ class NonlinInPlace(Function):
         launch_for(program, form, operands).run_into(operands, [out])
         ctx.mark_dirty(out)
         ctx.is_view = out._base is not None
-        Pullback(program, form, shapes_of(operands), needed(ctx.needs_input_grad[3:])).remember(ctx, operands, [out])
+        Pullback(program, form, operands, needed(ctx.needs_input_grad[3:])).remember(ctx, operands, [out])
         return out
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         # For a view, None would drop the gradient of the rest of its base too.
         overwritten = torch.zeros_like(dy) if ctx.is_view else None
-        return overwritten, None, None, *gradients(ctx.pullback, [dy], ctx.pullback.recall(ctx))
+        return overwritten, None, None, *gradients(ctx, [dy])
 
 
 def write(program: Program, form: Form, operands: Sequence[Operand], out: Tensor) -> None:
@@ -80,6 +81,7 @@ def write(program: Program, form: Form, operands: Sequence[Operand], out: Tensor
     is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     is_direct = (
         is_ordinary([*tensors, out])
+        and not (is_tracked and program.spans_rows)  # those save values of each row
         and not _torch_would_refuse(out, is_tracked)
         and (is_tracked or not (out.requires_grad and torch.is_grad_enabled()))
         and not any(_would_clobber(out, x) for x in tensors)

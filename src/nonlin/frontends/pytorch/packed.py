@@ -10,10 +10,11 @@ from torch.autograd import Function
 from nonlin.frontends.base import PackedLayout, halves
 from nonlin.frontends.pytorch.autograd import apply
 from nonlin.frontends.pytorch.launch import launch_for
-from nonlin.frontends.pytorch.operands import Form, Operand
+from nonlin.frontends.pytorch.operands import NAMES, Operand
 from nonlin.frontends.pytorch.results import WORTH_HUGE_PAGES, ask_for_huge_pages
 from nonlin.frontends.pytorch.routes import is_ordinary
 from nonlin.graph.program import Program
+from nonlin.runtime.call import Form
 
 
 def split(x: Tensor, layout: PackedLayout) -> tuple[Tensor, Tensor]:
@@ -31,7 +32,11 @@ def gradient(
     program: Program, dtype: torch.dtype, dy: Operand, x: Tensor, numbers: Sequence[float], layout: PackedLayout
 ) -> Tensor:
     """`dy` has the shape of the result."""
-    backward, form, operands = program.vjp((0, 1)), Form((), (dtype, dtype)), (dy, *split(x, layout), *numbers)
+    backward, form, operands = (
+        program.vjp((0, 1)),
+        Form((), (NAMES[dtype],) * 2, NAMES[dtype]),
+        (dy, *split(x, layout), *numbers),
+    )
     is_tracked = torch.is_grad_enabled() and (x.requires_grad or getattr(dy, "requires_grad", False))
     if is_tracked or not is_ordinary((dy, x)):
         parts = apply(backward, form, operands)
@@ -48,7 +53,7 @@ class NonlinPacked(Function):
     def forward(ctx: Any, x: Tensor, program: Program, numbers: Sequence[float], layout: PackedLayout) -> Tensor:
         ctx.save_for_backward(x)
         ctx.call = program, numbers, layout
-        return apply(program, Form((), (x.dtype,)), (*split(x, layout), *numbers))[0]
+        return apply(program, Form((), (NAMES[x.dtype],), NAMES[x.dtype]), (*split(x, layout), *numbers))[0]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:

@@ -1,15 +1,25 @@
-"""What a backward pass keeps, and which program it runs."""
+"""What a backward pass keeps, and which program it runs. Every route keeps the same, as checkpointing needs."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from nonlin.frontends.pytorch.operands import Form, Operand
+from nonlin.frontends.pytorch.operands import NAMES, Operand, shape_of
 from nonlin.graph.node import walk
 from nonlin.graph.ops import where
 from nonlin.graph.program import Program
+from nonlin.graph.saving import Saving, saving
+from nonlin.graph.stages import needs_whole_rows
+from nonlin.runtime.call import Form, common_shape, working_dtype
+
+# Below these, finding the values of a row again costs less than allocating them, or than the memory that they take.
+_WORTH_SAVING, _ENTRIES_FOR_EACH_SAVED = 8192, 32
+
+
+def needed(flags: Sequence[bool]) -> tuple[int, ...]:
+    return tuple([index for index, flag in enumerate(flags) if flag])
 
 
 def is_rectifier(program: Program) -> bool:
@@ -28,47 +38,60 @@ def _reads(program: Program) -> list[bool]:
     return [node in nodes or node.is_logical for node in program.inputs]
 
 
-def _was_broadcast(shape: tuple[int, ...], shapes: Sequence[tuple[int, ...] | None]) -> bool:
-    return any(
-        len(other) > len(shape)
-        or any(own == 1 and size != 1 for own, size in zip(shape[::-1], other[::-1], strict=False))
-        for other in shapes
-        if other is not None
-    )
+def with_saved(program: Program, form: Form, by: tuple[int, ...]) -> tuple[Program, Form]:
+    """The forward pass whose outputs are followed by what the gradients by these operands read of each row."""
+    found = saving(program, by, form.precision(program))
+    dtypes, sums = (working_dtype(form.widest),) * found.extra, ((),) * found.extra if form.sums else ()
+    return found.forward, form._replace(dtypes=form.dtypes + dtypes, sums=form.sums + sums)
+
+
+def _is_worth(program: Program, count: int, shape: tuple[int, ...], axes: tuple[int, ...]) -> bool:
+    if not all(type(size) is int for size in shape):  # a test of a symbolic size would compile twice
+        return True
+    is_long = math.prod(shape[axis] for axis in axes) >= _ENTRIES_FOR_EACH_SAVED * count
+    return math.prod(shape) >= _WORTH_SAVING and (is_long or needs_whole_rows(program))
 
 
 class Pullback:
-    """The gradients by the operands in `by`. `shapes` has an entry for each operand, which is None for a number."""
+    """The gradients by the operands in `by`."""
 
     def __init__(
-        self, program: Program, form: Form, shapes: Sequence[tuple[int, ...] | None], by: tuple[int, ...]
+        self, program: Program, form: Form, operands: Sequence[Operand], by: tuple[int, ...], *, may_save: bool = False
     ) -> None:
-        self.by, self.program = by, program.vjp(by)
-        # The shape to sum each gradient to, if its operand was broadcast. Sums and parameters need float32 at least.
-        self.sums = [shape if _was_broadcast(shape, shapes) else None for shape in (shapes[i] or () for i in by)]
-        is_plain = [shape is None and program.roles[i] == "data" for i, shape in zip(by, self.sums, strict=True)]
-        wide = torch.promote_types(form.widest, torch.float32)
-        self.form = Form(form.axes, tuple(form.widest if plain else wide for plain in is_plain))
-        self.keeps_result = is_rectifier(program)
-        is_read = self.program.cached("is_read", lambda: _reads(self.program)[len(program.outputs) :])
-        self.kept = [index for index, shape in enumerate(shapes) if shape is not None and is_read[index]]
+        self.by, self.program, self.results = by, program.vjp(by), len(program.outputs)
+        full = common_shape(program, list(map(shape_of, operands)))
+        self.shapes = [shape_of(operands[index]) for index in by]
+        dtypes = [NAMES[operands[index].dtype] for index in by]  # type: ignore[union-attr]
+        self.form = form.of_gradients(self.program, self.shapes, full, dtypes)
+        self.saving: Saving | None = None
+        if may_save and program.spans_rows:
+            found = saving(program, by, form.precision(program))
+            self.saving = found if found.extra and _is_worth(program, found.extra, full, form.axes) else None
+        self.forward = (program, form) if self.saving is None else with_saved(program, form, by)
+        self.keeps_result = is_rectifier(program) and form.dtypes == tuple(dtypes)
+        is_read = self.program.cached("is_read", lambda: _reads(self.program)[self.results :])
+        is_smaller = any(form.collapsed(program))  # then only the operands tell the whole shape
+        self.kept = [i for i, x in enumerate(operands) if isinstance(x, Tensor) and (is_read[i] or is_smaller)]
+        self.is_reused = False
+        self.latest: Any = None  # the launch of the last backward pass
         # The usual case, which needs no bookkeeping.
-        self.keeps_all = len(self.kept) == len(shapes)
-        self.gives_all = len(by) == len(shapes) and all(shape is None for shape in self.sums)
+        self.keeps_all = len(self.kept) == len(operands) and self.saving is None
+        self.gives_all = len(by) == len(operands) and all(len(shape) == len(full) for shape in self.shapes)
 
     def remember(self, ctx: Any, operands: Sequence[Operand], outputs: Sequence[Tensor]) -> None:
+        """`outputs` are those of `forward`."""
         ctx.pullback = self
         if self.keeps_all:
             ctx.save_for_backward(*(outputs if self.keeps_result else operands))
         else:
             ctx.numbers = [x if type(x) is float else 0.0 for x in operands]
-            ctx.save_for_backward(*[operands[index] for index in self.kept])
+            ctx.save_for_backward(*[operands[index] for index in self.kept], *outputs[self.results :])
 
-    def recall(self, ctx: Any) -> tuple[Operand, ...]:
-        """The operands, with zeros for those that the gradients do not read."""
+    def recall(self, ctx: Any) -> tuple[Sequence[Operand], Sequence[Tensor]]:
+        """The operands, with zeros for those that the gradients do not read; and the saved values of each row."""
         if self.keeps_all:
-            return ctx.saved_tensors  # type: ignore[no-any-return]
-        operands = ctx.numbers.copy()
-        for index, tensor in zip(self.kept, ctx.saved_tensors, strict=True):
+            return ctx.saved_tensors, ()
+        operands, tensors = ctx.numbers.copy(), ctx.saved_tensors
+        for index, tensor in zip(self.kept, tensors, strict=False):
             operands[index] = tensor
-        return tuple(operands)
+        return operands, tensors[len(self.kept) :]

@@ -1,4 +1,4 @@
-"""Decide whether a call may go straight to a kernel, and find its launch in as little time as possible."""
+"""Decide whether a call may go straight to a kernel."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +8,6 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.nn import Parameter
-
-from nonlin.frontends.base import Rows
-from nonlin.frontends.pytorch.launch import Launch, launch_for
-from nonlin.frontends.pytorch.operands import FLOATS, Form, form_of, tensors_in
-from nonlin.graph.program import Program
 
 
 def is_transformed() -> bool:
@@ -43,20 +38,3 @@ def is_ordinary(operands: Sequence[Any]) -> bool:
     except RuntimeError:  # a wrapper with no storage
         return False
     return True
-
-
-def find_launch(program: Program, operands: Sequence[Any], how: Form | Rows | None) -> Launch | None:
-    """The launch for ordinary operands. It is left in `program.cache[how]`, where the next call looks first."""
-    if len(operands) != len(program.inputs) or not is_ordinary(operands):
-        return None
-    if isinstance(how, Form):
-        launch = launch_for(program, how, operands)
-    elif (program.reduces and how is None) or getattr(operands[0], "dtype", None) not in FLOATS:
-        return None  # the result needs reshaping, or has the default dtype, which may change between calls
-    else:
-        rows = how or (Rows() if program.spans_rows else None)
-        launch = launch_for(program, how, operands, lambda: form_of(program, operands, rows))
-    if program.cache.get(how) is launch:
-        launch.guard(tensors_in(operands))
-    program.cache[how] = launch
-    return launch

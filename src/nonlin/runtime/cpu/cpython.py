@@ -17,11 +17,12 @@ T = TypeVar("T")
 _HEAD = object.__basicsize__ // 8
 TYPE = _HEAD - 1
 TUPLE_LENGTH, TUPLE_ITEMS = _HEAD, tuple.__basicsize__ // 8
-FLOAT_VALUE = _HEAD
-ARRAY_DATA, ARRAY_RANK, ARRAY_SHAPE, ARRAY_DTYPE, ARRAY_FLAGS = (_HEAD + field for field in (0, 1, 2, 5, 6))
+FLOAT_VALUE = DICT_LENGTH = _HEAD
+ARRAY_DATA, ARRAY_RANK, ARRAY_SHAPE, ARRAY_STRIDES = (_HEAD + field for field in range(4))
+ARRAY_DTYPE, ARRAY_FLAGS = _HEAD + 5, _HEAD + 6
 C_CONTIGUOUS, WRITEABLE = 0x1, 0x400
 _FAST_CALL = 0x80
-_NEW_LIKE_ARRAY_SLOT = 277
+_NUMPY_SLOTS = {"PyArray_Return": 76, "PyArray_NewFromDescr": 94}
 
 
 def python_api(name: str) -> int:
@@ -52,15 +53,20 @@ def call_back(function: Function, target: Callable[[int], None], argument: Word)
         api("Py_DecRef", kind)
 
 
-def new_like_array() -> int:
-    """The address of PyArray_NewLikeArray."""
+def numpy_api(name: str) -> int:
     unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(python_api("PyCapsule_GetPointer"))
     table = unwrap(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
-    return int(ctypes.c_size_t.from_address(table + 8 * _NEW_LIKE_ARRAY_SLOT).value)
+    return int(ctypes.c_size_t.from_address(table + 8 * _NUMPY_SLOTS[name]).value)
 
 
 def bytes_data(bytes_object: Word) -> Word:
     return bytes_object + (bytes.__basicsize__ - 1)
+
+
+def new_float(function: Function) -> Word:
+    """Its value may be written until someone else sees it."""
+    create = function.emit(f"inttoptr i64 {python_api('PyFloat_FromDouble')} to ptr")
+    return function.word(f"call i64 {create}(double 0.0)")
 
 
 def give_object(function: Function, value: Word) -> None:

@@ -8,8 +8,6 @@ from nonlin.targets.llvm.kernel import KERNEL_NAME, Variant
 from nonlin.targets.llvm.printer import print_kernel
 
 _LONGEST_OPTIMISED = 5000  # operations; optimising takes more than linear time
-STASH_BYTES = 1 << 17  # of a thread's stack
-LONGEST_TILE = 25_000  # ns; a thread that loses its core holds up the call by no more than its tile
 
 
 class Compiled(NamedTuple):
@@ -24,6 +22,6 @@ def compiled(program: Program, variant: Variant) -> Compiled:
         code = Code(text, KERNEL_NAME, optimise=operations < _LONGEST_OPTIMISED)
         lanes = min(variant.isa.lanes(variant.precision), 256 // variant.precision.width)
         moves = sum(3 if access.step == 1 else 0 if access.step == 0 else 2 * lanes for access in variant.operands)
-        return Compiled(code, code.addresses[0], 0.11 * (operations + moves) / lanes)
+        return Compiled(code, code.addresses[0], 0.11 * max(operations + moves, 1) / lanes)
 
     return program.cached(variant, build)

@@ -1,48 +1,154 @@
-"""A plan: a kernel, and the tiles that cover arrays of any rank. Python writes it, and compiled code walks it.
+"""A plan: steps, each a kernel and the tiles that cover arrays of any rank. Python writes it; compiled code walks it.
 
-It is an array of words. After the header, each dimension has a record: its size, the size of a tile, the number of
-tiles, and each operand's stride. The last two dimensions are the kernel's rows and length.
+It is an array of words: a header, and then the steps. A step has a header too; then four tables with a word for each
+operand; and then a record for each dimension: its size, the size of a tile, the number of tiles, and the bytes that
+each operand moves from one tile to the next. The last two dimensions are the kernel's rows and length.
 """
 
+import ctypes
 import math
 from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from nonlin.runtime.layout import Dimension
-from nonlin.targets.llvm.builder import Function
+from nonlin.graph.float_mode import C_LIBRARY
+from nonlin.targets.llvm.builder import Function, Word
 
-KERNEL, OPERANDS, RANK, TILES, BATCH, COST, HEADER = range(7)  # a thread claims BATCH tiles at once; COST is in ns
-SIZE, TILE, TILE_COUNT, STRIDES = range(4)
+# The workspace begins with FLAGS words that the steps must leave at zero, and CLEARED bytes of it start at zero.
+STEPS, WORKSPACE, CLEARED, FLAGS, FIRST_STEP = range(5)
+# A thread claims BATCH tiles at once. COST is in ns. A row needs SCRATCH bytes for each entry.
+KERNEL, OPERANDS, RANK, TILES, BATCH, COST, SCRATCH, WORDS, HEADER = range(9)
+SOURCES, OFFSETS, ROW_STRIDES, STRIDES, TABLES = range(5)  # source 0 is the workspace, and the rest are the caller's
+SIZE, TILE, TILE_COUNT, JUMPS = range(4)
+DONE, FLAGGED, NO_MEMORY = range(3)
+_ON_STACK = 8192  # bytes; a thread's whole stack may be 128 KiB
+_WIDEST_VECTOR = 16  # elements
 
 
-def encode(kernel: int, dimensions: Sequence[Dimension], tile: tuple[int, int], batch: int, cost: int) -> bytes:
-    extents = [1] * (len(dimensions) - 2) + list(tile)
-    counts = [-(-dimension.size // extent) for dimension, extent in zip(dimensions, extents, strict=True)]
-    words = [kernel, len(dimensions[0].strides), len(dimensions), math.prod(counts), batch, cost]
-    for dimension, extent, count in zip(dimensions, extents, counts, strict=True):
-        words += [dimension.size, extent, count, *dimension.strides]
-    return array("q", words).tobytes()
+class Operand(NamedTuple):
+    format: str
+    strides: tuple[int, ...]  # in bytes
+    source: int
+    offset: int = 0
+
+
+class Tiled(NamedTuple):
+    size: int
+    tile: int
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.size // self.tile) if self.size else 1
+
+
+def encode_step(
+    kernel: int,
+    dimensions: Sequence[Tiled],
+    operands: Sequence[Operand],
+    jumps: Sequence[Sequence[int]],
+    batch: int,
+    cost: float,
+    scratch: int,
+) -> list[int]:
+    counts = [dimension.tiles for dimension in dimensions]
+    words = [kernel, len(operands), len(dimensions), math.prod(counts), batch, int(cost), scratch, 0]
+    words += [x.source for x in operands] + [x.offset for x in operands]
+    words += [x.strides[-2] for x in operands] + [x.strides[-1] for x in operands]
+    for dimension, count, moves in zip(dimensions, counts, zip(*jumps, strict=True), strict=True):
+        words += [*dimension, count, *moves]
+    words[WORDS] = len(words)
+    return words
+
+
+def encode(steps: Sequence[Sequence[int]], workspace: int, cleared: int, flags: int) -> bytes:
+    return array("q", [len(steps), workspace, cleared, flags, *(word for step in steps for word in step)]).tobytes()
+
+
+def table(step: Word, which: int) -> Word:
+    return step + 8 * (HEADER + step[OPERANDS] * which)
+
+
+def record(step: Word, dimension: Word | int) -> Word:
+    return table(step, TABLES) + 8 * (step[OPERANDS] + JUMPS) * dimension
+
+
+def _c_function(name: str) -> int:
+    return int(ctypes.cast(getattr(C_LIBRARY, name), ctypes.c_void_p).value or 0)
+
+
+def _borrow(function: Function, size: Word) -> tuple[Word, Word]:
+    """Memory on a cache line, or zero if there is none; and what `_give_back` needs."""
+    heap = function.variable(0)
+    with function.when(size > _ON_STACK):
+        heap.set(function.call(_c_function("malloc"), size + 64))
+    small = function.stack(function.choose(size > _ON_STACK, 0, (size + 7) >> 3))
+    return function.choose(size > _ON_STACK, (heap.word + 63) & -64, small), heap.word
+
+
+def _give_back(function: Function, heap: Word) -> None:
+    with function.when(heap):
+        function.call(_c_function("free"), heap)
 
 
 def print_run_tiles() -> Function:
-    """`run_tiles(plan, addresses, first, end)` calls the kernel on those tiles."""
+    """`run_tiles(step, addresses, first, end)` calls the kernel on those tiles.
+
+    If memory runs out, it sets the word after the addresses.
+    """
     function = Function("run_tiles", 4)
-    plan, origins, first, end = function.arguments
-    operands, rank = plan[OPERANDS], plan[RANK]
-    record_bytes = 8 * (STRIDES + operands)
-    innermost = plan + 8 * HEADER + (rank - 1) * record_bytes
-    addresses, extents = function.stack(operands), function.stack(rank)
+    step, origins, first, end = function.arguments
+    operands, rank = step[OPERANDS], step[RANK]
+    innermost, record_bytes = record(step, rank - 1), 8 * (JUMPS + operands)
+    addresses, extents = function.stack(operands + 1), function.stack(rank)
+    addresses[operands], heap = _borrow(function, step[SCRATCH] * (innermost[SIZE] + _WIDEST_VECTOR))
+    with function.when(addresses[operands] == 0):
+        origins[operands] = NO_MEMORY
+        function.give()
     with function.loop(first, end) as tile:
         with function.loop(0, operands) as operand:
             addresses[operand] = origins[operand]
         remaining = function.variable(tile)
         with function.loop(0, rank) as depth:
-            record = innermost - depth * record_bytes
-            start = remaining.word % record[TILE_COUNT] * record[TILE]
-            remaining.set(remaining.word // record[TILE_COUNT])
-            extents[depth] = function.min(record[TILE], record[SIZE] - start)
-            with function.loop(0, operands) as operand:
-                addresses[operand] = addresses[operand] + start * record[STRIDES + operand]
-        strides = innermost + 8 * STRIDES
-        function.call(plan[KERNEL], addresses, strides - record_bytes, strides, extents[1], extents[0])
+            dimension, index = innermost - depth * record_bytes, function.variable(0)
+            with function.when(remaining.word):
+                index.set(remaining.word % dimension[TILE_COUNT])
+                remaining.set(remaining.word // dimension[TILE_COUNT])
+                with function.loop(0, operands) as operand:
+                    addresses[operand] = addresses[operand] + index.word * dimension[JUMPS + operand]
+            extents[depth] = function.min(dimension[TILE], dimension[SIZE] - index.word * dimension[TILE])
+        function.call(step[KERNEL], addresses, table(step, ROW_STRIDES), table(step, STRIDES), extents[1], extents[0])
+    _give_back(function, heap)
+    return function
+
+
+def print_run_steps(run_step: Function) -> Function:
+    """`run_steps(plan, sources, openmp_threads)` gives DONE, FLAGGED or NO_MEMORY. It fills in source 0."""
+    function = Function("run_steps", 3)
+    plan, sources, openmp_threads = function.arguments
+    workspace, heap = _borrow(function, plan[WORKSPACE])
+    with function.when(workspace == 0):
+        function.give(NO_MEMORY)
+    with function.when(plan[CLEARED]):
+        function.call(_c_function("memset"), workspace, 0, plan[CLEARED])
+    sources[0], step, outcome = workspace, function.variable(plan + 8 * FIRST_STEP), function.variable(DONE)
+    with function.loop(0, plan[STEPS]), function.when(outcome.word == DONE):
+        outcome.set(function.call(run_step, step.word, sources, openmp_threads))
+        step.set(step.word + 8 * step.word[WORDS])
+    with function.loop(0, plan[FLAGS]) as index, function.when(workspace[index]):
+        outcome.set(FLAGGED)
+    _give_back(function, heap)
+    function.give(outcome.word)
+    return function
+
+
+def print_run_step(run_plan: Function) -> Function:
+    function = Function("run_step", 3)
+    step, sources, openmp_threads = function.arguments
+    operands = step[OPERANDS]
+    addresses, picks, offsets = function.stack(operands + 1), table(step, SOURCES), table(step, OFFSETS)
+    with function.loop(0, operands) as operand:
+        addresses[operand] = sources[picks[operand]] + offsets[operand]
+    addresses[operands] = DONE
+    function.call(run_plan, step, addresses, openmp_threads)
+    function.give(addresses[operands])
     return function

@@ -1,163 +1,249 @@
-"""Run a program on raw memory of any shape and strides.
+"""Plan a program on raw memory of any shape and strides.
 
-Planning merges dimensions, picks the kernel variant that suits the strides, and cuts the work into tiles.
+Most calls are one step. Summed outputs, very long rows and rows whose axes do not merge take more, with a workspace.
 """
 
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 
-from nonlin.graph.lowering import lower
-from nonlin.graph.node import REDUCTIONS, walk
-from nonlin.graph.primitive import SINGLE, Machine, Precision
+from nonlin.graph.node import Node, const, placeholder
+from nonlin.graph.ops import row_sum, where
+from nonlin.graph.primitive import DOUBLE, Precision
 from nonlin.graph.program import Program
-from nonlin.runtime.cpu import cpython
-from nonlin.runtime.cpu.jit import Code, instruction_set
-from nonlin.runtime.cpu.kernels import LONGEST_TILE, STASH_BYTES, compiled
-from nonlin.runtime.cpu.plan import encode
-from nonlin.runtime.cpu.team import print_team
-from nonlin.runtime.cpu.threads import FEWEST_TILES, RUN_PLAN, settings
-from nonlin.runtime.layout import Dimension, Layout, ScatteredRowError, dimensions_of
-from nonlin.targets.llvm.builder import Function, module
+from nonlin.graph.stages import needs_whole_rows
+from nonlin.runtime.call import NUMBER, Check, Form, Shape
+from nonlin.runtime.chunks import Chunks
+from nonlin.runtime.cpu.plan import Operand, encode, encode_step
+from nonlin.runtime.cpu.tiling import Tiler, Tiling
+from nonlin.runtime.layout import Dimension, Layout, View, dimensions_of, layout_of
 from nonlin.targets.llvm.formats import item_size
-from nonlin.targets.llvm.kernel import Stash, Traversal, Variant
-from nonlin.targets.llvm.memory import KNOWN_STEPS, Access
-from nonlin.targets.llvm.rows import BLOCK
 
-SHORT_ROW = 6  # rows up to this long run one to a lane
-FEWEST_ABREAST = 3
-_TILE_MULTIPLE = 64
-_BEYOND_CACHE = 24 << 20  # bytes of one output
-
-
-def _accesses(layout: Layout, lanes_run_along: Dimension, outputs: int) -> tuple[Access, ...]:
-    accesses = []
-    for index, (format, stride) in enumerate(zip(layout.formats, lanes_run_along.strides, strict=True)):
-        step, remainder = divmod(stride, item_size(format))
-        known = KNOWN_STEPS if index < len(layout.formats) - outputs else (1,)
-        accesses.append(Access(format, step if step in known and not remainder else None))
-    return tuple(accesses)
-
-
-def _gathers(accesses: Sequence[Access]) -> int:
-    return sum(access.step is None for access in accesses)
-
-
-def _tile_size(total: int, cost: float) -> int:
-    """Elements in a tile: a long job needs tiles for balance, and a short one a few for each thread."""
-    return max(int(min(LONGEST_TILE, max(total * cost / settings[FEWEST_TILES], 800)) / cost), 1)
-
-
-def _round_up(count: int, multiple: int = _TILE_MULTIPLE) -> int:
-    return -(-count // multiple) * multiple
-
-
-def _plan_elementwise(program: Program, precision: Precision, layout: Layout, dimensions: list[Dimension]) -> bytes:
-    outputs, total = len(program.outputs), math.prod(layout.shape)
-    if len(dimensions) > 1 and dimensions[-1].size < instruction_set().lanes(precision):
-        dimensions.append(dimensions.pop(max(range(len(dimensions)), key=lambda index: dimensions[index].size)))
-    *outer, inner = dimensions or [Dimension(1, tuple(map(item_size, layout.formats)))]
-    accesses = _accesses(layout, inner, outputs)
-    # An operand that is transposed against the output is read in blocks, so that each cache line is used in full.
-    crossing = [dimension for dimension in outer if _gathers(accesses) and _is_nearer(dimension, inner, accesses)]
-    rows = crossing[-1] if crossing else outer[-1] if outer else Dimension(1, inner.strides)
-    outer = [dimension for dimension in outer if dimension is not rows]
-    is_huge = total * item_size(layout.formats[-1]) >= _BEYOND_CACHE and inner.size >= 1024 and not crossing
-    kernel = compiled(program, Variant(instruction_set(), precision, accesses, bypasses_cache=is_huge))
-    elements = _tile_size(total, kernel.cost)
-    length = min(inner.size, _TILE_MULTIPLE if crossing else _round_up(elements))
-    tile = min(rows.size, max(elements // length, 1)), length
-    batch = max(elements // math.prod(tile), 1)
-    return encode(kernel.address, [*outer, rows, inner], tile, batch, int(total * kernel.cost))
-
-
-def _is_nearer(candidate: Dimension, inner: Dimension, accesses: Sequence[Access]) -> bool:
-    strides = zip(candidate.strides, inner.strides, accesses, strict=True)
-    return any(access.step is None and 0 < abs(near) < 64 <= abs(far) for near, far, access in strides)
-
-
-def longest_abreast(program: Program) -> int:
-    """Rows up to this long run side by side. With many reductions, registers run out sooner."""
-
-    def count() -> int:
-        return sum(node.op in REDUCTIONS for node in walk(lower(program.outputs, Machine(SINGLE))))
-
-    return 0 if not program.spans_rows else 280 if program.cached("reductions", count) <= 3 else 90
-
-
-def _plan_rows(
-    program: Program, precision: Precision, layout: Layout, dimensions: list[Dimension], row: Dimension
-) -> bytes:
-    isa, outputs, total = instruction_set(), len(program.outputs), math.prod(layout.shape)
-    lanes = isa.lanes(precision)
-    dimensions = dimensions or [Dimension(1, row.strides)]
-    if dimensions[-1].size < lanes:
-        dimensions.append(dimensions.pop(max(range(len(dimensions)), key=lambda index: dimensions[index].size)))
-    along, sideways = _accesses(layout, row, outputs), _accesses(layout, dimensions[-1], outputs)
-    if program.reduces:  # one store for each row costs the same either way
-        along = (*along[:-outputs], *(Access(access.format, None) for access in along[-outputs:]))
-    streamed = slice(-outputs if program.reduces else None)
-    prefers_across = row.size <= SHORT_ROW or _gathers(sideways[streamed]) < _gathers(along[streamed])
-    traversal: Traversal = (
-        "abreast" if row.size <= longest_abreast(program) and dimensions[-1].size >= FEWEST_ABREAST else "along"
-    )
-    accesses, rows_at_once = along, BLOCK if traversal == "abreast" else 1
-    if prefers_across and dimensions[-1].size >= lanes:
-        traversal, accesses, rows_at_once = "across", sideways, BLOCK * lanes
-    stash: Stash = "stack"
-    if row.size * rows_at_once * precision.width // 8 > STASH_BYTES:
-        stash = "output" if accesses[-1] == Access(f"float{precision.width}", 1) else "nowhere"
-    variant = Variant(isa, precision, accesses, traversal, stash)
-    kernel = compiled(program, variant)
-    elements = _tile_size(total, kernel.cost)
-    tile = min(dimensions[-1].size, _round_up(max(elements // row.size, 1), rows_at_once)), row.size
-    batch = max(elements // math.prod(tile), 1)
-    return encode(kernel.address, [*dimensions, row], tile, batch, int(total * kernel.cost))
-
-
-def plan(program: Program, precision: Precision, layout: Layout) -> bytes:
-    """The plan for a layout with no empty axis. It is valid for as long as the program lives."""
-    dimensions, row = dimensions_of(layout)
-    if not program.spans_rows:
-        return _plan_elementwise(program, precision, layout, dimensions)
-    if len(row) > 1:
-        raise ScatteredRowError
-    return _plan_rows(program, precision, layout, dimensions, (row or [Dimension(1, (0,) * len(layout.formats))])[0])
-
-
-def _print_launch(run_plan: Function) -> Function:
-    function = Function("launch", 3)
-    _, arguments, _ = function.arguments
-    operands = arguments[1]
-    count = operands[cpython.TUPLE_LENGTH]
-    addresses = function.stack(count)
-    with function.loop(0, count) as index:
-        operand = operands[cpython.TUPLE_ITEMS + index]
-        addresses[index] = operand + 8 * cpython.FLOAT_VALUE
-        with function.when(operand[cpython.TYPE] == id(np.ndarray)):
-            addresses[index] = operand[cpython.ARRAY_DATA]
-        with function.when(operand[cpython.TYPE] == id(int)):
-            addresses[index] = function.call(cpython.python_api("PyLong_AsVoidPtr"), operand)
-    openmp_threads = function.call(cpython.python_api("PyLong_AsVoidPtr"), arguments[2])
-    function.call(run_plan, cpython.bytes_data(arguments[0]), addresses, openmp_threads)
-    cpython.give_object(function, function.constant(id(None)))
-    return function
-
-
-_resident: list[Code] = []  # workers run this code until the process ends
+_SLAB = 1 << 17  # elements in a copy of scattered rows
+_LONGEST_WHOLE_ROW = 1 << 19  # a longer one is cut into segments, which threads share
+_SEGMENT = 1 << 14
+_HALVES = ("float16", "bfloat16")
+_LINE = 64  # bytes
 
 
 @cache
-def launcher() -> Callable[[bytes, tuple[Any, ...], int], None]:
-    """`launch(plan, operands, openmp_threads)`. It checks nothing.
+def _copy(summed: bool = False) -> Program:
+    x = placeholder("x")
+    return Program("sum" if summed else "copy", [x], [row_sum(x) if summed else x])
 
-    Each operand is exactly an ndarray, a float for the format "number", or an int that is an address.
+
+class Planner:
+    def __init__(self, precision: Precision, flags: int = 0) -> None:
+        self.precision, self.working, self.flags = precision, f"float{precision.width}", flags
+        self.steps: list[list[int]] = []
+        self.used = self.cleared = self.size = 8 * flags  # of the workspace
+
+    def encoded(self) -> bytes:
+        return encode(self.steps, self.size, self.cleared, self.flags)
+
+    def allocate(self, shape: Sequence[int], format: str, order: Sequence[int] = ()) -> Operand:
+        """In the workspace. `order` lists the axes from the slowest."""
+        strides, size = [0] * len(shape), item_size(format)
+        for axis in reversed(order or range(len(shape))):
+            strides[axis], size = size * (shape[axis] != 1), size * shape[axis]
+        offset = -(-self.used // _LINE) * _LINE
+        self.used = offset + size
+        self.size = max(self.size, self.used)
+        return Operand(format, tuple(strides), 0, offset)
+
+    def add(self, program: Program, shape: Shape, operands: Sequence[Operand], axes: tuple[int, ...] = ()) -> None:
+        """Only the row may be empty. An output with a stride of zero gets the sum over that axis."""
+        formats, strides = tuple([x.format for x in operands]), tuple([x.strides for x in operands])
+        axes = axes if program.spans_rows else ()
+        outside, row = dimensions_of(Layout(shape, formats, strides, axes))
+        length = math.prod(dimension.size for dimension in row)
+        if length > (_SLAB if len(row) > 1 else _LONGEST_WHOLE_ROW) and not needs_whole_rows(program):
+            _Segments(self, shape, axes, operands[len(program.inputs) :]).add(program, operands[: len(program.inputs)])
+        elif len(row) > 1 and length:
+            self._add_gathered(program, shape, operands, axes)
+        else:
+            outputs = range(len(program.inputs), len(operands))
+            summed = [index for index in outputs if any(not each.strides[index] for each in outside)]
+            if not program.spans_rows:
+                tiling = Tiler(program, self.precision, formats, summed, math.prod(shape)).elementwise(outside)
+            else:
+                whole = Dimension(length, row[0].strides if row else (0,) * len(operands))
+                tiling = Tiler(program, self.precision, formats, summed, math.prod(shape)).rows(outside, whole)
+            self._add_tiles(tiling, operands)
+
+    def _add_tiles(self, tiling: Tiling, operands: Sequence[Operand]) -> None:
+        tiled, placed, jumps, merges = tiling.tiled, [], [], []
+        for index, (x, access) in enumerate(zip(operands, tiling.accesses, strict=True)):
+            x = x._replace(strides=tuple([dimension.strides[index] for dimension in tiling.dimensions]))
+            moves = [stride * dimension.tile for stride, dimension in zip(x.strides, tiled, strict=True)]
+            if access.summed:
+                axes = tuple([axis for axis, stride in enumerate(x.strides) if not stride])
+                shape = tuple([each.tiles if axis in axes else each.size for axis, each in enumerate(tiled)])
+                partials = self._partial_sums(shape, axes, tiling.lane_axis if access.step else None)
+                merges.append((shape, (partials, x), axes))
+                moves = [s if axis in axes else s * tiled[axis].tile for axis, s in enumerate(partials.strides)]
+                x = partials._replace(
+                    strides=tuple([s * (axis not in axes) for axis, s in enumerate(partials.strides)])
+                )
+            placed.append(x)
+            jumps.append(moves)
+        batch, total = max(tiling.elements // math.prod(tiling.tile), 1), math.prod(each.size for each in tiled)
+        kernel = tiling.kernel
+        self.steps.append(encode_step(kernel.address, tiled, placed, jumps, batch, total * kernel.cost, tiling.scratch))
+        for merge in merges:
+            self.add(_copy(summed=True), *merge)
+
+    def _partial_sums(self, shape: Shape, axes: tuple[int, ...], lane_axis: int | None) -> Operand:
+        """Zeros for each tile. If lanes run along an axis, it is contiguous and has room for whole vectors."""
+        kept = [axis for axis in range(len(shape)) if axis not in axes and axis != lane_axis]
+        padded = [-(-size // 16) * 16 if axis == lane_axis else size for axis, size in enumerate(shape)]
+        partials = self.allocate(padded, self.working, [*kept, *axes, *([] if lane_axis is None else [lane_axis])])
+        self.cleared = self.used
+        return partials
+
+    def _add_gathered(self, program: Program, shape: Shape, operands: Sequence[Operand], axes: tuple[int, ...]) -> None:
+        """The row's axes do not merge, so a few rows at a time are copied, with those axes last."""
+        others, first = [axis for axis in range(len(shape)) if axis not in axes], len(program.inputs)
+        # A copy keeps a half type, so that a result is rounded as it would be in place; but terms of a sum are wide.
+        formats = [x.format if x.format in _HALVES else self.working for x in operands]
+        varies = [any(x.strides[axis] for axis in axes) for x in operands[:first]]
+        slabs = _slabs(shape, axes)
+        for index, per_row in enumerate(program.per_row, first):
+            varies.append(not per_row)
+            if any(shape[axis] > 1 and not operands[index].strides[axis] for axis in others + [*axes] * (not per_row)):
+                formats[index], slabs = self.working, iter([((0,) * len(shape), shape)])
+        start = self.used
+        for corner, slab in slabs:
+            self.used = start
+            pieces = [x._replace(offset=x.offset + sum(map(operator.mul, corner, x.strides))) for x in operands]
+            copies = [
+                self.allocate(slab, format, [*others, *axes]) if is_copied else x
+                for x, format, is_copied in zip(pieces, formats, varies, strict=True)
+            ]
+            for piece, copy in zip(pieces[:first], copies, strict=False):
+                if copy is not piece:
+                    self.add(_copy(), slab, (piece, copy))
+            self.add(program, slab, copies, axes)
+            for piece, copy in zip(pieces[first:], copies[first:], strict=True):
+                if copy is not piece:
+                    self.add(_copy(), slab, (copy, piece))
+
+
+def _slabs(shape: Shape, whole_axes: tuple[int, ...]) -> Iterator[tuple[Shape, Shape]]:
+    """The corners and shapes of pieces of about _SLAB elements, which never cut `whole_axes`."""
+    room, extents = max(_SLAB // math.prod(shape[axis] for axis in whole_axes), 1), list(shape)
+    for axis in reversed(range(len(shape))):
+        if axis not in whole_axes:
+            extents[axis] = min(shape[axis], room)
+            room = max(room // extents[axis], 1)
+    for index in np.ndindex(*(-(-size // extent) for size, extent in zip(shape, extents, strict=True))):
+        corner = tuple(at * extent for at, extent in zip(index, extents, strict=True))
+        yield corner, tuple(min(extent, size - at) for at, extent, size in zip(corner, extents, shape, strict=True))
+
+
+class _Segments(Chunks[Operand]):
+    """A segment is the row's last axes, and a stretch of the one before them."""
+
+    def __init__(self, planner: Planner, shape: Shape, axes: tuple[int, ...], outputs: Sequence[Operand]) -> None:
+        self.planner, self.shape, self.axes, self.outputs, self.whole = planner, shape, axes, outputs, list(axes)
+        while (inner := math.prod(shape[axis] for axis in self.whole[1:])) > _SEGMENT:
+            self.whole.pop(0)
+        self.cut = self.whole.pop(0)
+        self.stretch = 1 if inner >= 1024 else min(_SEGMENT // inner, shape[self.cut])
+        self.counts = tuple(
+            -(-size // self.stretch) if axis == self.cut else 1 if axis in self.whole else size
+            for axis, size in enumerate(shape)
+        )
+        self.rows = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+    def add(self, program: Program, inputs: Sequence[Operand]) -> None:
+        length, ones = math.prod(self.shape[axis] for axis in self.axes), (1,) * len(self.shape)
+        holder, constant = self.planner.allocate(ones, self.planner.working), placeholder("unused")
+        writer = program.recent(("length", length), lambda: Program("length", [constant], [const(length)]))
+        self.per_row = program.per_row
+        self.planner.add(writer, ones, (holder, holder))
+        self.run(program, self.planner.precision, inputs, holder)
+
+    def _split(self, x: Operand, first: int, stretch: int) -> Operand:
+        stride = x.strides[self.cut]
+        strides = (*x.strides[: self.cut], stride * stretch, *x.strides[self.cut :])
+        return x._replace(strides=strides, offset=x.offset + first * stretch * stride)
+
+    def reduce(self, program: Program, operands: Sequence[Operand]) -> list[Operand]:
+        partials = [self.planner.allocate(self.counts, self.planner.working) for _ in program.outputs]
+        (count, rest), cut = divmod(self.shape[self.cut], self.stretch), self.cut
+        axes = tuple(axis + 1 for axis in (cut, *self.whole))
+        for first, segments, length in ((0, count, self.stretch), (count, 1, rest)):
+            if length:
+                shape = (*self.shape[:cut], segments, length, *self.shape[cut + 1 :])
+                sources = [self._split(x, first, self.stretch) for x in operands]
+                targets = [self._split(y, first, 1) for y in partials]
+                targets = [y._replace(strides=(*y.strides[: cut + 1], 0, *y.strides[cut + 2 :])) for y in targets]
+                self.planner.add(program, shape, (*sources, *targets), axes)
+        return partials
+
+    def merge(self, program: Program, partials: Sequence[Operand]) -> list[Operand]:
+        merged = [self.planner.allocate(self.rows, self.planner.working) for _ in program.outputs]
+        self.planner.add(program, self.counts, (*partials, *merged), self.axes)
+        return merged
+
+    def finish(self, program: Program, operands: Sequence[Operand], outputs: Sequence[int]) -> list[Operand]:
+        targets = [self.outputs[index] for index in outputs]
+        self.planner.add(program, self.rows if self.per_row[outputs[0]] else self.shape, (*operands, *targets))
+        return targets
+
+
+def _operands(layout: Layout, sources: Sequence[int]) -> list[Operand]:
+    return [Operand(*entry) for entry in zip(layout.formats, layout.strides, sources, strict=True)]
+
+
+def plan(program: Program, form: Form, views: Sequence[View]) -> bytes:
+    """For the inputs and then the outputs. It is valid for as long as the program lives."""
+    layout, planner = layout_of(views, form.axes), Planner(form.precision(program))
+    operands, first = _operands(layout, range(1, len(views) + 1)), len(program.inputs)
+    empty = {axis for axis, size in enumerate(layout.shape) if not size}
+    if not empty or (any(program.per_row) and empty <= set(layout.axes)):
+        for index, view in enumerate(views[:first]):
+            if 0 in view.shape:  # it has no address, but a kernel reads what a row shares before it sees the length
+                operands[index] = planner.allocate((1,) * len(layout.shape), view.format)
+        planner.add(program, layout.shape, operands, layout.axes)
+    else:  # a sum of nothing is zero
+        for y, view in zip(operands[first:], views[first:], strict=True):
+            if 0 not in view.shape:
+                planner.add(_ZERO, (1,) * (len(layout.shape) - len(view.shape)) + tuple(view.shape), (y,))
+    return planner.encoded()
+
+
+_ZERO = Program("zero", [], [const(0)])
+
+
+def plan_checks(program: Program, checks: Sequence[Check], views: Sequence[View | None], first: int = 0) -> bytes:
+    """A plan that raises a flag if some inputs fail their checks. None is for an input that cannot be read.
+
+    The inputs follow `first` other operands. With nothing to check, it is empty.
     """
-    team = print_team()
-    code = Code(module(*team, _print_launch(team[-1])), "launch", team[-1].name)
-    _resident.append(code)
-    launch, settings[RUN_PLAN] = code.addresses
-    return cpython.builtin_maker(b"launch", launch)(None)
+    groups: dict[Shape, list[Check]] = {}
+    for check in checks:
+        own = [view for position in check.positions if (view := views[position]) is not None]
+        is_spared = check.spares_arrays and any(view.format != NUMBER for view in own)
+        if len(own) == len(check.positions) and not is_spared and 0 not in (shape := layout_of(own).shape):
+            groups.setdefault(shape, []).append(check)
+    planner = Planner(DOUBLE, flags=len(groups))
+    for flag, (shape, group) in enumerate(groups.items()):
+        positions = sorted({position for check in group for position in check.positions})
+        failures = program.cached(("failures", *group), lambda: _failures(group, positions))  # noqa: B023
+        layout = layout_of([views[position] for position in positions])  # type: ignore[misc]
+        operands = _operands(layout, [first + 1 + position for position in positions])
+        planner.add(failures, shape, (*operands, Operand("float64", (0,) * len(shape), 0, 8 * flag)))
+    return planner.encoded() if groups else b""
+
+
+def _failures(checks: Sequence[Check], positions: Sequence[int]) -> Program:
+    inputs = {position: placeholder("x") for position in positions}
+    failed: Node = const(0)
+    for check in checks:
+        failed = where(check.holds(*(inputs[position] for position in check.positions)), failed, 1)
+    return Program("failures", list(inputs.values()), [failed])

@@ -1,219 +1,324 @@
-"""The whole of a common call in compiled code: check the arguments, allocate the results, and run the kernel.
+"""The whole of a call on ndarrays in compiled code: recognise its arguments, allocate the results, and run its plan.
 
-`program.shortcut(operands)` and `program.shortcut(operands, out)` take floats, and C-contiguous ndarrays of one shape
-and dtype, with rows along the last axis. For anything else they give None, and the general path takes over.
+A call is known by its signature: its keywords, the dtype, shape and strides of each array, the type of each float, the
+value of each int, and the identity of anything else. If all its arrays are contiguous and of one shape, it also has a
+loose signature, with sizes only to a factor of two. The plan under that is fitted to each call.
 """
 
 import ctypes
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nonlin.graph.program import Program
 from nonlin.runtime.cpu import cpython, plan
-from nonlin.runtime.cpu.cpython import ARRAY_DATA, ARRAY_DTYPE, ARRAY_FLAGS, ARRAY_RANK, ARRAY_SHAPE, TUPLE_ITEMS, TYPE
-from nonlin.runtime.cpu.jit import Code, instruction_set
-from nonlin.runtime.cpu.kernels import LONGEST_TILE, STASH_BYTES, compiled
-from nonlin.runtime.cpu.planner import FEWEST_ABREAST, SHORT_ROW, longest_abreast
-from nonlin.runtime.cpu.recycling import WORTH_RECYCLING
-from nonlin.runtime.cpu.team import SHARE
-from nonlin.runtime.cpu.threads import FEWEST_TILES, RUN_PLAN, settings
+from nonlin.runtime.cpu.cpython import (
+    ARRAY_DATA,
+    ARRAY_DTYPE,
+    ARRAY_FLAGS,
+    ARRAY_RANK,
+    ARRAY_SHAPE,
+    ARRAY_STRIDES,
+    TUPLE_ITEMS,
+    TUPLE_LENGTH,
+    TYPE,
+    python_api,
+)
+from nonlin.runtime.cpu.jit import Code
+from nonlin.runtime.cpu.launcher import data_of, launcher
+from nonlin.runtime.cpu.threads import RUN_PLAN, settings
 from nonlin.targets.llvm.builder import Function, Word, module
-from nonlin.targets.llvm.formats import NUMBER
-from nonlin.targets.llvm.kernel import Variant
-from nonlin.targets.llvm.memory import Access
-from nonlin.targets.llvm.rows import BLOCK
 
-MAX_OPERANDS = 8
-_MANY_ROWS = 64
-# A program's table: this header, then a record for each variant. Bit i of _KIND says that operand i is a float,
-# and the next bit that rows run abreast. _LONGEST_ABREAST is zero unless the program has rows.
-_INPUTS, _OUTPUTS, _LONGEST_ABREAST, _VARIANTS, _HEADER = range(5)
-_DTYPE, _KIND, _KERNEL, _COST, _LONGEST_ROW, _STRIDES = range(6)  # _COST is in ns for 1,024 elements
-_RECORD = _STRIDES + MAX_OPERANDS
+FLOAT_TYPES = (float, np.float64, np.float32)
+_MOST_VALUES, HIGHEST_RANK = 20, 8
+# A table is a tuple of these. It maps each signature to an entry: a tuple of its words, and of all that they point to.
+_ENTRIES, _BOUND_VALUES, _HAS_ROWS = range(3)
+# The words of an entry: this header, a record for each input, and one for each output.
+_PLAN, _CHECKS, _INPUTS, _OUTPUTS, _OUT, _RESULT, _SIZE, _LARGEST, _HEADER = range(9)
+_PLACE, _OBJECT, _LOW, _HIGH, _MAY_BE_OUT, _INPUT = range(6)
+_DTYPE, _RANK, _SHAPE = range(3)
+_OUTPUT = _SHAPE + 2 * HIGHEST_RANK
+ONE_RESULT, TUPLE_OF_RESULTS, PYTHON_FLOAT = range(3)
 
 
-class _Entry:
-    """Prints `shortcut(table, arguments, count)`."""
+class Source(NamedTuple):
+    """An input: at a place among the values of a call, or else always this object."""
 
-    def __init__(self) -> None:
-        self.function = function = Function("shortcut", 3)
-        table, arguments, count = function.arguments
-        self.table, self.operands = cpython.bytes_data(table), arguments[0]
-        self.declined = Function("declined", 0)
-        cpython.give_object(self.declined, self.declined.constant(id(None)))
-        self.inputs, self.addresses = self.table[_INPUTS], function.stack(MAX_OPERANDS)
-        self.decline_if(self.operands[cpython.TUPLE_LENGTH] != self.inputs)
-        self.model = self.operands[TUPLE_ITEMS]
-        self.decline_if(self.model[TYPE] != id(np.ndarray))
-        self.rank, self.shape = self.model.int32(ARRAY_RANK), self.model[ARRAY_SHAPE]
-        self.decline_if(self.rank == 0)
-        self.matches = self._print_matches()
-        self.size = self._size()
-        self.decline_if(self.size == 0)
-        self.length = function.choose(self.table[_LONGEST_ABREAST], self.shape[self.rank - 1], self.size)
-        is_abreast = (self.length <= self.table[_LONGEST_ABREAST]) & (self.size >= self.length * FEWEST_ABREAST)
-        self.variant = self._find_variant(self._read_inputs() | is_abreast << MAX_OPERANDS)
-        self.decline_if(self.size * self.variant[_STRIDES] >= WORTH_RECYCLING)
-        self.decline_if(self.length > self.variant[_LONGEST_ROW])
-        self.decline_if((self.length <= SHORT_ROW) & (self.size > self.length * _MANY_ROWS))
-        self.cost = (self.size * self.variant[_COST]) >> 10
-        self.run_plan = function.constant(ctypes.addressof(settings))[RUN_PLAN]
-        self.decline_if((self.cost >= 2 * SHARE) & (self.run_plan == 0))
-        self.result = function.variable(0)
-        function.either(count > 1, lambda: self._accept(arguments[1]), self._allocate)
-        function.either(self.cost < 2 * SHARE, self._run_at_once, self._run_in_tiles)
-        function.give(self.result.word)
+    place: int
+    constant: Any
+    reach: tuple[int, int]  # the bytes around its address that it covers; under a loose signature, for each element
+    may_be_out: bool  # if it has the address of `out`, each of its elements is where that result goes
+
+
+def entry(
+    steps: bytes,
+    checks: bytes,
+    sources: Sequence[Source],
+    outputs: Sequence[np.ndarray[Any, Any]],
+    out: Source | None,
+    result: int,
+    loose: tuple[int, int],
+    keep: Any,
+) -> tuple[Any, ...]:
+    """`loose` is the size that the plan was made for and the largest that it may serve, or zeros."""
+    plans = [id(each) + bytes.__basicsize__ - 1 if each else 0 for each in (steps, checks)]
+    words = [*plans, len(sources), len(outputs), out is not None, result, *loose]
+    for place, constant, reach, may_be_out in (*sources, out or Source(0, None, (0, 0), False)):
+        words += [place, 0 if constant is None else id(constant), *reach, may_be_out]
+    for y in outputs:
+        spare = [0] * (HIGHEST_RANK - y.ndim)
+        words += [id(y.dtype), y.ndim, *y.shape, *spare, *y.strides, *spare]
+    return array("q", words).tobytes(), steps, checks, sources, [y.dtype for y in outputs], keep
+
+
+def _bucket(function: Function, size: Word) -> Word:
+    return Word(function, function.intrinsic("ctlz.i64", "i64", ("i64", size - 1), ("i1", "false")))
+
+
+class _Arguments:
+    """The values of a call, for a function of (table, arguments, count)."""
+
+    def __init__(self, function: Function) -> None:
+        self.function, (self.table, arguments, _) = function, function.arguments
+        self.values, self.key = function.stack(_MOST_VALUES), function.stack(_MOST_VALUES * (4 + 2 * HIGHEST_RANK) + 4)
+        args, options, bound = arguments[0], arguments[1], self.table[TUPLE_ITEMS + _BOUND_VALUES]
+        self.keywords = options[cpython.DICT_LENGTH]
+        self.count = args[TUPLE_LENGTH] + self.keywords + bound[TUPLE_LENGTH]
+        self.decline_if(self.count > _MOST_VALUES)
+        for start, items in ((0, args), (self.count - bound[TUPLE_LENGTH], bound)):
+            with function.loop(0, items[TUPLE_LENGTH]) as index:
+                self.values[start + index] = items[TUPLE_ITEMS + index]
+        self.key[1], cursor = self.keywords, function.stack(1)
+        cursor[0] = 0
+        with function.loop(0, self.keywords) as index:
+            places = self.key + 8 * (2 + index), self.values + 8 * (args[TUPLE_LENGTH] + index)
+            function.call(python_api("PyDict_Next"), options, cursor, *places)
 
     def decline_if(self, test: Word) -> None:
         with self.function.when(test):
-            self.function.give(self.function.call(self.declined))
+            cpython.give_object(self.function, self.function.constant(id(None)))
 
-    def _print_matches(self) -> Function:
-        function = Function("matches", 2)
-        model, other = function.arguments
-        with function.when(other[TYPE] != id(np.ndarray)):
+
+def _print_model() -> Function:
+    """`model(values, count)` gives the first array, if all are contiguous and of its shape, and otherwise zero."""
+    function = Function("model", 2)
+    values, count = function.arguments
+    model = function.variable(0)
+    with function.loop(0, count) as index, function.when((x := values[index])[TYPE] == id(np.ndarray)):
+        model.set(function.choose(model.word, model.word, x))
+        rank = x.int32(ARRAY_RANK)
+        is_scattered = (x.int32(ARRAY_FLAGS) & cpython.C_CONTIGUOUS) == 0
+        with function.when(is_scattered | (rank == 0) | (rank != model.word.int32(ARRAY_RANK))):
             function.give(0)
-        rank = model.int32(ARRAY_RANK)
-        is_scattered = (other.int32(ARRAY_FLAGS) & cpython.C_CONTIGUOUS) == 0
-        with function.when(
-            is_scattered | (other[ARRAY_DTYPE] != model[ARRAY_DTYPE]) | (other.int32(ARRAY_RANK) != rank)
-        ):
-            function.give(0)
-        with function.loop(0, rank) as axis, function.when(other[ARRAY_SHAPE][axis] != model[ARRAY_SHAPE][axis]):
-            function.give(0)
-        function.give(1)
-        return function
+        with function.loop(0, rank) as axis:
+            size = x[ARRAY_SHAPE][axis]
+            with function.when((size == 0) | (size != model.word[ARRAY_SHAPE][axis])):
+                function.give(0)
+    function.give(model.word)
+    return function
 
-    def _read_inputs(self) -> Word:
-        function, numbers = self.function, self.function.variable(0)
-        with function.loop(0, self.inputs) as index:
-            operand = self.operands[TUPLE_ITEMS + index]
 
-            def read_number() -> None:
-                self.addresses[index] = operand + 8 * cpython.FLOAT_VALUE
-                numbers.set(numbers.word | (function.constant(1) << index))
+def _print_sign() -> Function:
+    """`sign(values, count, key, buckets)` gives the signature as bytes; it is loose unless `buckets` is zero."""
+    function = Function("sign", 4)
+    values, count, key, buckets = function.arguments
+    key[0], end = buckets, function.variable(key[1] + 2)
 
-            def read_array() -> None:
-                self.decline_if(function.call(self.matches, self.model, operand) == 0)
-                self.addresses[index] = operand[ARRAY_DATA]
+    def append(word: Word | int) -> None:
+        key[end.word] = word
+        end.set(end.word + 1)
 
-            function.either(operand[TYPE] == id(float), read_number, read_array)
-        return numbers.word
+    with function.loop(0, count) as index:
+        x = values[index]
+        kind = x[TYPE]
 
-    def _find_variant(self, kind: Word) -> Word:
-        found = self.function.variable(0)
-        with self.function.loop(0, self.table[_VARIANTS]) as index:
-            record = self.table + 8 * (_HEADER + index * _RECORD)
-            with self.function.when((record[_DTYPE] == self.model[ARRAY_DTYPE]) & (record[_KIND] == kind)):
-                found.set(record)
+        def of_array() -> None:
+            rank = x.int32(ARRAY_RANK)
+            append(x[ARRAY_DTYPE])
+            append(x.int32(ARRAY_FLAGS) & cpython.WRITEABLE | rank)
+            with function.loop(0, function.choose(buckets, 0, function.min(rank, HIGHEST_RANK))) as axis:
+                append(x[ARRAY_SHAPE][axis])
+                append(x[ARRAY_STRIDES][axis])
+
+        def of_other() -> None:
+            append(kind)
+            is_float = (kind == id(FLOAT_TYPES[0])) | (kind == id(FLOAT_TYPES[1])) | (kind == id(FLOAT_TYPES[2]))
+            append(function.choose(is_float, 0, x))
+            with function.when(kind == id(int)):  # one that overflows gives -1, and sets the low half of the next word
+                key[end.word] = 0
+                key[end.word - 1] = function.call(python_api("PyLong_AsLongLongAndOverflow"), x, key + 8 * end.word)
+                end.set(end.word + 1)
+
+        function.either(kind == id(np.ndarray), of_array, of_other)
+    function.give(function.call(python_api("PyBytes_FromStringAndSize"), key, 8 * end.word))
+    return function
+
+
+class _Shortcut(_Arguments):
+    def __init__(self, name: str, model: Function, sign: Function) -> None:
+        super().__init__(function := Function(name, 3))
+        self._sign, self.model = sign, function.call(model, self.values, self.count)
+        size, length = function.variable(1), function.variable(1)
+        with function.when(self.model):
+            with function.loop(0, rank := self.model.int32(ARRAY_RANK)) as axis:
+                size.set(size.word * self.model[ARRAY_SHAPE][axis])
+            has_rows = self.table[TUPLE_ITEMS + _HAS_ROWS] == id(True)
+            length.set(function.choose(has_rows, self.model[ARRAY_SHAPE][rank - 1], size.word))
+        self.size, self.length, self.rows = size.word, length.word, size.word // length.word
+        self.buckets = function.choose(
+            self.model, _bucket(function, self.length) << 8 | _bucket(function, self.rows), 0
+        )
+
+    def signature(self, buckets: Word | int) -> Word:
+        signature = self.function.call(self._sign, self.values, self.count, self.key, buckets)
+        with self.function.when(signature == 0):
+            self.function.give(0)
+        return signature
+
+    def print_signature(self) -> Function:
+        """The third argument says whether the loose one is wanted. That is None for a call that has none."""
+        is_loose = self.function.arguments[1][2] == id(True)
+        self.decline_if(is_loose & (self.buckets == 0))
+        self.function.give(self.signature(is_loose * self.buckets))
+        return self.function
+
+    def _find(self) -> Word:
+        function, found = self.function, self.function.variable(0)
+        with function.loop(self.buckets == 0, 2) as is_exact, function.when(found.word == 0):
+            signature = self.signature((1 - is_exact) * self.buckets)
+            found.set(function.call(python_api("PyDict_GetItem"), self.table[TUPLE_ITEMS + _ENTRIES], signature))
+            function.call(python_api("Py_DecRef"), signature)
         self.decline_if(found.word == 0)
         return found.word
 
-    def _size(self) -> Word:
-        size = self.function.variable(1)
-        with self.function.loop(0, self.rank) as axis:
-            size.set(size.word * self.shape[axis])
-        return size.word
+    def _run(self, steps: Word, sources: Word) -> Word:
+        return self.function.call(self.function.constant(ctypes.addressof(settings))[RUN_PLAN], steps, sources, 0)
 
-    def _accept(self, out: Word) -> None:
-        function = self.function
-        self.decline_if((function.call(self.matches, self.model, out) == 0) | (self.table[_OUTPUTS] != 1))
-        self.decline_if((out.int32(ARRAY_FLAGS) & cpython.WRITEABLE) == 0)
-        start, extent = out[ARRAY_DATA], self.size * self.variant[_STRIDES]
-        with function.loop(0, self.inputs) as index:
-            distance = self.addresses[index] - start
-            self.decline_if((distance != 0) & (distance < extent) & (distance + extent > 0))
-        self.addresses[self.inputs] = start
-        function.call(cpython.python_api("Py_IncRef"), out)
-        self.result.set(out)
-
-    def _allocate(self) -> None:
-        function, outputs, result = self.function, self.table[_OUTPUTS], self.result
-        with function.when(outputs > 1):
-            result.set(function.call(cpython.python_api("PyTuple_New"), outputs))
-            with function.when(result.word == 0):
-                function.give(0)
-        with function.loop(0, outputs) as index:
-            fresh = function.call(cpython.new_like_array(), self.model, 0, 0, 0)
-            with function.when(fresh == 0):
-                function.call(cpython.python_api("Py_DecRef"), result.word)
-                function.give(0)
-            self.addresses[self.inputs + index] = fresh[ARRAY_DATA]
-            function.either(
-                outputs > 1,
-                lambda: function.call(cpython.python_api("PyTuple_SetItem"), result.word, index, fresh),
-                lambda: result.set(fresh),
+    def print_call(self) -> Function:
+        function, held = self.function, self._find()
+        self.entry = entry = cpython.bytes_data(held[TUPLE_ITEMS])
+        self.decline_if((entry[_SIZE] != 0) & (self.size > entry[_LARGEST]))
+        self.sources = sources = function.stack(1 + entry[_INPUTS] + entry[_OUTPUTS])
+        with function.loop(0, entry[_INPUTS]) as index:
+            record = self._input(index)
+            sources[index + 1] = data_of(
+                function, function.choose(record[_OBJECT], record[_OBJECT], self.values[record[_PLACE]])
             )
+        with function.when(entry[_OUT]):
+            self._refuse_overlap()
+        function.call(python_api("Py_IncRef"), held)  # another thread may replace it while this one has no GIL
+        outcome, result = function.variable(plan.DONE), function.variable(0)
+        with function.when(entry[_CHECKS]):
+            outcome.set(self._run(entry[_CHECKS], sources))
+        with function.when(outcome.word == plan.DONE):
+            result.set(self._results())
+            with function.when(result.word):
+                outcome.set(self._run(self._fitted_plan(), sources))
+        function.call(python_api("Py_DecRef"), held)
+        self.decline_if(outcome.word == plan.FLAGGED)
+        with function.when(outcome.word == plan.NO_MEMORY):
+            function.call(python_api("Py_DecRef"), result.word)
+            function.give(function.call(python_api("PyErr_NoMemory")))
+        is_fresh = (result.word != 0) & (entry[_OUT] == 0) & (entry[_RESULT] == ONE_RESULT)
+        with function.when(is_fresh), function.when(result.word.int32(ARRAY_RANK) == 0):
+            result.set(function.call(cpython.numpy_api("PyArray_Return"), result.word))
+        function.give(result.word)
+        return function
 
-    def _row_strides(self, row_strides: Word) -> Word:
-        with self.function.loop(0, MAX_OPERANDS) as index:
-            row_strides[index] = self.variant[_STRIDES + index] * self.length
-        return row_strides
+    def _input(self, index: Word) -> Word:
+        return self.entry + 8 * (_HEADER + index * _INPUT)
 
-    def _run_at_once(self) -> None:
-        row_strides, strides = self._row_strides(self.function.stack(MAX_OPERANDS)), self.variant + 8 * _STRIDES
-        rows = self.size // self.length
-        self.function.call(self.variant[_KERNEL], self.addresses, row_strides, strides, rows, self.length)
+    def _refuse_overlap(self) -> None:
+        function, entry = self.function, self.entry
+        out, scale = self._input(entry[_INPUTS]), function.choose(entry[_SIZE], self.size, 1)
+        start = self.values[out[_PLACE]][ARRAY_DATA]
+        with function.loop(0, entry[_INPUTS]) as index:
+            record, distance = self._input(index), self.sources[index + 1] - start
+            meets = (distance + record[_LOW] < out[_HIGH] * scale) & (distance + record[_HIGH] * scale > out[_LOW])
+            self.decline_if(meets & ((distance != 0) | (record[_MAY_BE_OUT] == 0)))
 
-    def _run_in_tiles(self) -> None:
-        function, rows = self.function, self.size // self.length
-        wanted = function.min(self.cost // 800, function.constant(ctypes.addressof(settings))[FEWEST_TILES])
-        pieces = function.max(self.cost // LONGEST_TILE, function.max(wanted, 8))
-        tile_rows = function.choose(self.length < 1024, (rows // pieces | BLOCK - 1) + 1, (rows + pieces - 1) // pieces)
-        tile_length = function.choose(self.table[_LONGEST_ABREAST], self.length, (self.size // pieces | 63) + 1)
-        record = plan.STRIDES + MAX_OPERANDS
-        words = function.stack(plan.HEADER + 2 * record)
-        outer, inner = words + 8 * plan.HEADER, words + 8 * (plan.HEADER + record)
-        self._row_strides(outer + 8 * plan.STRIDES)
-        with function.loop(0, MAX_OPERANDS) as index:
-            inner[plan.STRIDES + index] = self.variant[_STRIDES + index]
-        for dimension, size, tile in ((outer, rows, tile_rows), (inner, self.length, tile_length)):
-            dimension[plan.SIZE], dimension[plan.TILE], dimension[plan.TILE_COUNT] = (
-                size,
-                tile,
-                (size + tile - 1) // tile,
-            )
-        words[plan.KERNEL], words[plan.OPERANDS], words[plan.RANK] = self.variant[_KERNEL], MAX_OPERANDS, 2
-        words[plan.TILES] = outer[plan.TILE_COUNT] * inner[plan.TILE_COUNT]
-        words[plan.BATCH], words[plan.COST] = 1, self.cost
-        function.call(self.run_plan, words, self.addresses, 0)
+    def _results(self) -> Word:
+        """Zero if there is no memory."""
+        function, entry = self.function, self.entry
+        result, targets = function.variable(0), self.sources + 8 * (1 + entry[_INPUTS])
 
+        def take_out() -> None:
+            result.set(self.values[self._input(entry[_INPUTS])[_PLACE]])
+            function.call(python_api("Py_IncRef"), result.word)
+            targets[0] = result.word[ARRAY_DATA]
 
-_resident: list[Code] = []
+        def new_float() -> None:
+            result.set(cpython.new_float(function))
+            targets[0] = result.word + 8 * cpython.FLOAT_VALUE
+
+        def new_arrays() -> None:
+            is_tuple, failed = entry[_RESULT] == TUPLE_OF_RESULTS, function.variable(0)
+            with function.when(is_tuple):
+                result.set(function.call(python_api("PyTuple_New"), entry[_OUTPUTS]))
+                failed.set(result.word == 0)
+            with function.loop(0, entry[_OUTPUTS]) as index, function.when(failed.word == 0):
+                fresh = self._new_array(self._input(entry[_INPUTS] + 1) + 8 * _OUTPUT * index)
+                failed.set(fresh == 0)
+                with function.when(fresh):
+                    targets[index] = fresh[ARRAY_DATA]
+                    keep = python_api("PyTuple_SetItem")
+                    function.either(
+                        is_tuple, lambda: function.call(keep, result.word, index, fresh), lambda: result.set(fresh)
+                    )
+            with function.when(failed.word):
+                function.call(python_api("Py_DecRef"), result.word)
+                result.set(0)
+
+        function.either(
+            entry[_OUT], take_out, lambda: function.either(entry[_RESULT] == PYTHON_FLOAT, new_float, new_arrays)
+        )
+        return result.word
+
+    def _new_array(self, record: Word) -> Word:
+        function, shape, strides = self.function, self.function.variable(record + 8 * _SHAPE), self.function.variable(0)
+        function.either(
+            self.entry[_SIZE],
+            lambda: shape.set(self.model[ARRAY_SHAPE]),
+            lambda: strides.set(record + 8 * (_SHAPE + HIGHEST_RANK)),
+        )
+        function.call(python_api("Py_IncRef"), record[_DTYPE])  # the array takes this reference
+        create = cpython.numpy_api("PyArray_NewFromDescr")
+        return function.call(create, id(np.ndarray), record[_DTYPE], record[_RANK], shape.word, strides.word, 0, 0, 0)
+
+    def _fitted_plan(self) -> Word:
+        """Under a loose signature, a copy of the plan's one step, with this call's rows and length."""
+        function, steps = self.function, self.function.variable(self.entry[_PLAN])
+        copy = function.stack(plan.FIRST_STEP + plan.HEADER + 2 * plan.JUMPS + (plan.TABLES + 2) * 2 * _MOST_VALUES)
+        with function.when(self.entry[_SIZE]):
+            with function.loop(0, plan.FIRST_STEP + steps.word[plan.FIRST_STEP + plan.WORDS]) as index:
+                copy[index] = steps.word[index]
+            steps.set(copy)
+            step = copy + 8 * plan.FIRST_STEP
+            outer, inner = plan.record(step, 0), plan.record(step, 1)
+            # A dimension in one tile stays whole, as a row must.
+            for dimension, size in ((outer, self.rows), (inner, self.length)):
+                dimension[plan.SIZE] = size
+                function.either(
+                    dimension[plan.TILE_COUNT] == 1,
+                    lambda: dimension.__setitem__(plan.TILE, size),  # noqa: B023
+                    lambda: dimension.__setitem__(plan.TILE_COUNT, (size - 1) // dimension[plan.TILE] + 1),  # noqa: B023
+                )
+            with function.loop(0, step[plan.OPERANDS]) as index:
+                row_stride = plan.table(step, plan.STRIDES)[index] * self.length
+                plan.table(step, plan.ROW_STRIDES)[index] = row_stride
+                outer[plan.JUMPS + index] = row_stride * outer[plan.TILE]
+            step[plan.TILES] = outer[plan.TILE_COUNT] * inner[plan.TILE_COUNT]
+            step[plan.COST] = step[plan.COST] * self.size // self.entry[_SIZE]
+        return steps.word
 
 
 @cache
-def _bind_table() -> Callable[[bytes], Callable[..., Any]]:
-    entry = _Entry()
-    _resident.append(code := Code(module(entry.declined, entry.matches, entry.function), entry.function.name))
-    return cpython.builtin_maker(b"shortcut", code.addresses[0])
-
-
-def install(program: Program, model: np.ndarray[Any, Any], is_number: tuple[bool, ...]) -> None:
-    """Make `program.shortcut` serve arrays like `model`, with floats at the marked positions, if it can."""
-    records: dict[Any, list[int]] = program.cached("shortcuts", dict)
-    dtype, length, operands = model.dtype, model.shape[-1], (*is_number, *[False] * len(program.outputs))
-    is_abreast = length <= longest_abreast(program) and model.size >= length * FEWEST_ABREAST
-    if (dtype, is_number, is_abreast) in records or len(operands) > MAX_OPERANDS or program.reduces:
-        return
-    precision = program.precision(dtype.name)
-    longest_row = STASH_BYTES * 8 // precision.width if program.spans_rows else 2**62
-    if not model.size or length > longest_row or model.nbytes >= WORTH_RECYCLING:
-        return
-    accesses = tuple(Access(NUMBER, 0) if number else Access(dtype.name, 1) for number in operands)
-    variant = Variant(instruction_set(), precision, accesses, "abreast" if is_abreast else "along")
-    kernel = compiled(program, variant._replace(stash="stack") if program.spans_rows else variant)
-    kind = sum(number << index for index, number in enumerate(is_number)) | is_abreast << MAX_OPERANDS
-    strides = [0 if number else dtype.itemsize for number in operands] + [0] * (MAX_OPERANDS - len(operands))
-    # The key keeps the dtype object alive, since the table holds its address.
-    records.setdefault(
-        (dtype, is_number, is_abreast),
-        [id(dtype), kind, kernel.address, int(kernel.cost * 1024), longest_row, *strides],
-    )
-    known = list(records.values())
-    header = [len(program.inputs), len(program.outputs), longest_abreast(program), len(known)]
-    program.shortcut = _bind_table()(array("q", header + [word for record in known for word in record]).tobytes())
+def entries() -> list[Callable[[Any], Callable[..., Any]]]:
+    """For a table, these make `shortcut(args, options)` and `signature(args, options, is_loose)`."""
+    launcher()
+    shared = _print_model(), _print_sign()
+    functions = _Shortcut("shortcut", *shared).print_call(), _Shortcut("signature", *shared).print_signature()
+    code = cpython.keep_forever(Code(module(*shared, *functions), "shortcut", "signature"))
+    return [cpython.builtin_maker(b"shortcut", address) for address in code.addresses]

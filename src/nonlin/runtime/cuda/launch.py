@@ -10,10 +10,12 @@ import triton
 from nonlin.graph.node import to_single
 from nonlin.graph.primitive import Precision
 from nonlin.graph.program import Program
+from nonlin.runtime import layout
+from nonlin.runtime.call import Form, working_dtype
 from nonlin.runtime.cuda.kernels import loaded
 from nonlin.runtime.cuda.planner import plan
-from nonlin.runtime.layout import Layout
-from nonlin.targets.triton.variant import FORMATS, NUMBER, WIDEST_ACCESS
+from nonlin.runtime.layout import Layout, View
+from nonlin.targets.triton.variant import NUMBER, WIDEST_ACCESS
 
 
 class _Launch(NamedTuple):
@@ -33,17 +35,12 @@ class _Call(NamedTuple):
 
 
 def layout_of(operands: Sequence[Any], axes: tuple[int, ...]) -> Layout:
-    """With strides that count elements, and are zero where an operand is broadcast."""
-    shapes = [() if isinstance(operand, float) else tuple(operand.shape) for operand in operands]
-    shape = tuple(torch.broadcast_shapes(*shapes))  # type: ignore[no-untyped-call]
-    formats, strides = [], []
-    for operand, own in zip(operands, shapes, strict=True):
-        formats.append(NUMBER if isinstance(operand, float) else str(operand.dtype).removeprefix("torch."))
-        if formats[-1] != NUMBER and formats[-1] not in FORMATS:
-            raise TypeError(f"CUDA kernels cannot take a tensor of {operand.dtype}: convert it to a wider float first")
-        steps = (stride if size > 1 else 0 for size, stride in zip(own, operand.stride() if own else (), strict=True))
-        strides.append((0,) * (len(shape) - len(own)) + tuple(steps))
-    return Layout(shape, tuple(formats), tuple(strides), axes)
+    """With strides that count elements."""
+    views = [
+        View(NUMBER) if isinstance(x, float) else View(str(x.dtype).removeprefix("torch."), x.shape, x.stride())
+        for x in operands
+    ]
+    return layout.layout_of(views, axes)
 
 
 def _prepare(
@@ -76,15 +73,25 @@ def _enqueue(call: _Call, stream: int | None, arguments: list[Any]) -> None:
         run(blocks, 1, 1, stream, *handles, *arguments, *lost, *integers)
 
 
-def launch(
-    program: Program, precision: Precision, inputs: Sequence[Any], outputs: Sequence[Any], axes: tuple[int, ...]
-) -> None:
+def launch(program: Program, form: Form, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
     """Write the outputs of `program`. Under TRITON_INTERPRET=1 the tensors may be on the CPU.
 
-    Inputs are Python floats, or tensors that broadcast against one another. Outputs have the broadcast shape, with a
-    size of 1 on the `axes` of a program that reduces. They are not empty, and overlap an input only exactly.
+    Inputs are Python floats, or tensors that broadcast against one another. Outputs have the shapes that the form
+    gives. They are not empty, and overlap an input only exactly.
     """
-    operands = [*inputs, *outputs]
+    if any(form.sums):
+        whole, working = layout_of([*inputs, *outputs], ()).shape, getattr(torch, working_dtype(form.widest))
+        shapes = form._replace(sums=()).shapes(program, whole)
+        terms = [
+            y.new_empty(own, dtype=working) if axes else y
+            for y, own, axes in zip(outputs, shapes, form.sums, strict=True)
+        ]
+        launch(program, form._replace(sums=()), inputs, terms)
+        for y, term, summed in zip(outputs, terms, form.sums, strict=True):
+            if summed:
+                y.copy_(term.sum(summed, keepdim=True))
+        return
+    operands, precision, axes = [*inputs, *outputs], form.precision(program), form.axes * program.spans_rows
     key: list[Any] = [precision.name, axes]
     arguments: list[Any] = []
     previous = 0

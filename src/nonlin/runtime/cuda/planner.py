@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from nonlin.graph.primitive import Precision
 from nonlin.graph.program import Program
+from nonlin.graph.stages import needs_whole_rows
 from nonlin.runtime.layout import Dimension, Layout, dimensions_of, merge
 from nonlin.targets.triton.arithmetic import machine_of
-from nonlin.targets.triton.printer import lowered
+from nonlin.targets.triton.printer import divided
 from nonlin.targets.triton.variant import FORMATS, NUMBER, WARP, WIDEST_ACCESS, Access, Method, Variant, alignment
 
 BLOCK_BYTES = 4096  # of each operand, in the smallest tile: two accesses for each of 128 threads
@@ -58,11 +59,11 @@ class _Planner:
         self, program: Program, precision: Precision, layout: Layout, addresses: Sequence[int], interpreted: bool
     ) -> None:
         self.program, self.precision, self.interpreted = program, precision, interpreted
-        self.stages = lowered(program, machine_of(precision, interpreted=interpreted)).stages
+        self.stages = divided(program, machine_of(precision, interpreted=interpreted)).stages
         self.formats, self.addresses = layout.formats, addresses
-        self.item_size = max(FORMATS[layout.formats[-1]][1], 2)
-        self.lanes = WIDEST_ACCESS // self.item_size
         self.outside, self.inside = dimensions_of(layout)
+        self.item_size = max(FORMATS[layout.formats[self._lead() if program.spans_rows else -1]][1], 2)
+        self.lanes = WIDEST_ACCESS // self.item_size
         reaches = [sum((n - 1) * step for n, step in zip(layout.shape, each, strict=True)) for each in layout.strides]
         self.far = max(math.prod(layout.shape), *reaches) >= _NEAR
 
@@ -170,11 +171,14 @@ class _Planner:
     def _lead(self) -> int:
         """The operand whose layout matters most: the first with the most elements of its own."""
         dimensions = [*self.outside, *self.inside]
-        return max(range(len(self.formats)), key=lambda i: math.prod(n for n, strides in dimensions if strides[i]))
+        tensors = [index for index, format in enumerate(self.formats) if format not in (NUMBER, "bool")]
+        return max(tensors, key=lambda i: math.prod(n for n, strides in dimensions if strides[i]))
 
     def rows(self) -> Plan:
         lead = self._lead()
-        self.inside = merge(sorted(self.inside, key=lambda dimension: -dimension.strides[lead])) or [self._single()]
+        if not needs_whole_rows(self.program):  # the order of the entries does not matter
+            self.inside = merge(sorted(self.inside, key=lambda dimension: -dimension.strides[lead]))
+        self.inside = self.inside or [self._single()]
         self.outside = self.outside or [self._single()]
         neighbours = [dimension for dimension in self.outside if dimension.strides[lead] == 1 and dimension.size > 4]
         if neighbours and self.inside[-1].strides[lead] != 1:

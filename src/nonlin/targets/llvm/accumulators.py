@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from nonlin.graph.node import Node
+from nonlin.graph.node import REDUCTIONS, Node
 from nonlin.targets.llvm.builder import Slot
+from nonlin.targets.llvm.memory import fold_lanes
 from nonlin.targets.llvm.vectors import Vectors
 
 
@@ -13,8 +14,8 @@ class Accumulator:
 
     def __init__(self, vectors: Vectors, reduction: Node) -> None:
         self.vectors = vectors
-        self.op = "add" if reduction.op == "row_sum" else "max"
-        self.neutral = vectors.constant(0 if self.op == "add" else -math.inf)
+        identity, self.op = REDUCTIONS[reduction.op]
+        self.neutral = vectors.constant(identity)
         self.block, self.total, self.error = (Slot(vectors.function, vectors.floats) for _ in range(3))
         self.reset()
 
@@ -34,25 +35,22 @@ class Accumulator:
         self.end_block()
 
     def end_block(self) -> None:
-        apply, total = self.vectors.apply, self.total.get()
+        """What each addition loses is summed apart, so the total itself takes infinities as a plain sum does."""
+        apply, total, block = self.vectors.apply, self.total.get(), self.block.get()
+        self.total.set(rounded := apply(self.op, total, block))
         if self.op == "add":
-            term = apply("sub", self.block.get(), self.error.get())
-            self.total.set(rounded := apply("add", total, term))
-            self.error.set(apply("sub", apply("sub", rounded, total), term))
-        else:
-            self.total.set(apply("max", total, self.block.get()))
+            self.error.set(apply("add", self.error.get(), apply("sub", block, apply("sub", rounded, total))))
         self.block.set(self.neutral)
 
     def result(self) -> str:
-        return self.total.get()
+        vectors, total, error = self.vectors, self.total.get(), self.error.get()
+        if self.op != "add":
+            return total
+        is_finite = vectors.apply("lt", vectors.apply("abs", error), vectors.constant(math.inf))
+        return vectors.select(is_finite, vectors.apply("add", total, error), total)
 
     def fold_lanes(self) -> str:
-        vectors, value = self.vectors, self.result()
-        distance = vectors.lanes
-        while distance := distance // 2:
-            partners = [lane ^ distance for lane in range(vectors.lanes)]
-            value = vectors.apply(self.op, value, vectors.shuffle(vectors.element, value, "poison", partners))
-        return value
+        return fold_lanes(self.vectors, self.op, self.result())
 
     def fold(self, values: Sequence[str]) -> str:
         while half := len(values) // 2:

@@ -1,9 +1,10 @@
-"""The kernel of a program without reductions."""
+"""The kernel of an elementwise program. Its only reductions are the sums of gradients."""
 
 from nonlin.targets.llvm.builder import Word
 from nonlin.targets.llvm.formats import item_size
 from nonlin.targets.llvm.kernel import Kernel
-from nonlin.targets.llvm.memory import Span, Stream
+from nonlin.targets.llvm.memory import Stream
+from nonlin.targets.llvm.rows import Along
 
 _WORTH_ALIGNING = 2048  # elements
 
@@ -25,7 +26,8 @@ def _bypass_cache(inputs: list[Stream], outputs: list[Stream]) -> None:
 def _head(kernel: Kernel, row: Word) -> Word:
     """The elements before the first output reaches a cache line. A store that straddles two lines is slower."""
     function, first = kernel.function, len(kernel.inputs)
-    if (access := kernel.variant.operands[first]).step != 1:
+    is_summing = any(access.summed for access in kernel.variant.operands)  # a sum must not depend on addresses
+    if (access := kernel.variant.operands[first]).step != 1 or is_summing:
         return function.constant(0)
     gap = (0 - (kernel.addresses[first] + row * kernel.row_strides[first])) & 63
     return function.choose(kernel.length >= _WORTH_ALIGNING, gap // item_size(access.format), 0)
@@ -35,7 +37,7 @@ def print_elementwise(kernel: Kernel) -> None:
     function = kernel.function
     with function.loop(0, kernel.rows) as row:
         shared = kernel.shared_inputs(kernel.row_streams(row), lambda access: access.step == 0)
-        kernel.vectors.evaluate(kernel.outputs, shared)
+        kernel.vectors.evaluate([root for each in kernel.schedule.passes for root in each.roots], shared)
         head = _head(kernel, row)
         with function.loop(head == 0, 2) as is_body:
             start = is_body * head
@@ -43,10 +45,6 @@ def print_elementwise(kernel: Kernel) -> None:
             streams = kernel.streams([row * down + start * along for down, along in strides], kernel.strides)
             if kernel.variant.bypasses_cache:
                 _bypass_cache(streams[: len(kernel.inputs)], streams[len(kernel.inputs) :])
-
-            def step(spans: list[Span]) -> None:
-                kernel.write(kernel.compute(kernel.outputs, shared, streams, spans), streams, spans)
-
-            kernel.sweep(function.choose(is_body, kernel.length - head, head), _unroll(kernel), step)
+            Along(kernel, streams, function.choose(is_body, kernel.length - head, head), _unroll(kernel)).run(shared)
     if kernel.variant.bypasses_cache:
         function.do("fence seq_cst")  # such stores are not ordered otherwise

@@ -1,26 +1,30 @@
 """What every kernel shares: its signature, its operands, and the loop over vectors.
 
 A kernel is `kernel(addresses, row_strides, strides, rows, length)`. The first three point to one word for each
-operand, inputs first. It covers `rows` rows of `length` elements. Strides are in bytes.
+operand, inputs first. It covers `rows` rows of `length` elements. Strides are in bytes. One more address is
+that of its scratch memory.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from nonlin.graph.lowering import lower
-from nonlin.graph.node import Node, walk
-from nonlin.graph.primitive import HALF, Precision
+from nonlin.graph.node import Node, placeholder, walk
+from nonlin.graph.ops import bits, where
+from nonlin.graph.primitive import DOUBLE, HALF, SINGLE, Machine, Precision
 from nonlin.graph.program import Program
+from nonlin.graph.schedule import Schedule, schedule_of
+from nonlin.targets.emitter import lowered, pending
 from nonlin.targets.llvm import formats
 from nonlin.targets.llvm.builder import Function, Word, WordLike
 from nonlin.targets.llvm.isa import InstructionSet
 from nonlin.targets.llvm.memory import Access, Span, Stream
-from nonlin.targets.llvm.vectors import Known, Vectors, pending
+from nonlin.targets.llvm.vectors import Known, Vectors, needs
 
 KERNEL_NAME = "kernel"
-# How rows are walked: one at a time, a few side by side, or one in each lane.
-Traversal: TypeAlias = Literal["along", "abreast", "across"]
-Stash: TypeAlias = Literal["stack", "output", "nowhere"]
+# How rows are walked: in one pass that may be cut anywhere, one at a time, a few side by side, or one in each lane.
+Traversal: TypeAlias = Literal["flat", "along", "abreast", "across"]
+Stash: TypeAlias = Literal["scratch", "output", "nowhere"]
+_MOST_STASHED = 3
 
 
 class Variant(NamedTuple):
@@ -29,28 +33,45 @@ class Variant(NamedTuple):
     isa: InstructionSet
     precision: Precision
     operands: tuple[Access, ...]
-    traversal: Traversal = "along"
+    traversal: Traversal = "flat"
     stash: Stash = "nowhere"  # where a row keeps values between passes
     bypasses_cache: bool = False  # outputs are too large to be read back from the cache
+
+
+def scheduled(program: Program, machine: Machine) -> Schedule:
+    """With all that is worth stashing."""
+    outputs = lowered(program, machine)
+    return program.cached(("scheduled", machine), lambda: schedule_of(outputs, program.per_row, _MOST_STASHED))
+
+
+def _rounded_to_odd(y: Node) -> Node:
+    """float64 cut to float32's digits, with a last bit that recalls any others. Rounding that again rounds once."""
+    cut = bits(y, ("&", 2**64 - 2**29))
+    return where(cut == y, y, bits(cut, ("|", 2**29)))
 
 
 class Kernel:
     """A kernel as it is printed."""
 
     def __init__(self, program: Program, variant: Variant) -> None:
-        self.variant, self.inputs = variant, program.inputs
-        self.outputs = lower(program.outputs, variant.isa.machine(variant.precision))
+        self.variant, self.inputs, self.per_row = variant, program.inputs, program.per_row
+        machine = variant.isa.machine(variant.precision)
+        self.outputs = lowered(program, machine)
+        self.schedule = (
+            schedule_of(self.outputs, self.per_row) if variant.stash == "nowhere" else scheduled(program, machine)
+        )
         self.nodes = walk(self.outputs)
         self.function = Function(KERNEL_NAME, 5)
         self.vectors = Vectors(self.function, variant.isa, variant.precision)
         *tables, self.rows, self.length = self.function.arguments
         count = len(variant.operands)
         self.addresses, self.row_strides, self.strides = ([table[index] for index in range(count)] for table in tables)
+        self.scratch = tables[0][count] if variant.stash == "scratch" else None
         self.position = {node: index for index, node in enumerate(self.inputs)}
         self.roundings = [self._rounding(output) for output in self.outputs]
         moving = {access for access in variant.operands if access.step != 0}
         self.moves_pairs = (
-            moving == {Access("bfloat16", 1)} and variant.precision.width == 32 and not program.spans_rows
+            moving == {Access("bfloat16", 1)} and variant.precision.width == 32 and variant.traversal == "flat"
         )
 
     def _rounding(self, output: Node) -> formats.Rounding:
@@ -77,9 +98,11 @@ class Kernel:
 
     def _decode(self, node: Node, raw: str, format: str) -> str:
         vectors = self.vectors
-        if node.is_logical:
+        if node.is_logical and format == "bool":
             return formats.is_true(vectors, raw, format)
         value = formats.decode(vectors, raw, format)
+        if node.is_logical:
+            return vectors.apply("ne", value, vectors.constant(0))
         if node.op == "input":
             return value
         if formats.raw_type(format) != "double":
@@ -98,7 +121,7 @@ class Kernel:
     def compute(self, roots: Sequence[Node], known: Known, streams: Sequence[Stream], spans: Sequence[Span]) -> Known:
         """`known`, with `roots` and the nodes under them at `spans`."""
         known = dict(known)
-        for node in pending(roots, known):
+        for node in pending(roots, known, needs):
             if (index := self._operand(node)) is not None:
                 known[node] = self._load(node, streams[index], self.variant.operands[index].format, spans)
         self.vectors.evaluate(roots, known)
@@ -111,17 +134,30 @@ class Kernel:
         words = [vectors.emit(f"load {vectors.integers}, ptr {stream.at(span)}, align 1") for span in spans[::2]]
         return [half for pairs in words for half in formats.decode_pairs(vectors, pairs)]
 
-    def write(self, known: Known, streams: Sequence[Stream], spans: Sequence[Span]) -> None:
+    def _encode(self, value: str, format: str, rounding: formats.Rounding) -> str:
         vectors = self.vectors
-        for index, (output, rounding) in enumerate(zip(self.outputs, self.roundings, strict=True), len(self.inputs)):
+        if vectors.precision is not DOUBLE or formats.item_size(format) > 2:
+            return formats.encode(vectors, value, format, rounding)
+        known = {(y := placeholder("y")): [value]}
+        vectors.evaluate([odd := _rounded_to_odd(y)], known)
+        singles = Vectors(self.function, vectors.isa._replace(vector_bytes=vectors.isa.vector_bytes // 2), SINGLE)
+        return formats.encode(singles, vectors.cast("fptrunc", known[odd][0], "double", "float"), format, rounding)
+
+    def write(self, known: Known, streams: Sequence[Stream], spans: Sequence[Span], *, per_row: bool = False) -> None:
+        """The outputs that have a value for each entry, or else those that have one for each row."""
+        outputs = zip(self.outputs, self.roundings, self.per_row, strict=True)
+        for index, (output, rounding, is_per_row) in enumerate(outputs, len(self.inputs)):
+            if is_per_row != per_row:
+                continue
             stream, values = streams[index], known[output] * (len(spans) // len(known[output]))
-            if self.moves_pairs and len(spans) % 2 == 0:
+            if (access := self.variant.operands[index]).summed:
+                stream.accumulate(spans, values)
+            elif self.moves_pairs and len(spans) % 2 == 0:
                 for span, even, odd in zip(spans[::2], values[::2], values[1::2], strict=True):
-                    words = formats.encode_pairs(vectors, even, odd, rounding)
-                    stream.write(vectors.integers, words, span)
+                    stream.write(self.vectors.integers, formats.encode_pairs(self.vectors, even, odd, rounding), span)
             else:
                 for span, value in zip(spans, values, strict=True):
-                    stream.store(span, formats.encode(vectors, value, self.variant.operands[index].format, rounding))
+                    stream.store(span, self._encode(value, access.format, rounding))
 
     def sweep(self, count: Word, unroll: int, step: Callable[[list[Span]], object]) -> None:
         """Cover `count` elements: `unroll` whole vectors at a time, then one vector, perhaps partial, at a time."""

@@ -1,5 +1,6 @@
 """Load and store vectors at any stride and alignment, never touching a byte outside the operand."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nonlin.targets.llvm.builder import Slot, Word, WordLike
@@ -14,6 +15,7 @@ class Access(NamedTuple):
 
     format: str
     step: int | None
+    summed: bool = False  # an output that is added to. It has the working format, and room for whole vectors
 
 
 class Span(NamedTuple):
@@ -22,6 +24,7 @@ class Span(NamedTuple):
     start: Word
     room: Word | None = None
     row: Word | None = None  # rows on from the stream's own
+    is_spare: Word | None = None  # it repeats another, so it must not be added again
 
 
 def live_lanes(vectors: Vectors, count: Word) -> str:
@@ -29,6 +32,15 @@ def live_lanes(vectors: Vectors, count: Word) -> str:
     integer = f"i{vectors.precision.width}"
     limit = vectors.splat(integer, count if integer == "i64" else vectors.emit(f"trunc i64 {count} to i32"))
     return vectors.emit(f"icmp slt {vectors.integers} {vectors.sequence(integer, range(vectors.lanes))}, {limit}")
+
+
+def fold_lanes(vectors: Vectors, op: str, value: str) -> str:
+    """All lanes combined in halves, in every lane."""
+    distance = vectors.lanes
+    while distance := distance // 2:
+        partners = [lane ^ distance for lane in range(vectors.lanes)]
+        value = vectors.apply(op, value, vectors.shuffle(vectors.element, value, "poison", partners))
+    return value
 
 
 class Stream:
@@ -89,6 +101,25 @@ class Stream:
                 lambda: self._store_part(span, count, value),
                 lambda: self._store_whole(span, value),
             )
+
+    def accumulate(self, spans: Sequence[Span], values: Sequence[str]) -> None:
+        """Add to what is there. With a step of 0, all lanes add to one element."""
+        vectors, function, totals = self.vectors, self.function, dict[int, tuple[Span, str]]()
+        for span, value in zip(spans, values, strict=True):
+            room = span.room
+            if span.is_spare is not None:
+                room = function.choose(span.is_spare, 0, vectors.lanes if room is None else room)
+            if room is not None:
+                value = vectors.select(live_lanes(vectors, room), value, vectors.constant(0))
+            if (place := id(span if self.step else span.row)) in totals:
+                value = vectors.apply("add", totals[place][1], value)
+            totals[place] = span, value
+        for span, value in totals.values():
+            kind, pointer = self.kind if self.step else self.element, self.at(span)
+            if not self.step:
+                value = function.emit(f"extractelement {self.kind} {fold_lanes(vectors, 'add', value)}, i32 0")
+            total = function.emit(f"fadd {kind} {self._read(kind, pointer)}, {value}")
+            function.do(f"store {kind} {total}, ptr {pointer}, align 1")
 
     def _load_whole(self, span: Span) -> str:
         lanes, shuffle = self.vectors.lanes, self.vectors.shuffle

@@ -1,15 +1,18 @@
-"""The kernels of a program with reductions: along one row, along a few rows abreast, or across rows.
+"""The loops of a row's schedule: along one row, along a few rows abreast, or across rows.
 
 All add a row up in the same order, so they give the same bits. With L lanes, entry j belongs to way j mod L. Each way
-adds `BLOCK` of its entries plainly, and adds those sums with Kahan's compensation. The ways then fold in halves.
+adds `BLOCK` of its entries plainly, and adds those sums with compensation. The ways then fold in halves.
 """
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import partial, reduce
 
 from nonlin.graph.node import Node
-from nonlin.graph.passes import map_of, reduction_passes
+from nonlin.graph.ops import length, position
+from nonlin.graph.schedule import Loop, Pass
 from nonlin.targets.llvm.accumulators import Accumulator, accumulator_for, term_of
-from nonlin.targets.llvm.builder import Word
+from nonlin.targets.llvm.builder import Slot, Word
 from nonlin.targets.llvm.formats import NUMBER
 from nonlin.targets.llvm.kernel import Kernel
 from nonlin.targets.llvm.memory import Access, Span, Stream, live_lanes
@@ -18,189 +21,242 @@ from nonlin.targets.llvm.vectors import Known
 BLOCK = 4  # also the number of vectors in an unrolled step
 
 
-class _Passes:
-    """The passes over a row, and the one value that the last reduction leaves for the output pass."""
+class _Rows(ABC):
+    """Some rows that are worked on together. Each value of a row takes as many registers as there are `origins`."""
 
-    def __init__(self, kernel: Kernel, stack_elements: Word) -> None:
+    def __init__(self, kernel: Kernel, streams: list[Stream], origins: list[Span]) -> None:
         self.kernel, self.vectors, self.function = kernel, kernel.vectors, kernel.function
-        self.reductions = reduction_passes(kernel.outputs)
-        earlier = set(map_of([node.args[0] for node in self.reductions[-1]]))
-        worth_keeping = [node for node in map_of(kernel.outputs) if node.op == "kept" and node in earlier]
-        self.kept = worth_keeping[0] if worth_keeping and kernel.variant.stash != "nowhere" else None
-        self.on_stack = self.kept is not None and kernel.variant.stash == "stack"
-        self.item_size = kernel.variant.precision.width // 8
-        self.stack = self.function.stack(stack_elements * self.item_size // 8 if self.on_stack else 1)
+        self.streams, self.origins, self.schedule = streams, origins, kernel.schedule
+        self.uses = {node.op for node in kernel.nodes}
 
-    def stash(self, streams: Sequence[Stream], spans: list[Span], offsets: list[Word]) -> tuple[Stream, list[Span]]:
-        """Where the kept values of `spans` lie. `offsets` count elements on the stack."""
-        if not self.on_stack:
+    @abstractmethod
+    def sweep(self, each: Pass, known: Known) -> list[list[str]]:
+        """Visit every entry. Gives the result of each reduction."""
+
+    def run(self, known: Known) -> None:
+        kernel, known = self.kernel, dict(known)
+        shared = [node for node in kernel.nodes if node.op in ("input", "leftover") and not node.per_element]
+        known = kernel.compute(shared, known, self.streams, self.origins)
+        if "length" in self.uses:
+            known[length()] = [self._as_floats(kernel.length)]
+        for step in self.schedule.steps:
+            self._repeat(step, known) if isinstance(step, Loop) else self._pass(step, known)
+        self.vectors.evaluate([y for y, flag in zip(kernel.outputs, kernel.per_row, strict=True) if flag], known)
+        kernel.write(known, self.streams, self.origins, per_row=True)
+
+    def _hoist(self, each: Pass, known: Known) -> None:
+        self.vectors.evaluate([*map(term_of, each.reductions), *each.writes], known)
+
+    def _pass(self, each: Pass, known: Known) -> None:
+        self._hoist(each, known)
+        known.update(zip(each.reductions, self.sweep(each, known), strict=True))
+
+    def _repeat(self, loop: Loop, known: Known) -> None:
+        vectors, (states, first, following, test, results) = self.vectors, loop.parts
+        for each in loop.passes:
+            self._hoist(each, known)
+        vectors.evaluate([*first, *following], known)
+        slots = [[Slot(self.function, vectors.floats, value) for value in self._each(known[node])] for node in first]
+        with self.function.repeat() as leave_if:
+            inside = known | {state: [slot.get() for slot in row] for state, row in zip(states, slots, strict=True)}
+            vectors.evaluate([test], inside)
+            goes_on = reduce(partial(vectors.apply, "or"), inside[test])
+            lanes = vectors.emit(f"bitcast {vectors.truths} {goes_on} to i{vectors.lanes}")
+            leave_if(self.function.word(f"zext i{vectors.lanes} {lanes} to i64") == 0)
+            for each in loop.passes:
+                self._pass(each, inside)
+            vectors.evaluate(following, inside)
+            for row, node in zip(slots, following, strict=True):
+                for slot, value in zip(row, self._each(inside[node]), strict=True):
+                    slot.set(value)
+        known |= {result: [slot.get() for slot in row] for result, row in zip(results, slots, strict=True)}
+
+    def _each(self, values: list[str], count: int = 0) -> list[str]:
+        return values * ((count or len(self.origins)) // len(values))
+
+    def _as_floats(self, count: Word) -> str:
+        vectors = self.vectors
+        return vectors.splat(vectors.element, vectors.emit(f"sitofp i64 {count} to {vectors.element}"))
+
+    def positions_from(self, start: Word, copies: int) -> list[str]:
+        """Of consecutive vectors along a row."""
+        if "position" not in self.uses:
+            return []
+        vectors, first = self.vectors, self._as_floats(start)
+        steps = [range(copy * vectors.lanes, (copy + 1) * vectors.lanes) for copy in range(copies)]
+        return [vectors.apply("add", first, vectors.sequence(vectors.element, map(float, step))) for step in steps]  # type: ignore[arg-type]
+
+    def _stash(
+        self, node: Node, streams: Sequence[Stream], spans: list[Span], slots: list[Word]
+    ) -> tuple[Stream, list[Span]]:
+        """Where a stashed value lies. `slots` count elements in the scratch memory of one value."""
+        if self.kernel.scratch is None:
             return streams[-1], spans
-        return Stream(self.vectors, Access(f"float{8 * self.item_size}", 1), self.stack), [Span(at) for at in offsets]
+        stash, access = self.schedule.stash, Access(f"float{self.vectors.precision.width}", 1)
+        shift = [each is node for each in stash].index(True) * self.vectors.lanes
+        return Stream(self.vectors, access, self.kernel.scratch), [Span(slot * len(stash) + shift) for slot in slots]
 
-    def terms(
-        self, group: list[Node], known: Known, streams: Sequence[Stream], spans: list[Span], offsets: list[Word]
+    def visit(
+        self,
+        each: Pass,
+        known: Known,
+        streams: list[Stream],
+        spans: list[Span],
+        slots: list[Word],
+        positions: list[str],
     ) -> list[list[str]]:
-        """For each reduction of a pass, its term at each span."""
-        roots = [term_of(node) for node in group]
-        values = self.kernel.compute(roots, known, streams, spans)
-        if self.kept is not None and group is self.reductions[-1]:
-            stash, places = self.stash(streams, spans, offsets)
-            for copy, place in enumerate(places):
-                stash.store(place, values[self.kept][copy % len(values[self.kept])])
-        return [[values[root][copy % len(values[root])] for copy in range(len(spans))] for root in roots]
+        """Do a pass at some entries. Gives the term of each reduction at each span."""
+        known, terms = known | {position(): positions}, [term_of(node) for node in each.reductions]
+        for node in each.recalled:
+            stash, places = self._stash(node, streams, spans, slots)
+            known[node] = [stash.load(place) for place in places]
+        known = self.kernel.compute([*terms, *each.stashed, *each.writes], known, streams, spans)
+        for node in each.stashed:
+            stash, places = self._stash(node, streams, spans, slots)
+            for place, value in zip(places, self._each(known[node], len(spans)), strict=True):
+                stash.store(place, value)
+        if each.writes:
+            self.kernel.write(known, streams, spans)
+        return [self._each(known[term], len(spans)) for term in terms]
 
-    def prefetch(self, group: list[Node], streams: Sequence[Stream], spans: list[Span], rows_ahead: int) -> None:
-        """Memory is idle during the pass with the exponential, so that pass fetches the rows to come."""
-        for stream in streams if group is self.reductions[-1] else ():
-            for span in spans if stream.step == 1 and spans[0].room is None else ():
-                stream.prefetch(span._replace(row=(span.row or self.function.constant(0)) + rows_ahead))
-
-    def run(self, known: Known, reduce: Callable[[list[Node]], list[list[str]]]) -> None:
-        """Add to `known` the reductions, and all else that is the same along the row."""
-        for group in self.reductions:
-            self.vectors.evaluate([term_of(node) for node in group], known)
-            known.update(zip(group, reduce(group), strict=True))
-        self.vectors.evaluate(self.kernel.outputs, known)
-
-    def finish(self, known: Known, streams: Sequence[Stream], spans: list[Span], offsets: list[Word]) -> None:
-        if self.kept is not None:
-            stash, places = self.stash(streams, spans, offsets)
-            known = {**known, self.kept: [stash.load(place) for place in places]}
-        self.kernel.write(self.kernel.compute(self.kernel.outputs, known, streams, spans), streams, spans)
+    def prefetch(self, each: Pass, spans: list[Span], rows_ahead: int) -> None:
+        """Memory is idle during the longest pass, so that pass fetches the rows to come."""
+        passes = [step for step in self.schedule.steps if isinstance(step, Pass)]
+        if len(passes) > 1 and each is max(passes, key=lambda step: len(step.work)) and spans[0].room is None:
+            for stream, access in zip(self.streams, self.kernel.variant.operands, strict=True):
+                for span in spans if access.step == 1 and not access.summed else ():
+                    stream.prefetch(span._replace(row=(span.row or self.function.constant(0)) + rows_ahead))
 
 
-def print_along(kernel: Kernel, *, reduces: bool) -> None:
-    function, vectors = kernel.function, kernel.vectors
-    passes = _Passes(kernel, kernel.length + vectors.lanes)
-    with function.loop(0, kernel.rows) as row:
-        streams = kernel.row_streams(row)
-        known = kernel.shared_inputs(streams, lambda access: access.step == 0)
-
-        def reduce(group: list[Node]) -> list[list[str]]:
-            accumulators = [accumulator_for(vectors, node) for node in group]
-
-            def step(spans: list[Span]) -> None:
-                passes.prefetch(group, streams, spans[:: 64 // kernel.variant.isa.vector_bytes], 1)
-                terms = passes.terms(group, known, streams, spans, [span.start for span in spans])
-                for accumulator, values in zip(accumulators, terms, strict=True):
-                    if (count := spans[0].room) is None:
-                        accumulator.take_block(values)
-                    else:
-                        accumulator.take(values[0], live_lanes(vectors, count))
-
-            kernel.sweep(kernel.length, BLOCK, step)
-            for accumulator in accumulators:
-                accumulator.end_block()
-            return [[accumulator.fold_lanes()] for accumulator in accumulators]
-
-        def finish(spans: list[Span]) -> None:
-            passes.finish(known, streams, spans, [span.start for span in spans])
-
-        passes.run(known, reduce)
-        if reduces:
-            kernel.write(known, streams, [Span(function.constant(0), function.constant(1))])
-        else:
-            kernel.sweep(kernel.length, BLOCK, finish)
+def _first_lane(kernel: Kernel) -> Span:
+    return Span(kernel.function.constant(0), kernel.function.constant(1))
 
 
-def print_abreast(kernel: Kernel, *, reduces: bool) -> None:
+class Along(_Rows):
+    def __init__(self, kernel: Kernel, streams: list[Stream], count: Word, unroll: int = BLOCK) -> None:
+        super().__init__(kernel, streams, [_first_lane(kernel)])
+        self.count, self.unroll = count, unroll
+
+    def sweep(self, each: Pass, known: Known) -> list[list[str]]:
+        accumulators = [accumulator_for(self.vectors, node) for node in each.reductions]
+
+        def step(spans: list[Span]) -> None:
+            self.prefetch(each, spans[:: 64 // self.kernel.variant.isa.vector_bytes], 1)
+            slots, positions = [span.start for span in spans], self.positions_from(spans[0].start, len(spans))
+            terms = self.visit(each, known, self.streams, spans, slots, positions)
+            for accumulator, values in zip(accumulators, terms, strict=True):
+                if (count := spans[0].room) is None:
+                    accumulator.take_block(values)
+                else:
+                    accumulator.take(values[0], live_lanes(self.vectors, count))
+
+        self.kernel.sweep(self.count, self.unroll, step)
+        for accumulator in accumulators:
+            accumulator.end_block()
+        return [[accumulator.fold_lanes()] for accumulator in accumulators]
+
+
+class _Abreast(_Rows):
     """In a short row each step waits for the last, so BLOCK rows take their steps together."""
-    function, vectors, lanes = kernel.function, kernel.vectors, kernel.vectors.lanes
-    passes = _Passes(kernel, (kernel.length + lanes) * BLOCK)
-    with function.loop(0, kernel.rows, BLOCK) as first:
-        streams = kernel.row_streams(first)
-        known = kernel.shared_inputs(streams, lambda access: access.format == NUMBER)
-        rows = [function.min(kernel.rows - first - 1, copy) for copy in range(BLOCK)]  # spares repeat the last row
 
-        def places(start: Word, room: Word | None) -> tuple[list[Span], list[Word]]:
-            return [Span(start, room, row) for row in rows], [start * BLOCK + copy * lanes for copy in range(BLOCK)]
+    def sweep(self, each: Pass, known: Known) -> list[list[str]]:
+        function, lanes, count = self.function, self.vectors.lanes, self.kernel.length
+        accumulators = [[accumulator_for(self.vectors, node) for _ in self.origins] for node in each.reductions]
+        every = [accumulator for copies in accumulators for accumulator in copies]
 
-        def reduce(group: list[Node]) -> list[list[str]]:
-            accumulators = [[accumulator_for(vectors, node) for _ in rows] for node in group]
-            each = [accumulator for copies in accumulators for accumulator in copies]
+        def step(start: Word, room: Word | None) -> None:
+            spans = [origin._replace(start=start, room=room) for origin in self.origins]
+            self.prefetch(each, spans, BLOCK)
+            slots = [start * BLOCK + copy * lanes for copy in range(BLOCK)]
+            terms = self.visit(each, known, self.streams, spans, slots, self.positions_from(start, 1))
+            live = None if room is None else live_lanes(self.vectors, room)
+            for accumulator, term in zip(every, (term for copies in terms for term in copies), strict=True):
+                accumulator.take(term, live)
 
-            def step(start: Word, room: Word | None) -> None:
-                spans, offsets = places(start, room)
-                passes.prefetch(group, streams, spans, BLOCK)
-                terms = passes.terms(group, known, streams, spans, offsets)
-                live = None if room is None else live_lanes(vectors, room)
-                for accumulator, term in zip(each, (term for copies in terms for term in copies), strict=True):
-                    accumulator.take(term, live)
+        def end_block() -> None:
+            for accumulator in every:
+                accumulator.end_block()
 
-            def end_block() -> None:
-                for accumulator in each:
+        whole = count & -lanes
+        with function.loop(0, whole, lanes) as start:
+            step(start, None)
+            if any(node.op == "row_sum" for node in each.reductions):
+                with function.when((start + lanes) % (BLOCK * lanes) == 0):
+                    end_block()
+        with function.when(whole < count):
+            step(whole, count - whole)
+        end_block()
+        return [[accumulator.fold_lanes() for accumulator in copies] for copies in accumulators]
+
+
+class _Across(_Rows):
+    def __init__(self, kernel: Kernel, origins: list[Span]) -> None:
+        super().__init__(kernel, kernel.streams([0] * len(kernel.strides), kernel.row_strides), origins)
+
+    def _visit_entry(self, each: Pass, known: Known, entry: Word) -> list[list[str]]:
+        kernel, copies = self.kernel, len(self.origins)
+        streams = kernel.streams([entry * stride for stride in kernel.strides], kernel.row_strides)
+        slots = [(entry * copies + copy) * self.vectors.lanes for copy in range(copies)]
+        positions = [self._as_floats(entry)] if "position" in self.uses else []
+        return self.visit(each, known, streams, self.origins, slots, positions)
+
+    def sweep(self, each: Pass, known: Known) -> list[list[str]]:
+        function, vectors, lanes, count = self.function, self.vectors, self.vectors.lanes, self.kernel.length
+        if not each.reductions:
+            with function.loop(0, count) as entry:
+                self._visit_entry(each, known, entry)
+            return []
+        accumulators = [[accumulator_for(vectors, node) for _ in self.origins] for node in each.reductions]
+        every = [accumulator for copies in accumulators for accumulator in copies]
+        ways = {accumulator: function.reserve(f"[{lanes} x {vectors.floats}]") for accumulator in every}
+
+        def way_of(accumulator: Accumulator, way: Word | int) -> str:
+            return function.emit(f"getelementptr {vectors.floats}, ptr {ways[accumulator]}, i64 {way}")
+
+        for accumulator in every:
+            for unused in range(lanes):
+                function.do(f"store {vectors.floats} {accumulator.neutral}, ptr {way_of(accumulator, unused)}")
+        with function.loop(0, function.min(count, lanes)) as way:
+            for accumulator in every:
+                accumulator.reset()
+            with function.loop(0, count + 1, BLOCK * lanes) as block:
+                with function.loop(block + way, function.min(block + BLOCK * lanes, count), lanes) as entry:
+                    terms = self._visit_entry(each, known, entry)
+                    for accumulator, term in zip(every, (term for copies in terms for term in copies), strict=True):
+                        accumulator.take(term)
+                for accumulator in every:
                     accumulator.end_block()
+            for accumulator in every:
+                function.do(f"store {vectors.floats} {accumulator.result()}, ptr {way_of(accumulator, way)}")
 
-            with function.loop(0, whole, lanes) as start:
-                step(start, None)
-                if any(node.op == "row_sum" for node in group):
-                    with function.when((start + lanes) % (BLOCK * lanes) == 0):
-                        end_block()
-            with function.when(whole < kernel.length):
-                step(whole, kernel.length - whole)
-            end_block()
-            return [[accumulator.fold_lanes() for accumulator in copies] for copies in accumulators]
+        def folded(accumulator: Accumulator) -> str:
+            places = [way_of(accumulator, way) for way in range(lanes)]
+            return accumulator.fold([function.emit(f"load {vectors.floats}, ptr {place}") for place in places])
 
-        whole = kernel.length & -lanes
-        passes.run(known, reduce)
-        if reduces:
-            kernel.write(known, streams, places(function.constant(0), function.constant(1))[0])
-        else:
-            with function.loop(0, whole, lanes) as start:
-                passes.finish(known, streams, *places(start, None))
-            with function.when(whole < kernel.length):
-                passes.finish(known, streams, *places(whole, kernel.length - whole))
+        return [[folded(accumulator) for accumulator in copies] for copies in accumulators]
 
 
-def print_across(kernel: Kernel, *, reduces: bool) -> None:
-    function, vectors, lanes = kernel.function, kernel.vectors, kernel.vectors.lanes
-    passes = _Passes(kernel, kernel.length * (BLOCK * lanes))
+def print_along(kernel: Kernel) -> None:
+    with kernel.function.loop(0, kernel.rows) as row:
+        streams = kernel.row_streams(row)
+        Along(kernel, streams, kernel.length).run(kernel.shared_inputs(streams, lambda access: access.step == 0))
 
-    def streams_at(entry: Word) -> list[Stream]:
-        return kernel.streams([entry * stride for stride in kernel.strides], kernel.row_strides)
 
+def print_abreast(kernel: Kernel) -> None:
+    function = kernel.function
+    with function.loop(0, kernel.rows, BLOCK) as first:
+        streams, last = kernel.row_streams(first), kernel.rows - first - 1
+        origins = [
+            _first_lane(kernel)._replace(row=function.min(last, copy), is_spare=last < copy) for copy in range(BLOCK)
+        ]
+        _Abreast(kernel, streams, origins).run(kernel.shared_inputs(streams, lambda access: access.format == NUMBER))
+
+
+def print_across(kernel: Kernel) -> None:
     def some_rows(spans: list[Span]) -> None:
-        first = streams_at(function.constant(0))
-        known = kernel.shared_inputs(first, lambda access: access.format == NUMBER)
+        rows = _Across(kernel, spans)
+        rows.run(kernel.shared_inputs(rows.streams, lambda access: access.format == NUMBER))
 
-        def offsets(entry: Word) -> list[Word]:
-            return [(entry * len(spans) + copy) * lanes for copy in range(len(spans))]
-
-        def reduce(group: list[Node]) -> list[list[str]]:
-            accumulators = [[accumulator_for(vectors, node) for _ in spans] for node in group]
-            each = [accumulator for copies in accumulators for accumulator in copies]
-            ways = {accumulator: function.reserve(f"[{lanes} x {vectors.floats}]") for accumulator in each}
-
-            def way_of(accumulator: Accumulator, way: Word | int) -> str:
-                return function.emit(f"getelementptr {vectors.floats}, ptr {ways[accumulator]}, i64 {way}")
-
-            for accumulator in each:
-                for unused in range(lanes):
-                    function.do(f"store {vectors.floats} {accumulator.neutral}, ptr {way_of(accumulator, unused)}")
-            with function.loop(0, function.min(kernel.length, lanes)) as way:
-                for accumulator in each:
-                    accumulator.reset()
-                with function.loop(0, kernel.length + 1, BLOCK * lanes) as block:
-                    with function.loop(block + way, function.min(block + BLOCK * lanes, kernel.length), lanes) as entry:
-                        terms = passes.terms(group, known, streams_at(entry), spans, offsets(entry))
-                        for accumulator, term in zip(each, (term for copies in terms for term in copies), strict=True):
-                            accumulator.take(term)
-                    for accumulator in each:
-                        accumulator.end_block()
-                for accumulator in each:
-                    function.do(f"store {vectors.floats} {accumulator.result()}, ptr {way_of(accumulator, way)}")
-
-            def folded(accumulator: Accumulator) -> str:
-                places = [way_of(accumulator, way) for way in range(lanes)]
-                return accumulator.fold([function.emit(f"load {vectors.floats}, ptr {place}") for place in places])
-
-            return [[folded(accumulator) for accumulator in copies] for copies in accumulators]
-
-        passes.run(known, reduce)
-        if reduces:
-            kernel.write(known, first, spans)
-        else:
-            with function.loop(0, kernel.length) as entry:
-                passes.finish(known, streams_at(entry), spans, offsets(entry))
-
-    kernel.sweep(kernel.rows, BLOCK, some_rows)
+    # Each reduction keeps a vector for each way on the stack, which may be small.
+    reductions = sum(len(each.reductions) for each in kernel.schedule.passes)
+    kernel.sweep(kernel.rows, BLOCK if reductions <= 6 else 1, some_rows)

@@ -4,8 +4,9 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from nonlin.graph.node import REDUCTIONS, Node, walk
+from nonlin.graph.node import REDUCTIONS, Node
 from nonlin.graph.primitive import Precision
+from nonlin.targets.emitter import pending
 from nonlin.targets.llvm.builder import Function
 from nonlin.targets.llvm.isa import InstructionSet
 
@@ -21,7 +22,11 @@ _SUFFIXES = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 
 def is_loaded(node: Node) -> bool:
     """Whether a kernel's loop, and not the printer, supplies this node."""
-    return node.op in ("input", "leftover") or node.op in REDUCTIONS
+    return node.op in ("input", "leftover", "position", "length", "state", "result") or node.op in REDUCTIONS
+
+
+def needs(node: Node) -> Sequence[Node]:
+    return () if is_loaded(node) else node.args
 
 
 class Vectors:
@@ -96,8 +101,6 @@ class Vectors:
                 return self.emit(f"{op} {self.truths} {args[0]}, {args[1]}")
             case "not":
                 return self.emit(f"xor {self.truths} {args[0]}, splat (i1 true)")
-            case "kept":
-                return args[0]
         raise NotImplementedError(f"the LLVM target cannot print {op}")
 
     def _print(self, node: Node, args: Sequence[str]) -> str:
@@ -117,7 +120,7 @@ class Vectors:
 
         The vectors of an unrolled step take turns, operation by operation, so that their latencies overlap.
         """
-        for node in pending(roots, known):
+        for node in pending(roots, known, needs):
             if not is_loaded(node) and all(arg in known for arg in node.args):
                 args = [known[arg] for arg in node.args]
                 copies = max(map(len, args), default=1)
@@ -132,9 +135,3 @@ class Vectors:
         constraints = ",".join([f"={self.isa.register_class}"] * len(values) + list(map(str, range(len(values)))))
         tied = self.emit(f'call {kind} asm "", "{constraints}"({", ".join(f"{self.floats} {v}" for v in values)})')
         return [self.emit(f"extractvalue {kind} {tied}, {index}") for index in range(len(values))]
-
-
-def pending(roots: Sequence[Node], known: Known) -> list[Node]:
-    """The nodes that `roots` still need, each after its arguments."""
-    nodes = walk(roots, lambda node: () if node in known or is_loaded(node) else node.args)
-    return [node for node in nodes if node not in known]

@@ -24,7 +24,11 @@ class Routine(NamedTuple):
     program: Program
     comment: Sequence[str] = ()  # paragraphs
     result: str = "y"
-    per_row: frozenset[Node] = frozenset()  # the inputs that have one value for each row
+
+    @property
+    def per_row(self) -> frozenset[Node]:
+        """The inputs that have one value for each row."""
+        return frozenset(x for x in self.program.inputs if not x.per_element)
 
 
 class Printer(Dialect, ABC):

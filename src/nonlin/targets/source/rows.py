@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
-from nonlin.graph.node import REDUCTIONS, Node, walk
-from nonlin.graph.passes import map_of, reduction_passes
+from nonlin.graph.node import Node, walk
+from nonlin.graph.ops import length, position
+from nonlin.graph.schedule import Loop, Pass, schedule_of
+from nonlin.targets.emitter import pending
 from nonlin.targets.source.dialect import Expression
 from nonlin.targets.source.printer import Printer, Routine
 from nonlin.targets.source.scope import Scope
@@ -27,8 +29,24 @@ class RowPasses(ABC):
         """`constants` spells the inputs that do not change along a row."""
         self.printer, self.program = printer, routine.program
         graph = simplify(self.program.outputs, printer.machine)
-        (self.output,), self._kept = graph.roots, graph.kept
-        self.scope = Scope(printer, names, graph.names, {node: Expression(text) for node, text in constants.items()})
+        (self.output,), per_row = graph.roots, self.program.per_row
+        self.schedule = schedule_of(graph.roots, per_row, stash_room=self.stashes)
+        if not self.schedule.can_stash_in_output:
+            self.schedule = schedule_of(graph.roots, per_row)
+        known = {node: Expression(text) for node, text in constants.items()}
+        self.scope = Scope(printer, names, {length(): "entries", position(): "place"} | graph.names, known)
+
+    @abstractmethod
+    def as_real(self, op: str) -> str:
+        """The row's `length`, or the current `position`."""
+
+    @abstractmethod
+    def variable(self, name: str, value: str) -> str:
+        """Declare a number that will change."""
+
+    @abstractmethod
+    def repeat(self, before_test: list[str], test: str, body: list[str]) -> list[str]:
+        """Loop until the test fails."""
 
     @abstractmethod
     def read(self, node: Node | None) -> str:
@@ -51,65 +69,69 @@ class RowPasses(ABC):
         """Visit each entry, and declare the result of each reduction."""
 
     def statements(self) -> list[str]:
-        passes = reduction_passes([self.output])
-        stashed = self._stashed(passes[-1])
         lines = []
-        for group in passes:
-            terms = [node.args[0] for node in group]
-            lines += self._ahead_of_loop(terms)
-            extra = [stashed] if stashed is not None and group is passes[-1] else []
-            body, values = self._entry([*terms, *extra], stored=extra)
-            if extra:
-                body.append(self.stash(values.pop()))
-            results = [self.scope.name(node) for node in group]
-            reductions = [
-                Reduction(node.op == "row_sum", name, self.scope.names.claim(f"partial_{name}"), term)
-                for node, name, term in zip(group, results, values, strict=True)
-            ]
-            lines += self.reduce(body, reductions)
+        if length() in set(walk([self.output])):
+            lines.append(self.printer.declare(self.scope.name(length()), self.as_real("length")))
+        for step in self.schedule.steps:
+            lines += self._loop(step) if isinstance(step, Loop) else self._pass(step)
         if self.program.reduces:
             body, (result,) = self.scope.evaluate([self.output])
-            return [*lines, *body, *self.write_row(result)]
-        return [*lines, *self._ahead_of_loop([self.output]), *self.last_pass(stashed)]
+            lines += [*body, *self.write_row(result)]
+        return lines
 
     def stash(self, value: str) -> str:
         return self.write(value)
 
-    def last_pass(self, stashed: Node | None) -> list[str]:
-        body, (result,) = self._entry([self.output], stashed=stashed)
-        return self.loop([*body, self.write(result)])
+    def recall(self, node: Node, scope: Scope) -> list[str]:
+        """Declare the value that was stashed for this entry."""
+        return [self.printer.declare(scope.name(node), self.read(None))]
 
-    def _stashed(self, last_reductions: list[Node]) -> Node | None:
-        """A kept value from which the output follows. No input is read after it, since the output may be one."""
-        computed = set(map_of([node.args[0] for node in last_reductions]))
-        for kept in self._kept if self.stashes and not self.program.reduces else ():
-            if kept in computed and not _reads_input(self.output, beside=kept):
-                return kept
-        return None
+    def _pass(self, each: Pass) -> list[str]:
+        lines = self._ahead_of_loop(each.roots)
+        scope, count = self.scope.inner(), len(each.reductions)
+        body = [line for node in each.recalled for line in self.recall(node, scope)]
+        computed, values = self.entry(scope, [*each.roots, *each.stashed], each.stashed)
+        body += [*computed, *map(self.write if each.writes else self.stash, values[count:])]
+        if not count:
+            return [*lines, *self.loop(body)]
+        names = [self.scope.name(node) for node in each.reductions]
+        reductions = [
+            Reduction(node.op == "row_sum", name, self.scope.names.claim(f"partial_{name}"), term)
+            for node, name, term in zip(each.reductions, names, values, strict=False)
+        ]
+        return [*lines, *self.reduce(body, reductions)]
+
+    def entry(self, scope: Scope, roots: Sequence[Node], stored: Sequence[Node] = ()) -> tuple[list[str], list[str]]:
+        """The statements for one entry, and an expression for each root."""
+        reads = []
+        for node in scope.pending(roots):
+            if node.op in ("input", "position"):
+                value = self.read(node) if node.op == "input" else self.as_real(node.op)
+                reads.append(self.printer.declare(scope.name(node), value, logical=node.is_logical))
+        lines, values = scope.evaluate(roots, stored)
+        return [*reads, *lines], values
+
+    def _loop(self, loop: Loop) -> list[str]:
+        (states, first, following, test, results), outer = loop.parts, self.scope
+        lines = self._ahead_of_loop([*following, test])
+        started, values = outer.evaluate(first)
+        names = [outer.name(result) for result in results]
+        lines += [*started, *map(self.variable, names, values)]
+        self.scope = outer.inner()
+        self.scope.known |= dict(zip(states, map(Expression, names), strict=True))
+        tested, (goes_on,) = self.scope.evaluate([test], [test])
+        body = [line for each in loop.passes for line in self._pass(each)]
+        stepped, values = self.scope.evaluate(following, following)
+        self.scope = outer
+        moves = [f"{name} = {value};" for name, value in zip(names, values, strict=True)]
+        return [*lines, *self.repeat(tested, goes_on, [*body, *stepped, *moves])]
 
     def _ahead_of_loop(self, roots: Sequence[Node]) -> list[str]:
-        """Declare what a pass needs that is the same along the row."""
-        nodes, varying = self.scope.pending(roots), set[Node]()
+        """Declare what a loop needs that does not change within it."""
+        nodes, varying = pending(roots, self.scope.known), set[Node]()
         for node in nodes:
-            if node.op == "input" or not varying.isdisjoint(node.args):
+            if node.per_element or node.op == "state" or not varying.isdisjoint(node.args):
                 varying.add(node)
         used = {*roots, *(arg for node in varying for arg in node.args)}
         fixed = [node for node in nodes if node in used and node not in varying and node.args]
         return self.scope.evaluate(fixed, stored=fixed)[0]
-
-    def _entry(
-        self, roots: Sequence[Node], stored: Sequence[Node] = (), stashed: Node | None = None
-    ) -> tuple[list[str], list[str]]:
-        scope, reads = self.scope.inner(), []
-        if stashed is not None:
-            reads.append(self.printer.declare(scope.name(stashed), self.read(None)))
-        for node in scope.pending(roots):
-            if node.op == "input":
-                reads.append(self.printer.declare(scope.name(node), self.read(node), logical=node.is_logical))
-        lines, values = scope.evaluate(roots, stored)
-        return [*reads, *lines], values
-
-
-def _reads_input(root: Node, beside: Node) -> bool:
-    nodes = walk([root], lambda node: () if node is beside or node.op in REDUCTIONS else node.args)
-    return any(node.op == "input" for node in nodes)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from nonlin.graph.node import Node, walk
+from nonlin.graph.node import Node
+from nonlin.targets.emitter import pending
 from nonlin.targets.source.dialect import Dialect, Expression
 from nonlin.targets.source.simplify import count_uses
 from nonlin.targets.source.text import Names, variable_name
@@ -51,8 +52,7 @@ class Scope:
         return name
 
     def pending(self, roots: Sequence[Node]) -> list[Node]:
-        nodes = walk(roots, lambda node: () if node in self.known else node.args)
-        return [node for node in nodes if node not in self.known]
+        return pending(roots, self.known)
 
     def evaluate(self, roots: Sequence[Node], stored: Collection[Node] = ()) -> tuple[list[str], list[str]]:
         """The statements that `roots` need, and then an expression for each. Nodes in `stored` get a variable."""

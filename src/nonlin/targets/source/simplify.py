@@ -3,60 +3,37 @@
 The result has one operation of its own, `polynomial`, whose `attr` holds the coefficients, highest power first.
 """
 
-import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from nonlin.graph.lowering import lower
-from nonlin.graph.node import COMPARISONS, Node, const, make, walk
-from nonlin.graph.primitive import Machine, Primitive, RowPrimitive
+from nonlin.graph.lowering import expand_rows
+from nonlin.graph.node import Node, const, make, walk
+from nonlin.graph.primitive import Machine
+from nonlin.targets.emitter import BIT_STEPS, array_operations
 
 _SHORTEST_POLYNOMIAL = 3  # multiply-adds; fewer read well as they are
-_BIT_OPERATORS = {
-    "<<": operator.lshift,
-    ">>": operator.rshift,
-    "&": operator.and_,
-    "|": operator.or_,
-    "+": operator.add,
-}
-_ON_CONSTANTS: dict[str, Callable[..., Any]] = {
-    **COMPARISONS,
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},
-    "div": operator.truediv,
-    "sqrt": np.sqrt,
-    "copysign": np.copysign,
-    "round": np.rint,
-    "fma": lambda a, b, c: np.float64(a) * b + c,
-    "min": min,
-    "max": max,
-}
+_ON_CONSTANTS = array_operations(np) | {"fma": lambda a, b, c: np.float64(a) * b + c}
 
 
 class Readable(NamedTuple):
     roots: list[Node]
     names: dict[Node, str]  # what the recipes call their values
-    kept: list[Node]  # the values worth storing between passes over a row
 
 
 def simplify(roots: Sequence[Node], machine: Machine) -> Readable:
     """Row primitives are expanded. Elementwise ones stay as calls, unless all their arguments are constants."""
-    calls = frozenset(name for name, found in Primitive.by_name.items() if not isinstance(found, RowPrimitive))
-    lowered = lower(roots, replace(machine, native=calls), keep_names=True)
+    lowered = expand_rows(roots, machine, keep=("named",))
     new: dict[Node, Node] = {}
     names: dict[Node, str] = {}
-    kept: list[Node] = []
     for node in walk(lowered):
         args = [new[arg] for arg in node.args]
-        new[node] = args[0] if node.op in ("named", "kept") else _folded(node, args, machine)
-        if node.op == "kept":
-            kept.append(args[0])
-        elif node.op == "named" and args[0].args:
+        new[node] = args[0] if node.op == "named" else _folded(node, args, machine)
+        if node.op == "named" and args[0].args:
             names.setdefault(args[0], node.attr)
-    return _gather_polynomials(Readable([new[root] for root in lowered], names, kept))
+    return _gather_polynomials(Readable([new[root] for root in lowered], names))
 
 
 def _folded(node: Node, args: list[Node], machine: Machine) -> Node:
@@ -72,7 +49,7 @@ def _folded(node: Node, args: list[Node], machine: Machine) -> Node:
     if node.op == "bits":
         pattern = int(values[0].view(f"uint{width}"))
         for symbol, operand in node.attr:
-            pattern = _BIT_OPERATORS[symbol](pattern, operand) % (1 << width)
+            pattern = BIT_STEPS[symbol](pattern, operand) % (1 << width)
         return const(np.array(pattern, f"uint{width}").view(real).item())
     with np.errstate(all="ignore"):
         result = _ON_CONSTANTS[node.op](*values)
@@ -100,4 +77,4 @@ def _gather_polynomials(graph: Readable) -> Readable:
         else:
             new[node] = make(node.op, *(new[arg] for arg in node.args), attr=node.attr)
     names = {new[node]: name for node, name in graph.names.items() if node in new}
-    return Readable([new[root] for root in graph.roots], names, [new[node] for node in graph.kept if node in new])
+    return Readable([new[root] for root in graph.roots], names)

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from nonlin.graph.lowering import lower
-from nonlin.graph.node import COMPARISONS, REDUCTIONS, Node, make, placeholder, walk
+from nonlin.graph.node import COMPARISONS, REDUCTIONS, Node, make, placeholder
 from nonlin.graph.primitive import HALF, Machine, Precision
+from nonlin.targets.emitter import pending
 from nonlin.targets.triton.hardware import EXPONENTIALS, Ranges
 from nonlin.targets.triton.source import Source
 from nonlin.targets.triton.variant import Variant
@@ -113,8 +114,6 @@ class Arithmetic:
                 return self._from_bits(pattern)
             case "call":
                 return self._exponential(node, *args)
-            case "kept":
-                return args[0]
         raise NotImplementedError(f"the Triton target cannot print {node.op}")
 
     def evaluate(
@@ -138,8 +137,3 @@ class Arithmetic:
             nearest = f"tl.where({value} == {value}, ({pattern} + 0x7FFF + ({pattern} >> 16 & 1)) >> 16, 0x7FFF)"
             return self.source.let(f"{nearest}.to(tl.uint16).to(tl.bfloat16, bitcast=True)")
         return self.source.let(f"{value}.to(tl.{format})")
-
-
-def pending(roots: Sequence[Node], known: Known) -> list[Node]:
-    """The nodes that `roots` still need, each after its arguments."""
-    return [node for node in walk(roots, lambda node: () if node in known else node.args) if node not in known]

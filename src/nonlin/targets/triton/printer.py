@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from nonlin.graph.lowering import lower
-from nonlin.graph.node import Node
+from nonlin.graph.chunks import Divided, Partial, divide
+from nonlin.graph.lowering import expand_rows, lower
+from nonlin.graph.node import REDUCTIONS, Node
+from nonlin.graph.ops import length, position
 from nonlin.graph.primitive import HALF, Machine
 from nonlin.graph.program import Program
-from nonlin.targets.triton.arithmetic import Arithmetic, Known, pending
-from nonlin.targets.triton.online import Partial, stages_of
+from nonlin.targets.emitter import lowered, pending
+from nonlin.targets.triton.arithmetic import Arithmetic, Known
 from nonlin.targets.triton.source import Source
 from nonlin.targets.triton.tiles import Rows, Tile, all_of
 from nonlin.targets.triton.variant import FORMATS, NUMBER, WARP, Variant, alignment
@@ -27,24 +29,24 @@ class Printed(NamedTuple):
     integers: list[str]
 
 
-class Lowered(NamedTuple):
-    outputs: list[Node]
-    stages: list[list[Partial]]
+def divided(program: Program, machine: Machine) -> Divided:
+    def build() -> Divided:
+        stages, outputs = divide(expand_rows(program.outputs, machine), machine.precision)
+        return Divided(
+            [[Partial(*lower(each, machine)) for each in stage] for stage in stages], lower(outputs, machine)
+        )
 
-
-def lowered(program: Program, machine: Machine) -> Lowered:
-    def build() -> Lowered:
-        outputs = lower(program.outputs, machine)
-        return Lowered(outputs, stages_of(outputs))
-
-    return program.cached(("triton", machine), build)
+    return program.cached(("divided", machine), build)
 
 
 class _Kernel:
     def __init__(self, program: Program, variant: Variant) -> None:
         self.program, self.variant, self.source = program, variant, Source()
         self.arithmetic = Arithmetic(self.source, variant)
-        self.outputs, self.stages = lowered(program, self.arithmetic.machine)
+        machine = self.arithmetic.machine
+        self.stages, self.outputs = (
+            ([], lowered(program, machine)) if variant.method == "whole" else divided(program, machine)
+        )
         self.scalar = f"fp{variant.precision.width}"
         self.rows = Rows(self.source, variant, chunked=not program.spans_rows or self.has_workspace)
         self.known: Known = {}  # the reductions that are complete
@@ -65,6 +67,10 @@ class _Kernel:
         known, needed, arithmetic = dict(self.known), set(pending(roots, self.known)), self.arithmetic
         leftovers = {node.args[0]: node for node in needed if node.op == "leftover"}
         raws: dict[int, str] = {}
+        if position() in needed:
+            known[position()] = self.source.let(f"{tile.column}.to({arithmetic.float})")
+        if length() in needed:
+            known[length()] = self.source.let(f"tl.full([], {self.rows.integer('length')}, {arithmetic.float})")
         for operand, (node, access) in enumerate(zip(self.program.inputs, self.variant.operands, strict=False)):
             if access.pair == "even":
                 raws[operand], raws[operand + 1] = tile.load_pair(operand)
@@ -86,7 +92,7 @@ class _Kernel:
         variant = self.variant
 
         def reduce(node: Node, term: str) -> str:
-            neutral = self.arithmetic.constant(0 if node.op == "row_sum" else float("-inf"))
+            neutral = self.arithmetic.constant(REDUCTIONS[node.op].identity)
             terms = self.source.let(f"tl.broadcast_to(tl.where({live}, {term}, {neutral}), [{variant.rows}, {width}])")
             # Threads add up in a tree, but each adds its own terms in a chain, which would drop many small terms after
             # a large one. So those are first added in pairs, which moves no data.

@@ -89,6 +89,7 @@ class Tile:
             self.live = let(f"({self.position} >= {self.skew}) & ({self.position} < {self.end})", "live")
         else:
             self.live = let(f"{column} < {self.end if variant.across else rows.on_grid(self.end)}", "live")
+        self.column = column
         inner = range(variant.outer + 1, len(variant.operands[0].steps))
         self.indices = [*rows.indices, *rows.unravel(column, [rows.integer(f"size{d}") for d in inner])]
 

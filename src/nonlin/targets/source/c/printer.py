@@ -140,6 +140,15 @@ class _Passes(RowPasses):
         self.y = names.claim(routine.result)
         super().__init__(printer, routine, names, {node: f"{self.inputs[node]}[0]" for node in routine.per_row})
 
+    def as_real(self, op: str) -> str:
+        return self.printer.fill(f"$to_real({'cols' if op == 'length' else 'i'})")
+
+    def variable(self, name: str, value: str) -> str:
+        return self.printer.fill(f"$real {name} = {value};")
+
+    def repeat(self, before_test: list[str], test: str, body: list[str]) -> list[str]:
+        return braced("for (;;)", [*before_test, f"if (!{test}) break;", *body])
+
     def read(self, node: Node | None) -> str:
         return f"{self.y if node is None else self.inputs[node]}[i]"
 

@@ -69,6 +69,15 @@ $INLINE $real $fma($real a, $real b, $real c) {
 #endif
 }
 """,
+    "to_real": """
+$INLINE $real $to_real(size_t count) {
+#ifdef __cplusplus
+    return static_cast<$real>(count);
+#else
+    return ($real)count;
+#endif
+}
+""",
     "LANES": """
 /* A row is reduced in this many independent lanes, so that its loops vectorise. */
 #define $LANES 32
@@ -100,7 +109,8 @@ $INLINE void $add_to_lane($lane_sums *lanes, size_t lane, $real term) {
     $IN_ORDER
     const $real before = lanes->sum[lane], corrected = term - lanes->excess[lane];
     const $real after = before + corrected;
-    lanes->excess[lane] = (after - before) - corrected;
+    const $real excess = (after - before) - corrected;
+    lanes->excess[lane] = $where($abs(excess) < $INFINITY, excess, 0); /* an infinite sum stays so */
     lanes->sum[lane] = after;
 }
 """,

@@ -86,12 +86,16 @@ class WgslPrinter(WgslFunctions):
 
     def rows(self, routine: Routine) -> list[str]:
         bindings = Bindings(self, routine, self._scalars)
-        full = next(name for x, name in bindings.arrays.items() if x not in routine.per_row and not x.is_logical)
+        rows = f"arrayLength(&{bindings.output})" + f" / {bindings.cols}" * (not routine.program.reduces)
         body = [
             "let row = group.y * groups.x + group.x;",
-            *braced(f"if row >= arrayLength(&{full}) / {bindings.cols}", ["return;"]),
+            *braced(f"if row >= {rows}", ["return;"]),
             f"let start = row * {bindings.cols};",
-            *(f"let mask_start = start % arrayLength(&{name});" for x, name in bindings.arrays.items() if x.is_logical),
+            *(
+                f"let mask_start = start % arrayLength(&{name});"
+                for x, name in bindings.arrays.items()
+                if x.is_logical and x.per_element
+            ),
             *_Passes(self, routine, bindings).statements(),
         ]
         notes = [*routine.comment, bindings.describe(), f"Dispatch one workgroup for each row. {_ANY_GRID}"]
@@ -151,13 +155,22 @@ class _Passes(RowPasses):
     def __init__(self, printer: WgslPrinter, routine: Routine, bindings: Bindings) -> None:
         names = printer.local_names()
         names.claimed |= {"group", "groups", "lane", "row", "start", "mask_start", "block", "i"}
-        per_row = {node: bindings.entry(node, "row") for node in routine.per_row}
+        per_row = {node: bindings.entry(node, "row") for node in routine.per_row if node in bindings.arrays}
         super().__init__(printer, routine, names, bindings.scalars | per_row)
         self.bindings = bindings
 
     def read(self, node: Node | None) -> str:
         assert node is not None  # nothing is stashed
         return self.bindings.entry(node, "mask_start + i" if node.is_logical else "start + i")
+
+    def as_real(self, op: str) -> str:
+        return f"f32({self.bindings.cols if op == 'length' else 'i'})"
+
+    def variable(self, name: str, value: str) -> str:
+        return f"var {name}: f32 = {value};"
+
+    def repeat(self, before_test: list[str], test: str, body: list[str]) -> list[str]:
+        return braced("loop", [*before_test, *braced(f"if !{test}", ["break;"]), *body])
 
     def write(self, value: str) -> str:
         return self.bindings.store("start + i", value)

@@ -18,7 +18,7 @@ reinterpret_cast require resource restrict self set shared sizeof smooth snorm s
 subroutine super target template this thread_local throw trait try type typedef typeid typename typeof union unless
 unorm unsafe unsized use using varying virtual volatile wgsl where with writeonly yield
 abs array arrayLength bitcast bool f16 f32 fma max min read read_write round select sqrt storage u32 uniform vec3
-workgroup workgroupBarrier groups id mask_start so_far
+workgroup workgroupBarrier workgroupUniformLoad groups id mask_start so_far
 """
 
 _ACROSS_WORKGROUP = """
@@ -31,10 +31,7 @@ fn ${name}(lane: u32, value: f32) -> f32 {{
             $scratch[lane] = {combined};
         }}
     }}
-    workgroupBarrier();
-    let result = $scratch[0];
-    workgroupBarrier();
-    return result;
+    return workgroupUniformLoad(&$scratch[0]);
 }}
 """
 

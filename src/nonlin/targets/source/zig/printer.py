@@ -9,6 +9,7 @@ from nonlin.graph.primitive import DOUBLE, SINGLE, Machine
 from nonlin.targets.source.dialect import Expression, bitwise, call, integer_operand
 from nonlin.targets.source.printer import Printer, Routine
 from nonlin.targets.source.rows import Reduction, RowPasses
+from nonlin.targets.source.scope import Scope
 from nonlin.targets.source.text import braced, comment_lines, decimal
 from nonlin.targets.source.zig.generic import merge
 from nonlin.targets.source.zig.snippets import KEYWORDS, RESERVED, SNIPPETS, ZIG_VERSION
@@ -20,6 +21,11 @@ _USAGE = (
 _BUILTINS = {"abs": "@abs", "sqrt": "@sqrt"}
 _SHIFTS = {"<<": "shl", ">>": "shr"}
 _WORD = re.compile(r'//.*|".*?"|struct {.*}|\.\.|[.@$]?\w+')  # of these, only a bare word can be a variable
+
+
+def _with_quota(body: list[str]) -> list[str]:
+    """Zig gives up on a function that takes it more than a thousand branches to specialise."""
+    return [f"@setEvalBranchQuota({1000 * len(body)});"] * (len(body) > 20) + body
 
 
 class ZigPrinter(Printer):
@@ -103,7 +109,7 @@ class ZigPrinter(Printer):
         if re.search(r"\bT\b", "\n".join(lines)):
             lines.insert(0, f"const T = @TypeOf({first});")
         listed = ", ".join([f"{first}: anytype", *(f"{other}: @TypeOf({first})" for other in others)])
-        return braced(f"{'pub ' * is_public}fn {name}({listed}) @TypeOf({first})", lines)
+        return braced(f"{'pub ' * is_public}fn {name}({listed}) @TypeOf({first})", _with_quota(lines))
 
     def slice_head(self, name: str, inputs: Sequence[str], output: str, *sizes: str) -> str:
         arguments = [*(f"{x}: []const F" for x in inputs), f"{output}: []F", *(f"{size}: usize" for size in sizes)]
@@ -134,7 +140,7 @@ class ZigPrinter(Printer):
         statements = self._generic(lambda: _Passes(self, routine).statements())
         loop = braced(f"for (0..{passes.rows}) |{passes.row}|", [*passes.start_of_row(), *statements])
         head = self.slice_head(routine.name, passes.slices[:-1], passes.slices[-1], passes.rows, passes.cols)
-        body = [self.fill("const T = $Native(F);"), self.assertion(lengths), *loop]
+        body = _with_quota([self.fill("const T = $Native(F);"), self.assertion(lengths), *loop])
         return ["\n".join([*self.comment(routine.comment), *braced(head, body)])]
 
 
@@ -167,11 +173,21 @@ class _Passes(RowPasses):
     def stash(self, value: str) -> str:
         return f"if (F != f16) {self.write(value)}"
 
-    def last_pass(self, stashed: Node | None) -> list[str]:
-        if stashed is None:
-            return super().last_pass(None)
-        afresh = braced("if (F == f16)", ["// f16 is too narrow to have kept the values.", *super().last_pass(None)])
-        return [*afresh[:-1], *braced("} else", super().last_pass(stashed))]
+    def recall(self, node: Node, scope: Scope) -> list[str]:
+        """f16 is too narrow to have kept the value."""
+        lines, (value,) = self.entry(scope.inner(), [node])
+        afresh = braced("afresh:", [*lines, f"break :afresh {value};"])
+        return [self.printer.declare(scope.name(node), f"if (F != f16) {self.read(None)} else " + "\n".join(afresh))]
+
+    def as_real(self, op: str) -> str:
+        first = f"$splat(T, @floatFromInt({self.cols if op == 'length' else self.i}))"
+        return self.printer.fill(first if op == "length" else f"{first} + $std.simd.iota($Scalar(T), $lanes(F))")
+
+    def variable(self, name: str, value: str) -> str:
+        return f"var {name} = {value};"
+
+    def repeat(self, before_test: list[str], test: str, body: list[str]) -> list[str]:
+        return braced("while (true)", [*before_test, f"if (!@reduce(.Or, {test})) break;", *body])
 
     def write_row(self, value: str) -> list[str]:
         return [self.printer.fill(f"$store(F, {self.slices[-1]}[{self.row}..][0..1], {value});")]

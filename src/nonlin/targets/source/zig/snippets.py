@@ -150,7 +150,8 @@ fn $Sum(comptime T: type) type {
 fn $add_term(comptime T: type, state: *$Sum(T), term: T) void {
     const corrected = term - state.excess;
     const after = state.rounded + corrected;
-    state.excess = (after - state.rounded) - corrected;
+    const excess = (after - state.rounded) - corrected;
+    state.excess = $where(excess - excess == $splat(T, 0), excess, $splat(T, 0)); // an infinite sum stays so
     state.rounded = after;
 }
 """,

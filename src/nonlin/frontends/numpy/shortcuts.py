@@ -1,0 +1,130 @@
+"""Learn the calls on ndarrays that recur, so that compiled code can do all of the next one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nonlin.frontends.numpy import FRONTEND, blanks, gives_float, plan_for
+from nonlin.frontends.numpy.operands import lies_alike, view_of
+from nonlin.runtime.call import Call, Request
+from nonlin.runtime.cpu import plan, shortcut
+from nonlin.runtime.cpu.planner import plan_checks
+from nonlin.runtime.cpu.recycling import WORTH_RECYCLING
+from nonlin.runtime.cpu.shortcut import FLOAT_TYPES, HIGHEST_RANK, Source
+
+_KEPT = 512
+_UNCHANGING = (*FLOAT_TYPES, int, bool, str, type, np.dtype, type(None))
+
+
+def _is_recognisable(value: Any) -> bool:
+    """Whether a signature says all that matters about it."""
+    if type(value) is np.ndarray:
+        return value.ndim <= HIGHEST_RANK
+    if type(value) is tuple:
+        return all(type(entry) is int for entry in value)
+    return isinstance(value, _UNCHANGING) and not (type(value) is int and abs(value) >= 2**63)
+
+
+def _reach(x: np.ndarray[Any, Any], is_loose: bool) -> tuple[int, int]:
+    spans = [] if is_loose else [stride * (size - 1) for size, stride in zip(x.shape, x.strides, strict=True)]
+    return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + x.itemsize
+
+
+def _may_stretch(call: Call, steps: bytes) -> bool:
+    """Whether a plan for arrays that lie alike serves other sizes too."""
+    is_plain = not call.restored and call.form.axes in ((), (-1,)) and bool(call.form.axes) == call.program.spans_rows
+    is_plain &= not call.form.axes or call.shape[-1] > 1  # else its strides along the row are zero
+    words = memoryview(steps).cast("q")
+    return is_plain and not any(call.program.per_row) and not any(call.squeezed) and words[plan.STEPS] == 1
+
+
+class Shortcuts:
+    """Those of one method of one activation."""
+
+    def __init__(self, bound_values: tuple[Any, ...], *, is_single: bool) -> None:
+        self._bound_values, self._is_single = bound_values, is_single
+        self._entries: dict[bytes, tuple[Any, ...]] = {}
+        self._seen: set[bytes] = set()
+        self._calls = 0
+        self._functions: list[Callable[..., Any]] = []
+
+    def learn(
+        self,
+        args: tuple[Any, ...],
+        options: Mapping[str, Any],
+        places: Sequence[int | None],
+        request: Request,
+        values: Sequence[Any],
+    ) -> Callable[[Any, Any], Any] | None:
+        """After a call that succeeded. `places` are those of its operands, and then of `out`. Gives the shortcut."""
+        self._calls += 1
+        if self._calls == 1:  # it may be the only one
+            return None
+        if not self._functions:
+            table = self._entries, self._bound_values, request.program.spans_rows
+            self._functions = [make(table) for make in shortcut.entries()]
+        run, sign = self._functions
+        exact, loose = sign(args, options, False), sign(args, options, True)
+        if exact is None or exact in self._entries:
+            return run
+        if (loose or exact) in self._seen:
+            self._enter(exact, loose, (*args, *options.values(), *self._bound_values), options, places, request, values)
+        elif len(self._seen) < _KEPT:
+            self._seen.add(loose or exact)
+        else:
+            self._seen.clear()
+        return run
+
+    def _enter(
+        self,
+        exact: bytes,
+        loose: bytes | None,
+        given: tuple[Any, ...],
+        options: Mapping[str, Any],
+        places: Sequence[Any],
+        request: Request,
+        values: Sequence[Any],
+    ) -> None:
+        if not all(map(_is_recognisable, given)) or any(type(x) is tuple for x in values):
+            return
+        operands = FRONTEND.prepare(request, values)
+        call = FRONTEND.analyse(request, operands)
+        operands, out = list(call.aligned(operands)), None if places[-1] is None else given[places[-1]]
+        shells = blanks(call.program, call.form, operands)
+        if any(np.prod(shell.shape) * shell.dtype.itemsize >= WORTH_RECYCLING for shell in shells):
+            return
+        outputs = [shell.allocate() for shell in shells] if out is None else [np.expand_dims(out, call.squeezed[0])]
+        results = FRONTEND.results(call, outputs)
+        result = shortcut.ONE_RESULT if self._is_single else shortcut.TUPLE_OF_RESULTS
+        if out is None and any(not y.ndim for y in results):
+            if not self._is_single or (gives_float(request, values, 0) and results[0].dtype != np.float64):
+                return
+            result = shortcut.PYTHON_FLOAT if gives_float(request, values, 0) else result
+        steps, seeds = plan_for(call.program, call.form, (*operands, *outputs)), request.seeds
+        checks = plan_checks(request.program, request.checks, list(map(view_of, operands[seeds:])), seeds)
+        checked = [
+            operands[seeds + at] for check in request.checks if not check.spares_arrays for at in check.positions
+        ]
+        is_loose = loose is not None and _may_stretch(call, steps) and not any(map(np.ndim, checked))
+
+        def source(place: int, x: Any) -> Source:
+            is_own = place < len(given) and type(given[place]) in (np.ndarray, *FLOAT_TYPES)
+            if not is_own or type(given[place]) is not np.ndarray:
+                return Source(place if is_own else 0, None if is_own else x, (0, 0), False)
+            return Source(place, None, _reach(x, is_loose), lies_alike(outputs[0], x))
+
+        largest = (WORTH_RECYCLING - 1) // max(y.itemsize for y in outputs)
+        if len(self._entries) >= _KEPT:
+            self._entries.clear()
+        self._entries[loose if loose and is_loose else exact] = shortcut.entry(
+            steps,
+            checks,
+            list(map(source, places, operands)),
+            results,
+            None if out is None else source(places[-1], outputs[0]),
+            result,
+            (outputs[0].size, largest) if is_loose else (0, 0),
+            # The signature holds the addresses of these.
+            (request, call, list(options), [x.dtype if type(x) is np.ndarray else x for x in given]),
+        )

@@ -1,0 +1,66 @@
+"""Fill outputs on a device other than the CPU: by our Triton kernels where they can run, else by torch's operations."""
+
+import importlib.util
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from nonlin.frontends.pytorch.operands import Operand
+from nonlin.frontends.pytorch.results import Results
+from nonlin.graph.lowering import expand_rows
+from nonlin.graph.node import walk
+from nonlin.graph.primitive import SINGLE, Machine
+from nonlin.graph.program import Program
+from nonlin.runtime.call import Form
+from nonlin.targets import aten
+
+Fill: TypeAlias = Callable[[Sequence[Operand], Sequence[Tensor]], None]
+
+
+@cache
+def has_triton() -> bool:
+    """Triton builds its launchers with a C compiler, and our kernels hold NVIDIA's PTX."""
+    has_compiler = any(map(shutil.which, (os.environ.get("CC", ""), "gcc", "clang")))
+    return has_compiler and torch.version.hip is None and importlib.util.find_spec("triton") is not None
+
+
+def runs_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" and has_triton()
+
+
+def filler(program: Program, form: Form, operands: Sequence[Operand], results: Results) -> Fill:
+    searches = any(node.op == "iterate" for node in walk(expand_rows(program.outputs, Machine(SINGLE))))
+    if not runs_kernels(results.device) or 0 in results.shape or searches:
+        return partial(fill_by_operations, program, form, results.shape)
+    from nonlin.runtime.cuda import launch as cuda
+
+    fill = partial(cuda.launch, program, form)
+    if any(isinstance(x, Tensor) and x.device != results.device for x in operands):
+        return lambda operands, outputs: fill(_as_arguments(program, operands, results.device), outputs)
+    return fill
+
+
+def _as_arguments(program: Program, operands: Sequence[Operand], device: torch.device) -> list[Operand]:
+    """A CPU tensor with no axes travels as a kernel argument, which needs no copy and no synchronisation."""
+
+    def moved(x: Operand, role: str) -> Operand:
+        if not isinstance(x, Tensor) or not x.is_cpu:
+            return x
+        return torch.full((), x.item(), device=device) if role == "mask" else float(x.item())
+
+    return list(map(moved, operands, program.roles))
+
+
+@torch.no_grad()
+def fill_by_operations(
+    program: Program, form: Form, shape: tuple[int, ...], operands: Sequence[Operand], outputs: Sequence[Tensor]
+) -> None:
+    results = aten.compute(program, form.precision(program), operands, shape, form.axes, outputs[0].device)
+    terms = form._replace(sums=()).shapes(program, shape)
+    for output, y, own, axes in zip(outputs, results, terms, form.sums or [()] * len(outputs), strict=True):
+        output.data.copy_(y.expand(own).sum(axes, keepdim=True) if axes else y)  # versions are the caller's business

@@ -1,0 +1,58 @@
+"""A bounded loop over passes, for formulas that search a row.
+
+An `iterate` node holds the first value of each `state`, the next value of each, and the test. A target repeats the step
+for as long as the test holds in any row that it is working on. `result` picks one state afterwards. Loops do not nest,
+and have no derivative.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from nonlin.graph.node import Node, Operand, make, number, walk
+from nonlin.graph.ops import where
+
+
+class Iteration(NamedTuple):
+    states: list[Node]
+    first: Sequence[Node]
+    following: Sequence[Node]
+    test: Node  # it reads the states, but reduces nothing that depends on them
+    results: list[Node]
+
+
+def _states(count: int) -> list[Node]:
+    return [make("state", attr=index) for index in range(count)]
+
+
+def iterate(
+    first: Sequence[Operand], test: Callable[..., Node], step: Callable[..., Sequence[Operand]], limit: int
+) -> list[Node]:
+    """Apply `step` to some values of the row while they pass `test`, at most `limit` times.
+
+    A row that has finished stands still, so its result does not depend on the rows beside it.
+    """
+    *states, taken = _states(len(first) + 1)
+    goes_on = test(*states) & (taken < limit)
+    following = [where(goes_on, new, old) for new, old in zip(step(*states), states, strict=True)]
+    return parts_of(make("iterate", *map(number, (*first, 0)), *following, taken + 1, goes_on)).results[:-1]
+
+
+def parts_of(loop: Node) -> Iteration:
+    count = len(loop.args) // 2
+    results = [make("result", loop, attr=index) for index in range(count)]
+    return Iteration(_states(count), loop.args[:count], loop.args[count:-1], loop.args[-1], results)
+
+
+def invariants(loop: Node) -> list[Node]:
+    """The values that a loop reads, but does not change."""
+    inside = changing(loop.args)
+    return [node for node in walk(loop.args, lambda node: node.args if node in inside else ()) if node not in inside]
+
+
+def changing(roots: Sequence[Node]) -> set[Node]:
+    """The nodes whose values differ from one turn of their loop to the next."""
+    found: set[Node] = set()
+    for node in walk(roots):
+        if node.op == "state" or (node.op != "iterate" and not found.isdisjoint(node.args)):
+            found.add(node)
+    return found

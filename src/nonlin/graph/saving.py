@@ -1,0 +1,35 @@
+"""The values of each row that a forward pass saves, so that its backward pass need not find them again."""
+
+from typing import NamedTuple
+
+from nonlin.graph.loops import changing
+from nonlin.graph.lowering import expand_rows
+from nonlin.graph.node import REDUCTIONS, placeholder, substitute, walk
+from nonlin.graph.primitive import Machine, Precision
+from nonlin.graph.program import Program
+
+
+class Saving(NamedTuple):
+    """`forward` gives the outputs, and then `extra` more. `backward` takes those after the inputs of the vjp.
+
+    Neither can be differentiated again: that is what the programs they came from are for.
+    """
+
+    forward: Program
+    backward: Program
+    extra: int
+
+
+def saving(program: Program, by: tuple[int, ...], precision: Precision) -> Saving:
+    def build() -> Saving:
+        vjp = program.vjp(by)
+        outputs, gradients = (expand_rows(each.outputs, Machine(precision), keep=("kept",)) for each in (program, vjp))
+        found = {node for node in walk(outputs) if node.op in (*REDUCTIONS, "kept", "result")} - changing(outputs)
+        read = [node for node in walk(gradients, lambda node: () if node in found else node.args) if node in found]
+        saved = {node: placeholder("saved", "parameter", "row") for node in read}
+        per_row = (*program.per_row, *[True] * len(saved))
+        forward = Program(program.name, program.inputs, [*outputs, *saved], short=program.short, per_row=per_row)
+        inputs, gradients = [*vjp.inputs, *saved.values()], substitute(gradients, saved)
+        return Saving(forward, Program(vjp.name, inputs, gradients, short=vjp.short, per_row=vjp.per_row), len(saved))
+
+    return program.cached(("saving", by, precision), build)

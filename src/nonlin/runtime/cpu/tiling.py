@@ -1,0 +1,175 @@
+"""Pick the kernel variant that suits some strides, and cut its work into tiles."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nonlin.graph.node import REDUCTIONS, walk
+from nonlin.graph.ops import row_sum
+from nonlin.graph.primitive import Precision
+from nonlin.graph.program import Program
+from nonlin.runtime.cpu.jit import instruction_set
+from nonlin.runtime.cpu.kernels import Compiled, compiled
+from nonlin.runtime.cpu.plan import Tiled
+from nonlin.runtime.cpu.threads import FEWEST_TILES, settings
+from nonlin.runtime.layout import Dimension
+from nonlin.targets.emitter import lowered
+from nonlin.targets.llvm.formats import item_size
+from nonlin.targets.llvm.kernel import Stash, Traversal, Variant, scheduled
+from nonlin.targets.llvm.memory import KNOWN_STEPS, Access
+from nonlin.targets.llvm.rows import BLOCK
+
+_SHORT_ROW = 6  # rows up to this long run one to a lane
+_FEWEST_ABREAST = 3
+_TILE_MULTIPLE = 64
+_LONGEST_TILE = 25_000  # ns; a thread that loses its core holds up the call by no more than its tile
+_BEYOND_CACHE = 24 << 20  # bytes of one output
+_CACHED_SCRATCH, _LARGEST_SCRATCH = 1 << 17, 1 << 23  # bytes
+_SUMMING_TILES = 16  # fixed, since the bits of a sum must not depend on the thread count
+_LONGEST_SUM = 256  # the plain additions into one element of a tile's partial sums
+
+
+class Tiling(NamedTuple):
+    """The last two dimensions are the kernel's rows and length."""
+
+    kernel: Compiled
+    accesses: tuple[Access, ...]
+    dimensions: list[Dimension]
+    tile: tuple[int, int]
+    elements: int  # that a thread should claim at once
+    lane_axis: int  # the dimension along which lanes run
+    scratch: int = 0
+
+    @property
+    def tiled(self) -> list[Tiled]:
+        extents = [1] * (len(self.dimensions) - 2) + list(self.tile)
+        return [Tiled(size, extent) for (size, _), extent in zip(self.dimensions, extents, strict=True)]
+
+
+def _gathers(accesses: Sequence[Access]) -> int:
+    return sum(access.step is None for access in accesses)
+
+
+def _round_up(count: int, multiple: int = _TILE_MULTIPLE) -> int:
+    return -(-count // multiple) * multiple
+
+
+def _put_longest_last(dimensions: list[Dimension]) -> None:
+    dimensions.append(dimensions.pop(max(range(len(dimensions)), key=lambda index: dimensions[index].size)))
+
+
+class Tiler:
+    """`summed` are the outputs that are broadcast. Each tile adds into partial sums of its own."""
+
+    def __init__(
+        self, program: Program, precision: Precision, formats: Sequence[str], summed: Sequence[int], total: int
+    ) -> None:
+        self.program, self.precision, self.formats, self.summed, self.total = program, precision, formats, summed, total
+        self.isa, self.first_output = instruction_set(), len(program.inputs)
+        self.lanes = self.isa.lanes(precision)
+
+    def _accesses(self, lanes_run_along: Dimension) -> list[Access]:
+        accesses = []
+        for index, (format, stride) in enumerate(zip(self.formats, lanes_run_along.strides, strict=True)):
+            step, remainder = divmod(stride, item_size(format))
+            known = KNOWN_STEPS if index < self.first_output else (1,)
+            if index in self.summed:
+                accesses.append(Access(f"float{self.precision.width}", int(stride != 0), summed=True))
+            else:
+                accesses.append(Access(format, step if step in known and not remainder else None))
+        return accesses
+
+    def _elements(self, kernel: Compiled) -> int:
+        """In a tile: a long job needs tiles for balance, and a short one a few for each thread."""
+        fewest = _SUMMING_TILES if self.summed else settings[FEWEST_TILES]
+        return max(int(min(_LONGEST_TILE, max(self.total * kernel.cost / fewest, 800)) / kernel.cost), 1)
+
+    def _summed_rows(self, wanted: int, inner: Dimension) -> int:
+        """Rows in a tile: enough that its column sums take a sixteenth of the memory of its inputs and outputs."""
+        columns = sum(inner.strides[index] != 0 for index in self.summed) * self.precision.width // 8
+        return min(max(wanted, 8 * columns // item_size(self.formats[0])), _LONGEST_SUM)
+
+    def elementwise(self, dimensions: list[Dimension]) -> Tiling:
+        if len(dimensions) > 1 and dimensions[-1].size < self.lanes:
+            _put_longest_last(dimensions)
+        *outer, inner = dimensions or [Dimension(1, tuple(map(item_size, self.formats)))]
+        accesses = self._accesses(inner)
+        # An operand that is transposed against the output is read in blocks, so that each cache line is used in full.
+        crossing = [dimension for dimension in outer if _gathers(accesses) and _is_nearer(dimension, inner, accesses)]
+        summing = sorted(each for each in outer if any(each.strides[index] == 0 for index in self.summed))
+        rows = (summing or crossing or outer or [Dimension(1, inner.strides)])[-1]
+        is_huge = self.total * item_size(self.formats[-1]) >= _BEYOND_CACHE and inner.size >= 1024
+        variant = Variant(self.isa, self.precision, tuple(accesses), bypasses_cache=is_huge and not crossing)
+        kernel = compiled(self._with_sums(accesses), variant)
+        elements = self._elements(kernel)
+        length = min(inner.size, _TILE_MULTIPLE if crossing else _round_up(elements))
+        height = max(elements // length, 1)
+        if summing:
+            height = self._summed_rows(height, inner)
+            length = min(length, _round_up(max(elements // height, 1024)))
+        outer = [dimension for dimension in outer if dimension is not rows]
+        return Tiling(
+            kernel, variant.operands, [*outer, rows, inner], (min(rows.size, height), length), elements, len(outer) + 1
+        )
+
+    def _with_sums(self, accesses: Sequence[Access]) -> Program:
+        """An output that is summed along the lanes is added up in registers."""
+        program, flags = self.program, tuple([x.summed and x.step == 0 for x in accesses[self.first_output :]])
+
+        def build() -> Program:
+            outputs = [row_sum(y) if flag else y for y, flag in zip(program.outputs, flags, strict=True)]
+            return Program(program.name, program.inputs, outputs, short=program.short, per_row=flags)
+
+        return program.cached(("with sums", flags), build) if any(flags) else program
+
+    def _longest_abreast(self) -> int:
+        """With many reductions, registers run out sooner."""
+        outputs = lowered(self.program, self.isa.machine(self.precision))
+        count = self.program.cached("reductions", lambda: sum(node.op in REDUCTIONS for node in walk(outputs)))
+        return 280 if count <= 3 else 90
+
+    def _stash(self, accesses: Sequence[Access], entries: int) -> tuple[Stash, int]:
+        """Where values are stashed, and the scratch bytes for each entry."""
+        schedule = scheduled(self.program, self.isa.machine(self.precision))
+        size = len(schedule.stash) * self.precision.width // 8
+        fits_output = accesses[self.first_output :] == [Access(f"float{self.precision.width}", 1)]
+        if size * entries > _CACHED_SCRATCH and fits_output and schedule.can_stash_in_output:
+            return "output", 0
+        return ("scratch", size) if 0 < size * entries <= _LARGEST_SCRATCH else ("nowhere", 0)
+
+    def rows(self, dimensions: list[Dimension], row: Dimension) -> Tiling:
+        dimensions = dimensions or [Dimension(1, row.strides)]
+        if dimensions[-1].size < self.lanes:
+            _put_longest_last(dimensions)
+        count, along, sideways = dimensions[-1].size, self._accesses(row), self._accesses(dimensions[-1])
+        # One access for each row costs the same either way.
+        varies = [*(x.per_element for x in self.program.inputs), *(not flag for flag in self.program.per_row)]
+        gathers = [_gathers([x for x, flag in zip(way, varies, strict=True) if flag]) for way in (along, sideways)]
+        traversal: Traversal = "along"
+        accesses, at_once = along, 1
+        if (row.size <= _SHORT_ROW or gathers[1] < gathers[0]) and count >= self.lanes:
+            traversal, accesses, at_once = "across", sideways, BLOCK * self.lanes
+        elif row.size <= self._longest_abreast() and count >= _FEWEST_ABREAST:
+            traversal, at_once = "abreast", BLOCK
+        stash, scratch = self._stash(accesses, row.size * at_once)
+        kernel = compiled(self.program, Variant(self.isa, self.precision, tuple(accesses), traversal, stash))
+        elements, length = self._elements(kernel), max(row.size, 1)
+        height = max(elements // length, 1)
+        if any(dimensions[-1].strides[index] == 0 for index in self.summed):
+            group = at_once if traversal == "across" else 1
+            height = self._summed_rows(math.ceil(height / group), row) * group
+        tile = min(count, _round_up(height, at_once)), length
+        return Tiling(
+            kernel,
+            tuple(accesses),
+            [*dimensions, row],
+            tile,
+            elements,
+            len(dimensions) - (traversal == "across"),
+            scratch * at_once,
+        )
+
+
+def _is_nearer(candidate: Dimension, inner: Dimension, accesses: Sequence[Access]) -> bool:
+    strides = zip(candidate.strides, inner.strides, accesses, strict=True)
+    return any(access.step is None and 0 < abs(near) < 64 <= abs(far) for near, far, access in strides)

@@ -1,0 +1,109 @@
+"""A program as `jax.lax` operations, which XLA fuses with their neighbours.
+
+Every primitive is expanded by our own recipe: on a CPU even our exp runs faster under XLA than XLA's does.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from nonlin.graph.node import REDUCTIONS, Node, walk
+from nonlin.graph.primitive import Machine
+from nonlin.graph.program import Program
+from nonlin.graph.schedule import entry_work
+from nonlin.targets.emitter import BIT_STEPS, ArrayEmitter, array_operations, lowered
+
+_REDUCERS = {"add": jnp.sum, "max": jnp.max}
+
+
+class Static(NamedTuple):
+    """All that is static in a call."""
+
+    program: Program
+    dtype: str  # which decides the precision
+    axes: tuple[int, ...]  # counted from the end, so that vmap may add axes in front
+
+    def __repr__(self) -> str:
+        return self.program.name
+
+    @property
+    def working(self) -> np.dtype[Any]:
+        return np.dtype(f"float{self.program.precision(self.dtype).width}")
+
+    def spread(self, value: Any, operands: Sequence[Any], *, per_row: bool = False) -> Any:
+        """`value` in the working type, with the shape and the sharding of the operands together, or of their rows."""
+        value = value.astype(self.working)
+        for operand in operands:  # XLA drops the subtraction and keeps the broadcast
+            zeros = jnp.zeros_like(operand, self.working)
+            value = value - (zeros.sum(self.axes, keepdims=True) if per_row and zeros.ndim else zeros)
+        return value
+
+
+def padded(x: Any, rank: int) -> Any:
+    """`x` with leading axes of length 1, since users may forbid JAX to add them."""
+    return lax.expand_dims(x, range(rank - x.ndim)) if x.ndim else x
+
+
+def _pinned(x: Any) -> Any:
+    """`x`, behind a selection that keeps the product which made it from merging into a later FMA."""
+    return jnp.where(jnp.isnan(x), np.nan, x)
+
+
+class _Emitter(ArrayEmitter):
+    def __init__(self, call: Static, operands: Sequence[Any]) -> None:
+        self.call, self.operands, self.operations = call, operands, array_operations(jnp)
+        self.machine = Machine(call.program.precision(call.dtype), fused=False, reorders=True)
+        self.outputs = lowered(call.program, self.machine)
+        # XLA computes these again in each pass, and the largest less their maximum must be exactly zero.
+        self.compared = set(entry_work([node.args[0] for node in walk(self.outputs) if node.op == "row_max"]))
+        self.shape = jnp.broadcast_shapes(*(x.shape for x in operands))
+
+    def leaf(self, node: Node) -> Any:
+        axes, working = self.call.axes, self.call.working
+        if node.op == "truth":
+            return jnp.asarray(node.attr)
+        sizes = [size if axis in axes else 1 for axis, size in enumerate(self.shape, -len(self.shape))]
+        if node.op == "position":
+            return lax.iota(working, math.prod(sizes)).reshape(sizes)
+        value = math.prod(sizes) if node.op == "length" else self.machine.precision.round(node.attr)
+        # Hidden, or XLA would rewrite a/2 + b/2 as (a + b)/2, which overflows, and a/3 as a·(1/3).
+        return lax.optimization_barrier(jnp.asarray(value, working))  # type: ignore[no-untyped-call]
+
+    def edit_bits(self, x: Any, steps: Sequence[tuple[str, int]]) -> Any:
+        width = self.machine.precision.width
+        pattern = lax.bitcast_convert_type(x, f"uint{width}")
+        for step, amount in steps:
+            pattern = BIT_STEPS[step](pattern, pattern.dtype.type(amount % 2**width))
+        return lax.bitcast_convert_type(pattern, self.call.working)
+
+    def reduce(self, op: str, terms: Any) -> Any:
+        identity, combine = REDUCTIONS[op]
+        options = {"initial": identity} if identity else {}
+        return _REDUCERS[combine](self.call.spread(terms, self.operands), self.call.axes, keepdims=True, **options)  # type: ignore[operator]
+
+    def repeat(self, test: Callable[..., Any], step: Callable[..., list[Any]], states: list[Any]) -> Sequence[Any]:
+        def of_rows(values: list[Any]) -> list[Any]:
+            return [self.call.spread(value, self.operands, per_row=True) for value in values]
+
+        return lax.while_loop(lambda now: test(*now).any(), lambda now: of_rows(step(*now)), of_rows(states))
+
+    def apply(self, node: Node, *args: Any) -> Any:
+        if node.op in ("mul", "fma") and node in self.compared:
+            return sum(args[2:], _pinned(args[0] * args[1]))
+        if node.op in ("sub", "add") and node.args[0].op == "input" and node.args[0] in self.compared:
+            args = (_pinned(args[0]), args[1])  # the caller may have scaled it
+        return super().apply(node, *args)
+
+
+def compute(call: Static, *operands: Any) -> list[Any]:
+    """The outputs in the working type. Those with a value for each row keep the row's axes, with length 1."""
+    program, emitter = call.program, _Emitter(call, operands)
+    inputs = [x if role == "mask" else x.astype(call.working) for x, role in zip(operands, program.roles, strict=True)]
+    with jax.debug_nans(False), jax.debug_infs(False):  # a branch that is not taken may hold either
+        outputs = emitter.evaluate(emitter.outputs, dict(zip(program.inputs, inputs, strict=True)))
+    return [call.spread(y, operands, per_row=flag) for y, flag in zip(outputs, program.per_row, strict=True)]

@@ -1,0 +1,157 @@
+"""sparsemax, entmax, hardmax and truncated_softmax, against mpmath, the entmax package and Transformers' warpers."""
+
+import entmax
+import mpmath
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+import nonlin as nl
+from nonlin import accuracy
+
+INF, NAN = np.inf, np.nan
+FAMILY = {
+    "sparsemax": nl.sparsemax,
+    "entmax": nl.entmax,
+    "entmax 1.1": nl.entmax.bind(alpha=1.1),
+    "hardmax": nl.hardmax,
+    "top_k": nl.truncated_softmax.bind(top_k=2),
+    "every limit": nl.truncated_softmax.bind(top_k=2, top_p=0.9, min_p=0.1),
+}
+
+
+def logits(length, spread, rows=0, dtype="float64"):
+    return np.random.default_rng(length).normal(0, spread, (rows or max(3000 // length, 2), length)).astype(dtype)
+
+
+def exact_entmax(row, alpha):
+    with mpmath.workprec(90):
+        gaps = [(mpmath.mpf(float(x)) - float(row.max())) * (mpmath.mpf(alpha) - 1) for x in row]
+        power, low, high = 1 / (mpmath.mpf(alpha) - 1), mpmath.mpf(-1), mpmath.mpf(0)
+        for _ in range(70):
+            middle = (low + high) / 2
+            low, high = (middle, high) if sum(max(gap - middle, 0) ** power for gap in gaps) > 1 else (low, middle)
+        return [float(max(gap - low, 0) ** power) for gap in gaps]
+
+
+@pytest.mark.parametrize("alpha", [1.01, 1.25, 1.5, 1.9, 2.0, None])
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+def test_bounds(alpha, dtype):
+    f = nl.sparsemax if alpha is None else nl.entmax if alpha == 1.5 else nl.entmax.bind(alpha=alpha)
+    x = np.concatenate([logits(9, spread, 1, dtype) for spread in (0.01, 1, 8)])
+    assert accuracy.measure_rows(f, x, want=np.array([exact_entmax(row, alpha or 2) for row in x])).passes
+    for length in (2, 50, 1000, 70_000) if dtype != "float64" else ():
+        for spread in (1e-4, 0.05, 1, 20):
+            assert (worst := accuracy.measure_rows(f, logits(length, spread, dtype=dtype))).passes, (length, worst)
+
+
+@pytest.mark.parametrize("length", [3, 40, 2000])
+@pytest.mark.parametrize("spread", [0.01, 2])
+def test_against_the_entmax_package(length, spread):
+    x = torch.tensor(logits(length, spread, 5), requires_grad=True)
+    alpha, dy = torch.linspace(1.1, 1.9, 5, dtype=torch.float64)[:, None].requires_grad_(), torch.randn_like(x)
+    for ours, theirs, leaves in (
+        (nl.sparsemax(x), entmax.sparsemax(x), [x]),
+        (nl.entmax(x), entmax.entmax15(x), [x]),
+        (nl.entmax(x, alpha=alpha), entmax.entmax_bisect(x, alpha, n_iter=60), [x, alpha]),
+    ):
+        got, want = ([y, *torch.autograd.grad(y, leaves, dy)] for y in (ours, theirs))
+        torch.testing.assert_close(got, want, rtol=1e-7, atol=1e-9)
+
+
+def test_entmax_to_second_order():
+    x, alpha = torch.tensor(logits(5, 1, 2), requires_grad=True), torch.tensor([[1.2], [1.4]]).double().requires_grad_()
+    assert torch.autograd.gradgradcheck(lambda x, alpha: nl.entmax(x, alpha=alpha), (x, alpha), fast_mode=True)
+
+
+@pytest.mark.parametrize("f", [nl.sparsemax, nl.entmax, nl.entmax.bind(alpha=2.0)])
+def test_a_long_flat_row_sums_to_one(f):
+    assert_allclose(f(np.full(262_143, 7.0, np.float32)), 1 / 262_143, rtol=2e-6)
+
+
+@pytest.mark.parametrize("length", [4, 64, 50_257])
+@pytest.mark.parametrize("spread", [0.01, 4])
+@pytest.mark.parametrize(
+    ("k", "p", "least"), [(3, 1, 0), (None, 0.9, 0), (None, 1, 0.1), (50, 0.7, 0.02), (1, 0.01, 1)]
+)
+def test_against_the_warpers(length, spread, k, p, least):
+    x = logits(length, spread)
+    scores = TopKLogitsWarper(k or length)(None, TemperatureLogitsWarper(0.5)(None, torch.tensor(x)))
+    scores = MinPLogitsWarper(least)(None, TopPLogitsWarper(p)(None, scores))
+    options = {"top_k": k, "top_p": p, "min_p": least, "scale": 2}
+    assert_allclose(nl.truncated_softmax(x, **options), scores.softmax(-1), rtol=1e-12)
+    want = nl.softmax.vjp(x, x, scale=2, where=scores.isfinite().numpy())
+    assert_allclose(nl.truncated_softmax.vjp(x, x, **options), want, rtol=1e-12)
+
+
+AWKWARD = {
+    "every binade": np.concatenate([2.0 ** np.arange(-149, 4), [0], -(2.0 ** np.arange(-149, 127))]),
+    "neighbours": 1 + np.arange(300) * 2.0**-23,
+    "masked by a large number": np.where(np.arange(300) % 2, np.linspace(-3, 3, 300), -3e38),
+    "ties": np.arange(300) // 7 * 0.01,
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_top_k_is_exact_on_awkward_rows(name):
+    row = np.random.default_rng(0).permutation(AWKWARD[name]).astype(np.float32)
+    k = np.arange(1, len(row) + 2)[:, None]
+    kept = row >= np.sort(row)[::-1][np.minimum(k, len(row)) - 1]
+    x = np.broadcast_to(row, kept.shape)
+    assert_allclose(nl.truncated_softmax(x, top_k=k), nl.softmax(x, where=kept), rtol=1e-6)
+    assert_array_equal(nl.truncated_softmax(x, top_k=k) > 0, nl.softmax(x, where=kept) > 0)
+
+
+@pytest.mark.parametrize("name", FAMILY)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_special_rows(name, dtype):
+    f = FAMILY[name]
+    x = np.array([[-INF, 3, NAN], [-INF] * 3, [INF, 1, INF], [1, NAN, 2], [1.4e8, 1.6e8, -INF], [5, 5, 5]], dtype)
+    mask = np.arange(18).reshape(6, 3) != 2
+    y, dx = f(x, where=mask), f.vjp(np.arange(18, dtype=dtype).reshape(6, 3), x, where=mask)
+    tied = ([1, 0, 0], [1, 0, 0]) if name == "hardmax" else ([0.5, 0, 0.5], [1 / 3] * 3)
+    assert_allclose(y, [[0, 1, 0], [0, 0, 0], tied[0], [NAN] * 3, [0, 1, 0], tied[1]], rtol=1e-5)
+    assert not dx[[0, 1, 4]].any() and np.isfinite(dx[[2, 5]]).all() and np.isnan(dx[3]).all()
+    assert f(np.array([7.0])).tolist() == [1] and f(np.zeros((10, 0))).shape == (10, 0)
+
+
+@pytest.mark.parametrize("name", FAMILY)
+@pytest.mark.parametrize("length", [5, 33, 700])
+def test_a_row_has_the_same_bits_whatever_the_other_rows(name, length):
+    f, x = FAMILY[name], (logits(length, 1, 37) * np.geomspace(0.001, 10, 37)[:, None]).astype(np.float32)
+    alone = np.array([f(row) for row in x])
+    assert_array_equal(f(x), alone)
+    assert_array_equal(f(x.T.copy(), axis=0).T, alone)
+
+
+def test_the_largest_always_survives():
+    assert nl.truncated_softmax(np.log([0.2, 0.5, 0.3]), top_p=0.001).tolist() == [0, 1, 0]
+
+
+def test_hardmax_finds_the_first_of_more_than_float32_can_count():
+    x = np.zeros(2**24 + 9, np.float16)
+    x[-6:] = 1
+    assert np.flatnonzero(nl.hardmax(x)).tolist() == [2**24 + 3]
+    assert_array_equal(nl.hardmax(np.ones((2, 3, 2)).T, axis=(0, 2))[0, :, 0], 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"top_k": 0}, ValueError),
+        ({"top_k": np.array([[1], [-1]])}, ValueError),
+        ({"top_k": 2.5}, TypeError),
+        ({"top_k": np.ones((2, 1))}, TypeError),
+        ({"top_p": 0}, ValueError),
+        ({"top_p": 1.5}, ValueError),
+        ({"top_p": np.full(3, 0.5)}, ValueError),
+        ({"min_p": -0.1}, ValueError),
+        ({"alpha": 1}, ValueError),
+        ({"alpha": 2.5}, ValueError),
+    ],
+)
+def test_bad_limits_are_named(options, error):
+    with pytest.raises(error, match=next(iter(options))):
+        (nl.entmax if "alpha" in options else nl.truncated_softmax)(np.zeros((2, 3)), **options)
