@@ -124,7 +124,7 @@ def compiles_and_calls_on_a_small_stack():
         assert np.allclose(nl.softmax(X, 0).sum(0), 1, atol=1e-4) and np.allclose(nl.softmax(X).sum(1), 1)
         for dtype in ("float32", "float16"):
             assert np.allclose(nl.softmax(np.zeros((9, 32_000), dtype)), 1 / 32_000, rtol=2e-3)
-        assert not nl.layer_norm.vjp(np.ones_like(X), np.zeros_like(X), axis=0).any()
+        assert np.allclose(nl.layer_norm.vjp(np.ones_like(X), X, axis=0), 0, atol=1e-5)
 
     nl.set_num_threads(256)  # the caller's stack holds a line for each member
     threading.stack_size(128 << 10)  # the workers get this size too

@@ -31,7 +31,7 @@ def test_the_stub_is_current():
 
 
 RIGHT = [
-    "nl.logsumexp(x, dim=0, keepdim=True, dtype=np.float32)",
+    "nl.logsumexp(x, dim=0, keepdim=True, dtype=x.dtype)",
     "nl.cross_entropy(x, [0, 1], label_smoothing=0.1)",
     "nl.leaky_relu(x, slope=0.2, out=x)",
     "nl.elu.derivative(x, 2.0, order=2)",

@@ -1,6 +1,7 @@
 """One way to call an activation: for its value, a derivative, a vjp or a jvp."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from nonlin.api.binding import Binding, Purpose
@@ -55,7 +56,8 @@ class Method:
             outputs = frontend.evaluate(request, operands, out)
             if frontend is numpy_frontend.FRONTEND:
                 places = (*binding.operands, binding.out)
-                self.quick = self._shortcuts.learn(args, options, places, request, operands) or self.quick
+                with suppress(PermissionError):  # a process that may compile no more keeps what it has
+                    self.quick = self._shortcuts.learn(args, options, places, request, operands) or self.quick
             elif not options:
                 self._remember_if_plain(request, operands, len(args))
         return outputs[0] if self.is_single else tuple(outputs)
