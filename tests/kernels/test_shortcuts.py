@@ -53,6 +53,15 @@ def test_a_plan_is_fitted_to_other_sizes(f):
             assert fresh(x).tobytes() == f.bind()(x).tobytes()
 
 
+@pytest.mark.parametrize("f", [nl.swiglu, nl.prelu, nl.rms_norm])
+def test_a_plan_with_a_row_of_parameters_is_fitted_to_other_counts_of_rows(f):
+    random, fresh = np.random.default_rng(2), f.bind()
+    for rows, length in ((1, 40), (2, 40), (64, 3), (64, 40), (512, 1000)):
+        for _ in range(6):
+            x = random.normal(size=(random.integers(rows // 2, rows) + 1, length)).astype("float32")
+            assert fresh(x, x[0], out=np.empty_like(x)).tobytes() == f.bind()(x, x[0]).tobytes()
+
+
 def test_parameters_are_checked_on_every_call():
     slopes, labels = SLOPES.copy(), LABELS.copy()
     for _ in range(4):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nonlin.catalogue import along_axis, exponential, rectifiers, saturating, smooth
-from nonlin.graph.node import METHODS, NUMPY_FUNCTIONS, TORCH_FUNCTIONS, FormulaError, Node, number
+from nonlin.graph.node import METHODS, NUMPY_FUNCTIONS, TORCH_FUNCTIONS, FormulaError, Node, number, teach_methods
 from nonlin.graph.ops import frozen, sqrt, where
 
 _NUMPY_NAMES = {
@@ -94,3 +94,4 @@ METHODS.update(
     float=number,
     type_as=lambda x, other: number(x),
 )
+teach_methods()

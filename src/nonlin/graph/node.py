@@ -31,7 +31,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
+from functools import partialmethod
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -65,10 +65,6 @@ _NO_SLICES = (
 
 class FormulaError(TypeError):
     """A formula does something that cannot be compiled. The message says what to write instead."""
-
-
-class _NoAttributeError(FormulaError, AttributeError):
-    """An AttributeError too, so that `hasattr` works."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,15 +167,6 @@ class Node:
     def shape(self) -> _Shape:
         return _Shape()
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        for table in (METHODS, TORCH_FUNCTIONS, NUMPY_FUNCTIONS):
-            if name in table:
-                return partial(table[name], self)
-        raise _NoAttributeError(
-            f"an argument of a formula has no .{name}: use arithmetic and the functions of NumPy or PyTorch, such as "
-            "np.exp(x) and x.sum(axis=-1, keepdims=True). The dtype and shape follow the caller's arrays"
-        )
-
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), options: Any = None) -> Any:
         for arg in (*args, *(options or {}).values()):
@@ -200,6 +187,12 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op}{'' if self.attr is None else f' {self.attr}'}>"
+
+
+def teach_methods() -> None:
+    """Make each function a method too, as it is of an ndarray or a tensor."""
+    for name, function in (NUMPY_FUNCTIONS | TORCH_FUNCTIONS | METHODS).items():
+        setattr(Node, name, partialmethod(function))
 
 
 class _Shape:
@@ -225,7 +218,7 @@ def _is_per_element(op: str, args: tuple[Node, ...], attr: Any) -> bool:
         return not attr.reduces
     if op in REDUCTIONS or op == "iterate":
         return False
-    return op == "position" or any(arg.per_element for arg in args)
+    return op == "position" or True in [arg.per_element for arg in args]
 
 
 def _call_numpy(name: str, args: Sequence[Any], options: dict[str, Any]) -> Node:
@@ -255,13 +248,13 @@ def node_budget(count: int, error: Exception) -> Iterator[None]:
 
 def make(op: str, *args: Node, attr: Any = None) -> Node:
     """The node for an operation, simplified only in ways that keep its value in every precision."""
-    simpler = _simplify(op, args) if args else None
-    if simpler is not None:
-        return simpler
     if args and (budget := _budget.get()) and next(budget[0], None) is None:
         raise budget[1]
     key = (op, attr.hex() if op == "const" else attr, *map(id, args))
-    return _interned.setdefault(key, Node(op, args, attr))
+    if (found := _interned.get(key)) is not None:
+        return found
+    simpler = _simplify(op, args) if args else None
+    return _interned.setdefault(key, Node(op, args, attr)) if simpler is None else simpler
 
 
 def const(value: float) -> Node:
@@ -276,6 +269,8 @@ def number(value: Any) -> Node:
     """`value` as a numeric node. A condition counts as 0 or 1."""
     if isinstance(value, Node):
         return make("where", value, const(1), const(0)) if value.is_logical else value
+    if type(value) in (float, int):
+        return const(value)
     # Any other library's scalar may be learned or changed later, and a formula would hold its present value for good.
     is_fixed = type(value).__module__.startswith(("numpy", "ml_dtypes", "jaxlib")) and getattr(value, "ndim", 1) == 0
     scalar = value.item() if is_fixed else value
@@ -300,7 +295,8 @@ def to_single(value: float) -> float:
 
 def _simplify(op: str, args: tuple[Node, ...]) -> Node | None:
     first, last = args[0], args[-1]
-    if all(arg.op == "const" for arg in args) and (folded := _fold(op, [arg.attr for arg in args])) is not None:
+    is_constant = first.op == last.op == "const" and all(arg.op == "const" for arg in args)
+    if is_constant and (folded := _fold(op, [arg.attr for arg in args])) is not None:
         return folded
     match op:
         case "mul" | "div" if last.equals(1):
@@ -366,7 +362,7 @@ def walk(roots: Iterable[Node], children: Callable[[Node], Sequence[Node]] = lam
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            stack.extend((child, False) for child in reversed(children(node)))
+            stack += [(child, False) for child in reversed(children(node)) if child not in seen]
     return order
 
 

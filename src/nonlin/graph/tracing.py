@@ -36,6 +36,13 @@ def trace(formula: Callable[..., Any], name: str, declared: Mapping[str, Input],
     with node_budget(3 * MAX_NODES, too_large):
         try:
             result = formula(*positional, **keywords)
+        except AttributeError as error:
+            if not isinstance(error.obj, Node):
+                raise
+            raise FormulaError(
+                f"an argument of a formula has no .{error.name}: use arithmetic and the functions of NumPy or PyTorch, "
+                "such as np.exp(x) and x.sum(axis=-1, keepdims=True). The dtype and shape follow the caller's arrays"
+            ) from error
         except TypeError as error:
             if isinstance(error, FormulaError) or Node.__name__ not in str(error):
                 raise

@@ -1,5 +1,6 @@
 """Learn the calls on ndarrays that recur, so that compiled code can do all of the next one."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from nonlin.runtime.call import Call, Request
 from nonlin.runtime.cpu import plan, shortcut
 from nonlin.runtime.cpu.planner import plan_checks
 from nonlin.runtime.cpu.recycling import WORTH_RECYCLING
-from nonlin.runtime.cpu.shortcut import FLOAT_TYPES, HIGHEST_RANK, Source
+from nonlin.runtime.cpu.shortcut import FLOAT_TYPES, HIGHEST_RANK, MOST_VALUES, Source
 
 _KEPT = 512
 _UNCHANGING = (*FLOAT_TYPES, int, bool, str, type, np.dtype, type(None))
@@ -26,17 +27,21 @@ def _is_recognisable(value: Any) -> bool:
     return isinstance(value, _UNCHANGING) and not (type(value) is int and abs(value) >= 2**63)
 
 
-def _reach(x: np.ndarray[Any, Any], is_loose: bool) -> tuple[int, int]:
-    spans = [] if is_loose else [stride * (size - 1) for size, stride in zip(x.shape, x.strides, strict=True)]
-    return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + x.itemsize
+def _reach(x: np.ndarray[Any, Any], grows: bool) -> tuple[int, int, int]:
+    if grows:
+        return 0, 0, x.itemsize
+    spans = [stride * (size - 1) for size, stride in zip(x.shape, x.strides, strict=True)]
+    return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + x.itemsize, 0
 
 
 def _may_stretch(call: Call, steps: bytes) -> bool:
-    """Whether a plan for arrays that lie alike serves other sizes too."""
-    is_plain = not call.restored and call.form.axes in ((), (-1,)) and bool(call.form.axes) == call.program.spans_rows
-    is_plain &= not call.form.axes or call.shape[-1] > 1  # else its strides along the row are zero
-    words = memoryview(steps).cast("q")
-    return is_plain and not any(call.program.per_row) and not any(call.squeezed) and words[plan.STEPS] == 1
+    """Whether the plan of a call with a loose signature serves the other sizes of that too."""
+    program, has_rows = call.program, call.program.spans_rows or any(0 < len(x) < len(call.shape) for x in call.shapes)
+    if call.restored or any(call.form.collapsed(program)) or call.form.axes != ((-1,) if program.spans_rows else ()):
+        return False
+    size = math.prod(call.shape)
+    length = call.shape[-1] if has_rows else size
+    return length > 1 and plan.extents(steps) == [size // length, length]  # the strides of one entry are zero
 
 
 class Shortcuts:
@@ -62,7 +67,7 @@ class Shortcuts:
         if self._calls == 1:  # it may be the only one
             return None
         if not self._functions:
-            table = self._entries, self._bound_values, request.program.spans_rows
+            table = shortcut.table(self._entries, self._bound_values, request.program.spans_rows)
             self._functions = [make(table) for make in shortcut.entries()]
         run, sign = self._functions
         exact, loose = sign(args, options, False), sign(args, options, True)
@@ -88,11 +93,13 @@ class Shortcuts:
     ) -> None:
         if not all(map(_is_recognisable, given)) or any(type(x) is tuple for x in values):
             return
+        if len(values) + len(request.by) >= 2 * MOST_VALUES:
+            return
         operands = FRONTEND.prepare(request, values)
         call = FRONTEND.analyse(request, operands)
         operands, out = list(call.aligned(operands)), None if places[-1] is None else given[places[-1]]
         shells = blanks(call.program, call.form, operands)
-        if any(np.prod(shell.shape) * shell.dtype.itemsize >= WORTH_RECYCLING for shell in shells):
+        if any(math.prod(shell.shape) * shell.dtype.itemsize >= WORTH_RECYCLING for shell in shells):
             return
         outputs = [shell.allocate() for shell in shells] if out is None else [np.expand_dims(out, call.squeezed[0])]
         results = FRONTEND.results(call, outputs)
@@ -106,18 +113,20 @@ class Shortcuts:
         checked = [
             operands[seeds + at] for check in request.checks if not check.spares_arrays for at in check.positions
         ]
-        is_loose = loose is not None and _may_stretch(call, steps) and not any(map(np.ndim, checked))
+        is_loose = loose is not None and _may_stretch(call, steps) and all(np.shape(x) != call.shape for x in checked)
 
         def source(place: int, x: Any) -> Source:
             is_own = place < len(given) and type(given[place]) in (np.ndarray, *FLOAT_TYPES)
             if not is_own or type(given[place]) is not np.ndarray:
-                return Source(place if is_own else 0, None if is_own else x, (0, 0), False)
-            return Source(place, None, _reach(x, is_loose), lies_alike(outputs[0], x))
+                return Source(place if is_own else 0, None if is_own else x, (0, 0, 0), False)
+            return Source(place, None, _reach(x, is_loose and x.shape == call.shape), lies_alike(outputs[0], x))
 
         largest = (WORTH_RECYCLING - 1) // max(y.itemsize for y in outputs)
         if len(self._entries) >= _KEPT:
             self._entries.clear()
-        self._entries[loose if loose and is_loose else exact] = shortcut.entry(
+        signature = loose if loose and is_loose else exact
+        self._entries[signature] = shortcut.entry(
+            signature,
             steps,
             checks,
             list(map(source, places, operands)),

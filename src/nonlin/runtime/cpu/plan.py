@@ -21,8 +21,8 @@ KERNEL, OPERANDS, RANK, TILES, BATCH, COST, SCRATCH, WORDS, HEADER = range(9)
 SOURCES, OFFSETS, ROW_STRIDES, STRIDES, TABLES = range(5)  # source 0 is the workspace, and the rest are the caller's
 SIZE, TILE, TILE_COUNT, JUMPS = range(4)
 DONE, FLAGGED, NO_MEMORY = range(3)
-_ON_STACK = 8192  # bytes; a thread's whole stack may be 128 KiB
-_WIDEST_VECTOR = 16  # elements
+ON_STACK = 8192  # bytes; a thread's whole stack may be 128 KiB
+WIDEST_VECTOR = 16  # elements
 
 
 class Operand(NamedTuple):
@@ -64,6 +64,13 @@ def encode(steps: Sequence[Sequence[int]], workspace: int, cleared: int, flags: 
     return array("q", [len(steps), workspace, cleared, flags, *(word for step in steps for word in step)]).tobytes()
 
 
+def extents(plan: bytes) -> list[int]:
+    """The size of each dimension, for a plan of one step."""
+    words = memoryview(plan).cast("q")
+    operands = words[FIRST_STEP + OPERANDS]
+    return list(words[FIRST_STEP + HEADER + TABLES * operands + SIZE :: JUMPS + operands]) if words[STEPS] == 1 else []
+
+
 def table(step: Word, which: int) -> Word:
     return step + 8 * (HEADER + step[OPERANDS] * which)
 
@@ -79,10 +86,10 @@ def _c_function(name: str) -> int:
 def _borrow(function: Function, size: Word) -> tuple[Word, Word]:
     """Memory on a cache line, or zero if there is none; and what `_give_back` needs."""
     heap = function.variable(0)
-    with function.when(size > _ON_STACK):
+    with function.when(size > ON_STACK):
         heap.set(function.call(_c_function("malloc"), size + 64))
-    small = function.stack(function.choose(size > _ON_STACK, 0, (size + 7) >> 3))
-    return function.choose(size > _ON_STACK, (heap.word + 63) & -64, small), heap.word
+    small = function.stack(function.choose(size > ON_STACK, 0, (size + 7) >> 3))
+    return function.choose(size > ON_STACK, (heap.word + 63) & -64, small), heap.word
 
 
 def _give_back(function: Function, heap: Word) -> None:
@@ -100,7 +107,7 @@ def print_run_tiles() -> Function:
     operands, rank = step[OPERANDS], step[RANK]
     innermost, record_bytes = record(step, rank - 1), 8 * (JUMPS + operands)
     addresses, extents = function.stack(operands + 1), function.stack(rank)
-    addresses[operands], heap = _borrow(function, step[SCRATCH] * (innermost[SIZE] + _WIDEST_VECTOR))
+    addresses[operands], heap = _borrow(function, step[SCRATCH] * (innermost[SIZE] + WIDEST_VECTOR))
     with function.when(addresses[operands] == 0):
         origins[operands] = NO_MEMORY
         function.give()

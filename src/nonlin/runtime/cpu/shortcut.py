@@ -1,8 +1,9 @@
 """The whole of a call on ndarrays in compiled code: recognise its arguments, allocate the results, and run its plan.
 
 A call is known by its signature: its keywords, the dtype, shape and strides of each array, the type of each float, the
-value of each int, and the identity of anything else. If all its arrays are contiguous and of one shape, it also has a
-loose signature, with sizes only to a factor of two. The plan under that is fitted to each call.
+value of each int, and the identity of anything else. If its arrays are contiguous, and each has the shape of the first
+or of one of its rows, it also has a loose signature, with sizes only to a factor of two. The plan under that is fitted
+to each call.
 """
 
 import ctypes
@@ -28,16 +29,18 @@ from nonlin.runtime.cpu.cpython import (
 )
 from nonlin.runtime.cpu.jit import Code
 from nonlin.runtime.cpu.launcher import data_of, launcher
+from nonlin.runtime.cpu.team import SHARE
 from nonlin.runtime.cpu.threads import RUN_PLAN, settings
 from nonlin.targets.llvm.builder import Function, Word, module
 
 FLOAT_TYPES = (float, np.float64, np.float32)
-_MOST_VALUES, HIGHEST_RANK = 20, 8
-# A table is a tuple of these. It maps each signature to an entry: a tuple of its words, and of all that they point to.
-_ENTRIES, _BOUND_VALUES, _HAS_ROWS = range(3)
+MOST_VALUES, HIGHEST_RANK = 20, 8
+# A table is a tuple of these. It maps each signature to an entry: its words, that signature, and all that they point to.
+# The last is a list of one entry.
+_ENTRIES, _BOUND_VALUES, _HAS_ROWS, _LATEST = range(4)
 # The words of an entry: this header, a record for each input, and one for each output.
 _PLAN, _CHECKS, _INPUTS, _OUTPUTS, _OUT, _RESULT, _SIZE, _LARGEST, _HEADER = range(9)
-_PLACE, _OBJECT, _LOW, _HIGH, _MAY_BE_OUT, _INPUT = range(6)
+_PLACE, _OBJECT, _LOW, _HIGH, _GROWTH, _MAY_BE_OUT, _INPUT = range(7)
 _DTYPE, _RANK, _SHAPE = range(3)
 _OUTPUT = _SHAPE + 2 * HIGHEST_RANK
 ONE_RESULT, TUPLE_OF_RESULTS, PYTHON_FLOAT = range(3)
@@ -48,11 +51,12 @@ class Source(NamedTuple):
 
     place: int
     constant: Any
-    reach: tuple[int, int]  # the bytes around its address that it covers; under a loose signature, for each element
+    reach: tuple[int, int, int]  # the bytes that it covers below and above its address, and more for each element
     may_be_out: bool  # if it has the address of `out`, each of its elements is where that result goes
 
 
 def entry(
+    signature: bytes,
     steps: bytes,
     checks: bytes,
     sources: Sequence[Source],
@@ -65,12 +69,12 @@ def entry(
     """`loose` is the size that the plan was made for and the largest that it may serve, or zeros."""
     plans = [id(each) + bytes.__basicsize__ - 1 if each else 0 for each in (steps, checks)]
     words = [*plans, len(sources), len(outputs), out is not None, result, *loose]
-    for place, constant, reach, may_be_out in (*sources, out or Source(0, None, (0, 0), False)):
+    for place, constant, reach, may_be_out in (*sources, out or Source(0, None, (0, 0, 0), False)):
         words += [place, 0 if constant is None else id(constant), *reach, may_be_out]
     for y in outputs:
         spare = [0] * (HIGHEST_RANK - y.ndim)
         words += [id(y.dtype), y.ndim, *y.shape, *spare, *y.strides, *spare]
-    return array("q", words).tobytes(), steps, checks, sources, [y.dtype for y in outputs], keep
+    return array("q", words).tobytes(), signature, steps, checks, sources, [y.dtype for y in outputs], keep
 
 
 def _bucket(function: Function, size: Word) -> Word:
@@ -82,11 +86,11 @@ class _Arguments:
 
     def __init__(self, function: Function) -> None:
         self.function, (self.table, arguments, _) = function, function.arguments
-        self.values, self.key = function.stack(_MOST_VALUES), function.stack(_MOST_VALUES * (4 + 2 * HIGHEST_RANK) + 4)
+        self.values, self.key = function.stack(MOST_VALUES), function.stack(MOST_VALUES * (4 + 2 * HIGHEST_RANK) + 4)
         args, options, bound = arguments[0], arguments[1], self.table[TUPLE_ITEMS + _BOUND_VALUES]
         self.keywords = options[cpython.DICT_LENGTH]
         self.count = args[TUPLE_LENGTH] + self.keywords + bound[TUPLE_LENGTH]
-        self.decline_if(self.count > _MOST_VALUES)
+        self.decline_if(self.count > MOST_VALUES)
         for start, items in ((0, args), (self.count - bound[TUPLE_LENGTH], bound)):
             with function.loop(0, items[TUPLE_LENGTH]) as index:
                 self.values[start + index] = items[TUPLE_ITEMS + index]
@@ -102,26 +106,31 @@ class _Arguments:
 
 
 def _print_model() -> Function:
-    """`model(values, count)` gives the first array, if all are contiguous and of its shape, and otherwise zero."""
+    """`model(values, count)` gives the first array, or zero if the call has no loose signature.
+
+    Its lowest bit is set if another array is one row.
+    """
     function = Function("model", 2)
     values, count = function.arguments
-    model = function.variable(0)
+    model, has_row = function.variable(0), function.variable(0)
     with function.loop(0, count) as index, function.when((x := values[index])[TYPE] == id(np.ndarray)):
         model.set(function.choose(model.word, model.word, x))
         rank = x.int32(ARRAY_RANK)
+        missing = model.word.int32(ARRAY_RANK) - rank
         is_scattered = (x.int32(ARRAY_FLAGS) & cpython.C_CONTIGUOUS) == 0
-        with function.when(is_scattered | (rank == 0) | (rank != model.word.int32(ARRAY_RANK))):
+        with function.when(is_scattered | (rank == 0) | ((missing != 0) & (rank != 1))):
             function.give(0)
         with function.loop(0, rank) as axis:
             size = x[ARRAY_SHAPE][axis]
-            with function.when((size == 0) | (size != model.word[ARRAY_SHAPE][axis])):
+            with function.when((size == 0) | (size != model.word[ARRAY_SHAPE][missing + axis])):
                 function.give(0)
-    function.give(model.word)
+        has_row.set(has_row.word | (missing != 0))
+    function.give(model.word | has_row.word)
     return function
 
 
 def _print_sign() -> Function:
-    """`sign(values, count, key, buckets)` gives the signature as bytes; it is loose unless `buckets` is zero."""
+    """`sign(values, count, key, buckets)` writes the signature, loose unless `buckets` is zero, and counts its words."""
     function = Function("sign", 4)
     values, count, key, buckets = function.arguments
     key[0], end = buckets, function.variable(key[1] + 2)
@@ -152,27 +161,29 @@ def _print_sign() -> Function:
                 end.set(end.word + 1)
 
         function.either(kind == id(np.ndarray), of_array, of_other)
-    function.give(function.call(python_api("PyBytes_FromStringAndSize"), key, 8 * end.word))
+    function.give(end.word)
     return function
 
 
 class _Shortcut(_Arguments):
     def __init__(self, name: str, model: Function, sign: Function) -> None:
         super().__init__(function := Function(name, 3))
-        self._sign, self.model = sign, function.call(model, self.values, self.count)
-        size, length = function.variable(1), function.variable(1)
+        found = function.call(model, self.values, self.count)
+        self._sign, self.model, has_row = sign, found & -2, found & 1
+        size, length, rows = (function.variable(1) for _ in range(3))
         with function.when(self.model):
             with function.loop(0, rank := self.model.int32(ARRAY_RANK)) as axis:
+                rows.set(size.word)
                 size.set(size.word * self.model[ARRAY_SHAPE][axis])
-            has_rows = self.table[TUPLE_ITEMS + _HAS_ROWS] == id(True)
+            has_rows = has_row | (self.table[TUPLE_ITEMS + _HAS_ROWS] == id(True))
             length.set(function.choose(has_rows, self.model[ARRAY_SHAPE][rank - 1], size.word))
-        self.size, self.length, self.rows = size.word, length.word, size.word // length.word
-        self.buckets = function.choose(
-            self.model, _bucket(function, self.length) << 8 | _bucket(function, self.rows), 0
-        )
+            rows.set(function.choose(has_rows, rows.word, 1))
+        self.size, self.length, self.rows = size.word, length.word, rows.word
+        lengths = function.choose(has_row, self.length, _bucket(function, self.length))  # a row of parameters fixes it
+        self.buckets = function.choose(self.model, lengths << 8 | _bucket(function, self.rows), 0)
 
-    def signature(self, buckets: Word | int) -> Word:
-        signature = self.function.call(self._sign, self.values, self.count, self.key, buckets)
+    def _as_bytes(self, words: Word) -> Word:
+        signature = self.function.call(python_api("PyBytes_FromStringAndSize"), self.key, 8 * words)
         with self.function.when(signature == 0):
             self.function.give(0)
         return signature
@@ -181,17 +192,34 @@ class _Shortcut(_Arguments):
         """The third argument says whether the loose one is wanted. That is None for a call that has none."""
         is_loose = self.function.arguments[1][2] == id(True)
         self.decline_if(is_loose & (self.buckets == 0))
-        self.function.give(self.signature(is_loose * self.buckets))
+        self.function.give(
+            self._as_bytes(self.function.call(self._sign, self.values, self.count, self.key, is_loose * self.buckets))
+        )
         return self.function
 
     def _find(self) -> Word:
         function, found = self.function, self.function.variable(0)
         with function.loop(self.buckets == 0, 2) as is_exact, function.when(found.word == 0):
-            signature = self.signature((1 - is_exact) * self.buckets)
-            found.set(function.call(python_api("PyDict_GetItem"), self.table[TUPLE_ITEMS + _ENTRIES], signature))
-            function.call(python_api("Py_DecRef"), signature)
+            words = function.call(self._sign, self.values, self.count, self.key, (1 - is_exact) * self.buckets)
+            found.set(self._if_latest(words))
+            with function.when(found.word == 0):
+                signature = self._as_bytes(words)
+                found.set(function.call(python_api("PyDict_GetItem"), self.table[TUPLE_ITEMS + _ENTRIES], signature))
+                function.call(python_api("Py_DecRef"), signature)
+                with function.when(found.word):
+                    function.call(python_api("Py_IncRef"), found.word)
+                    function.call(python_api("PyList_SetItem"), self.table[TUPLE_ITEMS + _LATEST], 0, found.word)
         self.decline_if(found.word == 0)
         return found.word
+
+    def _if_latest(self, words: Word) -> Word:
+        """The last entry that was found, if it has the signature in `key`. That is quicker than a hash."""
+        function, latest = self.function, self.table[TUPLE_ITEMS + _LATEST][cpython.LIST_ITEMS][0]
+        signature = latest[TUPLE_ITEMS + 1]
+        differences = function.variable(signature[TUPLE_LENGTH] ^ 8 * words)
+        with function.loop(0, function.choose(differences.word, 0, words)) as index:
+            differences.set(differences.word | self.key[index] ^ cpython.bytes_data(signature)[index])
+        return function.choose(differences.word, 0, latest)
 
     def _run(self, steps: Word, sources: Word) -> Word:
         return self.function.call(self.function.constant(ctypes.addressof(settings))[RUN_PLAN], steps, sources, 0)
@@ -200,7 +228,7 @@ class _Shortcut(_Arguments):
         function, held = self.function, self._find()
         self.entry = entry = cpython.bytes_data(held[TUPLE_ITEMS])
         self.decline_if((entry[_SIZE] != 0) & (self.size > entry[_LARGEST]))
-        self.sources = sources = function.stack(1 + entry[_INPUTS] + entry[_OUTPUTS])
+        self.sources = sources = function.stack(2 * MOST_VALUES + 2)
         with function.loop(0, entry[_INPUTS]) as index:
             record = self._input(index)
             sources[index + 1] = data_of(
@@ -215,7 +243,9 @@ class _Shortcut(_Arguments):
         with function.when(outcome.word == plan.DONE):
             result.set(self._results())
             with function.when(result.word):
-                outcome.set(self._run(self._fitted_plan(), sources))
+                function.either(
+                    self._is_small(), self._run_kernel, lambda: outcome.set(self._run(self._fitted_plan(), sources))
+                )
         function.call(python_api("Py_DecRef"), held)
         self.decline_if(outcome.word == plan.FLAGGED)
         with function.when(outcome.word == plan.NO_MEMORY):
@@ -232,11 +262,13 @@ class _Shortcut(_Arguments):
 
     def _refuse_overlap(self) -> None:
         function, entry = self.function, self.entry
-        out, scale = self._input(entry[_INPUTS]), function.choose(entry[_SIZE], self.size, 1)
-        start = self.values[out[_PLACE]][ARRAY_DATA]
+        out = self._input(entry[_INPUTS])
+        start, end = self.values[out[_PLACE]][ARRAY_DATA], out[_HIGH] + out[_GROWTH] * self.size
         with function.loop(0, entry[_INPUTS]) as index:
             record, distance = self._input(index), self.sources[index + 1] - start
-            meets = (distance + record[_LOW] < out[_HIGH] * scale) & (distance + record[_HIGH] * scale > out[_LOW])
+            meets = (distance + record[_LOW] < end) & (
+                distance + record[_HIGH] + record[_GROWTH] * self.size > out[_LOW]
+            )
             self.decline_if(meets & ((distance != 0) | (record[_MAY_BE_OUT] == 0)))
 
     def _results(self) -> Word:
@@ -287,10 +319,32 @@ class _Shortcut(_Arguments):
         create = cpython.numpy_api("PyArray_NewFromDescr")
         return function.call(create, id(np.ndarray), record[_DTYPE], record[_RANK], shape.word, strides.word, 0, 0, 0)
 
+    def _is_small(self) -> Word:
+        """Whether a loose plan is too short to share, so that it needs no fitting."""
+        step = self.entry[_PLAN] + 8 * plan.FIRST_STEP
+        fits_stack = step[plan.SCRATCH] * (self.length + plan.WIDEST_VECTOR) <= plan.ON_STACK
+        return (self.entry[_SIZE] != 0) & (step[plan.COST] * self.size < 2 * SHARE * self.entry[_SIZE]) & fits_stack
+
+    def _row_stride(self, step: Word, operand: Word) -> Word:
+        stride = plan.table(step, plan.STRIDES)[operand] * self.length
+        return self.function.choose(plan.table(step, plan.ROW_STRIDES)[operand], stride, 0)
+
+    def _run_kernel(self) -> None:
+        function, step = self.function, self.entry[_PLAN] + 8 * plan.FIRST_STEP
+        addresses, strides, row_strides = (
+            self.sources + 8,
+            plan.table(step, plan.STRIDES),
+            function.stack(2 * MOST_VALUES),
+        )
+        addresses[step[plan.OPERANDS]] = function.stack(step[plan.SCRATCH] * (self.length + plan.WIDEST_VECTOR) >> 3)
+        with function.loop(0, step[plan.OPERANDS]) as index:
+            row_strides[index] = self._row_stride(step, index)
+        function.call(step[plan.KERNEL], addresses, row_strides, strides, self.rows, self.length)
+
     def _fitted_plan(self) -> Word:
         """Under a loose signature, a copy of the plan's one step, with this call's rows and length."""
         function, steps = self.function, self.function.variable(self.entry[_PLAN])
-        copy = function.stack(plan.FIRST_STEP + plan.HEADER + 2 * plan.JUMPS + (plan.TABLES + 2) * 2 * _MOST_VALUES)
+        copy = function.stack(plan.FIRST_STEP + plan.HEADER + 2 * plan.JUMPS + (plan.TABLES + 2) * 2 * MOST_VALUES)
         with function.when(self.entry[_SIZE]):
             with function.loop(0, plan.FIRST_STEP + steps.word[plan.FIRST_STEP + plan.WORDS]) as index:
                 copy[index] = steps.word[index]
@@ -306,12 +360,16 @@ class _Shortcut(_Arguments):
                     lambda: dimension.__setitem__(plan.TILE_COUNT, (size - 1) // dimension[plan.TILE] + 1),  # noqa: B023
                 )
             with function.loop(0, step[plan.OPERANDS]) as index:
-                row_stride = plan.table(step, plan.STRIDES)[index] * self.length
+                row_stride = self._row_stride(step, index)
                 plan.table(step, plan.ROW_STRIDES)[index] = row_stride
                 outer[plan.JUMPS + index] = row_stride * outer[plan.TILE]
             step[plan.TILES] = outer[plan.TILE_COUNT] * inner[plan.TILE_COUNT]
             step[plan.COST] = step[plan.COST] * self.size // self.entry[_SIZE]
         return steps.word
+
+
+def table(entries: dict[bytes, tuple[Any, ...]], bound_values: tuple[Any, ...], has_rows: bool) -> tuple[Any, ...]:
+    return entries, bound_values, has_rows, [(b"", b"")]
 
 
 @cache
