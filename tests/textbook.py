@@ -29,7 +29,7 @@ def softplus(x, beta=1):
 
 
 def normal_cdf(x):
-    return mp.erfc(-clip(x, -41, 41) / mp.sqrt(2)) / 2 if x > -41 else mp.mpf(0)
+    return mp.erfc(-clip(x, -60, 41) / mp.sqrt(2)) / 2 if x > -60 else mp.mpf(0)
 
 
 def elu(x, alpha=1):
@@ -131,23 +131,24 @@ OTHER_PARAMETERS = [
 
 
 @cache
-def _derivatives(name, x, parameters):
-    """f and its first three derivatives, by differences. An infinity stands for a number beyond every float."""
+def _derivatives(name, x, gain, parameters):
+    """gain·f and its first three derivatives, by differences. An infinity stands for a number beyond every float."""
     if np.isnan(x):
         return (np.nan,) * 4
     if x in POLES.get(name, ()):
         return POLES[name][x]
-    with mp.workprec(400 if 1e-3 < abs(x) < 3 else 1700 if 1e-20 < abs(x) < 1e20 else 3600):
+    with mp.workprec(400 if 1e-3 < abs(x) < 3 else 1700 if 1e-20 < abs(x) < 1e20 and abs(gain) < 1e30 else 3600):
         centre = mp.ldexp(np.sign(x), 2200) if np.isinf(x) else mp.mpf(x)
         h = mp.ldexp(abs(centre) or 1, -70)
-        a, b, c, d, e = (FORMULAS[name](centre + k * h, **dict(parameters)) for k in range(-2, 3))
+        a, b, c, d, e = (gain * FORMULAS[name](centre + k * h, **dict(parameters)) for k in range(-2, 3))
         return tuple(map(float, (c, (d - b) / (2 * h), (b - 2 * c + d) / h**2, (e - a - 2 * (d - b)) / (2 * h**3))))
 
 
-def derivatives(name, x, **parameters):
-    """An array whose row k is the k-th derivative at each of `x`."""
+def derivatives(name, x, gain=1.0, **parameters):
+    """An array whose row k is the k-th derivative at each of `x`, times `gain`."""
     with np.errstate(invalid="ignore"):
-        return np.array([_derivatives(name, value, tuple(parameters.items())) for value in x.astype(float).tolist()]).T
+        pairs = np.stack(np.broadcast_arrays(x, gain), -1).astype(float).tolist()
+        return np.array([_derivatives(name, *pair, tuple(parameters.items())) for pair in pairs]).T
 
 
 def softmax_and_log(x):

@@ -1,10 +1,12 @@
-"""Fit every polynomial that the primitives use, and write src/nonlin/primitives/coefficients.py.
+"""Fit every polynomial that the primitives use, and write coefficients.py and tables.py beside them.
 
 Each fit minimises the largest weighted error by the Remez exchange. Coefficients are rounded to the working type one
 at a time, lowest first, and the higher ones absorb each rounding by least squares.
 """
 
+import itertools
 import struct
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +20,11 @@ Curve = Callable[[mp.mpf], mp.mpf]
 
 # For each precision: c and the centre of t in the normal tail, and the largest |x| that it must serve.
 NORMAL_TAIL = {"half": (2.5, 0.5, 14.6), "single": (3.0, 0.5, 14.6), "double": (5.5, 0.5, 38.7)}
+
+# For each precision that has tables: the terms in each of their intervals, and the largest |x| that they serve.
+TABLES = {"half": (4, 6.0), "single": (7, 7.125)}
+INTERVALS = 32
+BEND = 5  # the intervals are of equal width in a·(a + BEND), since the density falls ever faster
 
 
 @dataclass
@@ -57,10 +64,10 @@ def alternating_peaks(errors: list[mp.mpf], count: int) -> list[int]:
     return peaks
 
 
-def solve(fit: Fit, precision: str) -> tuple[list[float], float]:
+def solve(fit: Fit, precision: str, points: int = GRID_POINTS) -> tuple[list[float], float]:
     """The rounded coefficients, and their largest weighted error."""
     middle, radius = (mp.mpf(fit.high) + fit.low) / 2, (mp.mpf(fit.high) - fit.low) / 2
-    grid = [middle - radius * mp.cospi((index + mp.mpf(0.5)) / GRID_POINTS) for index in range(GRID_POINTS)]
+    grid = [middle - radius * mp.cospi((index + mp.mpf(0.5)) / points) for index in range(points)]
     values, weights = [fit.target(x) for x in grid], [abs(fit.weight(x)) for x in grid]
     coefficients = remez(grid, values, weights, fit.terms)
     moments = [sum(w * w * x**k for x, w in zip(grid, weights, strict=True)) for k in range(2 * fit.terms)]
@@ -86,14 +93,87 @@ def odd_series(function: Curve, high: float, terms: int, slope: int = 1) -> Fit:
     )
 
 
-def normal_tail(precision: str, terms: int) -> Fit:
+def normal_tail(precision: str, terms: int, stretch: float = 1) -> Fit:
     shift, centre, reach = NORMAL_TAIL[precision]
+    reach *= stretch
 
     def ratio(centred: mp.mpf) -> mp.mpf:
         a = shift * (centred + centre) / (1 - centre - centred)
         return mp.ncdf(-a) * mp.exp(a * a / 2) * (a + shift)
 
     return Fit(ratio, lambda u: 1 / ratio(u), -centre, reach / (reach + shift) - centre, terms)
+
+
+def lower_tail(a: mp.mpf) -> mp.mpf:
+    return mp.ncdf(-a)
+
+
+def gate_slope(a: mp.mpf) -> mp.mpf:
+    """The slope of x·Φ(x) at −a."""
+    return mp.ncdf(-a) - a * mp.npdf(a)
+
+
+def table(function: Curve, size: Curve, precision: str) -> list[str]:
+    """A polynomial in a − anchor for each interval, with errors relative to `size`.
+
+    An anchor is the end of its interval where the function is smallest, so the terms do not cancel.
+    """
+    terms, reach = TABLES[precision]
+    step = reach * (reach + BEND) / (INTERVALS - 0.51)
+    ends = [0] + [(mp.sqrt(BEND**2 + 4 * step * (index + 0.5)) - BEND) / 2 for index in range(INTERVALS)]
+    columns, worst = [], 0.0
+    for low, high in itertools.pairwise(ends):
+        anchor = round(high * 256) / 256 if low else 0.0
+        fit = Fit(
+            lambda d, anchor=anchor: function(anchor + d),
+            lambda d, anchor=anchor: 1 / size(anchor + d),
+            low * 0.9999 - anchor,
+            high * 1.0001 - anchor,
+            terms,
+        )
+        coefficients, error = solve(fit, precision, 12 * terms)
+        columns.append([anchor, *coefficients])
+        worst = max(worst, error)
+    rows = (textwrap.wrap(", ".join(f"{value:.9g}" for value in row), 104) for row in zip(*columns, strict=True))
+    return [
+        f'        "{precision}": (  # relative error {worst:.1e}',
+        *("            (" + "\n             ".join(row) + ")," for row in rows),
+        "        ),",
+    ]
+
+
+def tables_source() -> str:
+    curves = {
+        "lower_tail": (lower_tail, lower_tail),
+        "gate_slope": (gate_slope, lambda a: abs(gate_slope(a)) + abs(a * (2 - a * a)) * mp.npdf(a) / (1 + a * a)),
+    }
+    forms = ", ".join(f'"{precision}": {reach}' for precision, (_, reach) in TABLES.items())
+    lines = [
+        '"""Written by tools/fit_coefficients.py. Each table has a row of anchors, then one for each term."""\n',
+        f"BEND = {BEND}",
+        f"REACH = {{{forms}}}\n",
+        "# fmt: off",
+        "TABLES: dict[str, dict[str, tuple[tuple[float, ...], ...]]] = {",
+    ]
+    for name, curve in curves.items():
+        lines += [f'    "{name}": {{', *(line for precision in TABLES for line in table(*curve, precision)), "    },"]
+    return "\n".join([*lines, "}\n"])
+
+
+def beyond_table(precision: str, terms: int) -> dict[str, Fit]:
+    """With z = 1/a², a·Φ(−a) = exp(−(a² + z·P(z)) / 2) / √(2π), and the gate's slope is −a·Q(z) times that."""
+
+    def exponent(z: mp.mpf) -> mp.mpf:
+        return -2 * mp.log((a := 1 / mp.sqrt(z)) * lower_tail(a) / mp.npdf(a)) / z
+
+    def ratio(z: mp.mpf) -> mp.mpf:
+        return -z * gate_slope(a := 1 / mp.sqrt(z)) / lower_tail(a)
+
+    span = NORMAL_TAIL[precision][2] ** -2, TABLES[precision][1] ** -2
+    return {
+        "gate_beyond": Fit(exponent, lambda z: z / 2, *span, terms),
+        "gate_slope_beyond": Fit(ratio, lambda z: 1, *span, 4 if precision == "single" else 3),
+    }
 
 
 def fits(precision: str) -> dict[str, Fit]:
@@ -126,10 +206,18 @@ def fits(precision: str) -> dict[str, Fit]:
         ),
         "normal_tail": normal_tail(precision, terms(6, 11, 22)),
         "gate_tail": normal_tail(precision, terms(5, 9, 22)),
+        "far_tail": normal_tail(precision, terms(6, 11, 23), stretch=1.8),
         "erf": Fit(lambda z: erf_ratio(z) - 1, lambda z: 1 / erf_ratio(z), 0, 1, terms(4, 7, 12)),
         "sin": odd_series(mp.sin, 1.6, terms(3, 4, 8)),
         "arctan": odd_series(mp.atan, 1, terms(5, 8, 20)),
+        **(beyond_table(precision, terms(2, 4, 0)) if precision in TABLES else {}),
     }
+
+
+def inverse_pi() -> str:
+    """Enough digits to reduce the largest float64."""
+    with mp.workprec(1400):
+        return f"{int(mp.ldexp(1 / mp.pi, 1248)):x}"
 
 
 def source() -> str:
@@ -145,9 +233,12 @@ def source() -> str:
     return "\n".join(
         [
             '"""Written by tools/fit_coefficients.py. Polynomials list their lowest term first."""\n',
-            "# What float64 drops from ln 2 and from π.",
-            f"LN2_TAIL = {float(mp.ln2 - float(mp.ln2))!r}",
-            f"PI_TAIL = {float(mp.pi - float(mp.pi))!r}\n",
+            "# What float64 drops from ln 2.",
+            f"LN2_TAIL = {float(mp.ln2 - float(mp.ln2))!r}\n",
+            "# 1/π in hexadecimal, after the point.",
+            "INVERSE_PI = (",
+            *(f'    "{digits}"' for digits in textwrap.wrap(inverse_pi(), 104)),
+            ")\n",
             "# c, and the centre of t, in the normal tail.",
             f"NORMAL_TAIL_FORM = {{{forms}}}\n",
             "COEFFICIENTS: dict[str, dict[str, tuple[float, ...]]] = {",
@@ -159,3 +250,4 @@ def source() -> str:
 
 if __name__ == "__main__":
     OUTPUT.write_text(source())
+    OUTPUT.with_name("tables.py").write_text(tables_source())

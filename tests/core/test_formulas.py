@@ -23,8 +23,7 @@ def test_numpy_functions_meet_their_bounds(name, dtype):
     got = nl.activation(lambda x: function(x))(x)
     with np.errstate(all="ignore"):
         want = function(x.astype(np.longdouble))
-        slack = 4 * np.finfo(np.result_type(dtype, "f4")).eps * x.astype(float) if name in ("sin", "cos") else 0
-        assert accuracy.errors(got, want, dtype, slack=slack).max() <= (1 if dtype == "float16" else 4)
+        assert accuracy.errors(got, want, dtype).max() <= (1 if dtype == "float16" else 4)
     if name in ("sin", "cos"):
         assert np.nanmax(abs(got)) <= 1
 

@@ -13,6 +13,8 @@ SMOOTH = {
     "exp2": (lambda x: 2**x, lambda x: mp.ln2 * 2**x, lambda x: mp.ln2**2 * 2**x),
     "log2": (lambda x: mp.log(x, 2), lambda x: 1 / (x * mp.ln2), lambda x: -1 / (x * x * mp.ln2)),
     "log1p": (mp.log1p, lambda x: 1 / (1 + x), lambda x: -1 / (1 + x) ** 2),
+    "sin": (mp.sin, mp.cos, lambda x: -mp.sin(x)),
+    "cos": (mp.cos, lambda x: -mp.sin(x), lambda x: -mp.cos(x)),
     "sinh": (mp.sinh, mp.cosh, mp.sinh),
     "cosh": (mp.cosh, mp.sinh, mp.cosh),
     "arcsinh": (mp.asinh, lambda x: (1 + x * x) ** -0.5, lambda x: -x * (1 + x * x) ** -1.5),
@@ -46,6 +48,17 @@ def test_values_on_many_inputs_and_at_the_edge_of_overflow(name, dtype):
     edge = np.log(np.finfo(dtype).max) + np.linspace(-1, 1, 999)
     x = np.concatenate([accuracy.samples(dtype, 120_000), np.array([1, -1, *edge, *edge / np.log(2)], dtype)])
     assert accuracy.errors(FORMULAS[name](x), in_numpy(name, x.astype(np.longdouble)), dtype).max() <= 3
+
+
+@each_type
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_angles_next_to_the_zeros_of_a_wave(name, dtype):
+    """The last comes closer to a multiple of π/2 than any other of its type."""
+    multiples = np.arange(1, 60_000) * (2 * np.arctan(np.longdouble(1)))
+    closest = 16367173 * 2.0**72 if dtype == "float32" else 6381956970095103 * 2.0**797
+    x = np.array([*multiples, 1e8, closest]).astype(dtype)
+    assert accuracy.errors(FORMULAS[name](x), in_numpy(name, x.astype(np.longdouble)), dtype).max() <= 3
+    assert FORMULAS[name](x[:100]).tobytes() == FORMULAS[name](np.stack([x[:100], x[:100] * 1e9], 1))[:, 0].tobytes()
 
 
 @each_type

@@ -60,10 +60,10 @@ def forgiven_nudge(definition: Definition, parameters: Mapping[str, Any], format
     return format.nudge * _NUDGES[order] if order or rounds else 0
 
 
-def error_in_ulps(format: Format, got: Node, want: Node, slack: Operand, gain: Operand = 1) -> Node:
+def error_in_ulps(format: Format, got: Node, want: Node, slack: Operand) -> Node:
     """The error beyond `slack`, in units in the last place of `want`. A wrong NaN or a missed infinity is infinite.
 
-    Near underflow 4,096 smallest subnormals pass in the wide types, times the `gain` of a later multiplication.
+    Near underflow 4,096 smallest subnormals pass in the wide types.
     """
     magnitude = clip(abs(want), format.smallest_normal, format.largest)
     binade = bits(magnitude, ("&", 0x7FF << 52))
@@ -71,6 +71,6 @@ def error_in_ulps(format: Format, got: Node, want: Node, slack: Operand, gain: O
     forgiven = abs(number(slack))
     ulps = at_least(error - where(forgiven < math.inf, forgiven, 0), 0) / binade * (1 / format.epsilon)
     if not format.is_half:
-        ulps = where(error <= 4096 * format.smallest * gain, 0, ulps)
+        ulps = where(error <= 4096 * format.smallest, 0, ulps)
     is_wrong = is_nan(got) | ((abs(want) == math.inf) & (abs(got) < math.inf))
     return where(is_nan(want), where(is_nan(got), 0, math.inf), where(is_wrong, math.inf, ulps))

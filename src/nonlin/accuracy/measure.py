@@ -30,7 +30,7 @@ class Worst(NamedTuple):
 
 @cache
 def _comparison(dtype: str) -> Program:
-    inputs = [placeholder(name) for name in ("got", "want", "slack", "gain")]
+    inputs = [placeholder(name) for name in ("got", "want", "slack")]
     return Program("error", inputs, [error_in_ulps(FORMATS[dtype], *inputs)])
 
 
@@ -39,9 +39,9 @@ def _wide(x: Any) -> NDArray:
         return np.asarray(x).astype(np.float64)
 
 
-def errors(got: Any, want: Any, dtype: Any, *, slack: Any = 0.0, gain: Any = 1.0) -> NDArray:
+def errors(got: Any, want: Any, dtype: Any, *, slack: Any = 0.0) -> NDArray:
     """The error of each result in ULPs of `dtype`, beyond the absolute `slack`."""
-    operands = [_wide(x) for x in (got, want, slack, gain)]
+    operands = [_wide(x) for x in (got, want, slack)]
     name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
     return np.asarray(evaluate(_comparison(name), operands)[0])
 
@@ -81,8 +81,7 @@ def measure(
     with np.errstate(all="ignore"):
         if nudge := forgiven_nudge(definition, activation.bound, format, order):
             slack = nudge * wide[0] * exact(order + 1)
-        gain = np.fmax(np.abs(wide[1]), 1) if len(wide) == 2 else 1.0
-    ulps = errors(got, want, inputs[0].dtype, slack=slack, gain=gain)
+    ulps = errors(got, want, inputs[0].dtype, slack=slack)
     return _worst(ulps, allowed_ulps(definition, format, order), wide, _wide(got), want)
 
 

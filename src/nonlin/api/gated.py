@@ -10,6 +10,7 @@ from nonlin.api.definition import BY_TOKEN, Definition
 from nonlin.api.dynamo import capture, is_capturing, run_while_capturing
 from nonlin.frontends import frontend_for
 from nonlin.frontends.base import PackedLayout
+from nonlin.graph.full_range import gated_product
 from nonlin.graph.node import placeholder, substitute
 from nonlin.graph.program import Program
 
@@ -60,13 +61,14 @@ class Packed:
         return frontend.join(parts[::-1] if layout == "gate_last" else parts, interleave=layout == "interleaved")
 
 
-def gated_definition(inner: Definition, name: str, doc: str, module: str) -> Definition:
+def gated_definition(inner: Definition, name: str, doc: str, module: str, *, may_overflow: bool = True) -> Definition:
     x, *parameters = inner.program.inputs
     if clash := {"gate", "up"} & set(inner.program.names[1:]):
         raise ValueError(f"{inner.name} cannot be gated, since it has a parameter named {clash.pop()!r}: rename it")
     gate, up = placeholder("gate"), placeholder("up")
     (activated,) = substitute(inner.program.outputs, {x: gate})
-    program = Program(name, [gate, up, *parameters], [activated * up], short=inner.program.short)
+    product = gated_product(activated, gate, up, may_overflow=may_overflow)
+    program = Program(name, [gate, up, *parameters], [product], short=inner.program.short)
     inputs = [inspect.Parameter(argument, inspect.Parameter.POSITIONAL_OR_KEYWORD) for argument in ("gate", "up")]
     others = [entry for entry in inner.signature.parameters.values() if entry.name != x.attr.name]
     signature = inspect.Signature(inputs + [entry.replace(kind=max(entry.kind, inputs[0].kind)) for entry in others])

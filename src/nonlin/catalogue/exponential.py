@@ -4,9 +4,14 @@ import math
 
 from nonlin.catalogue.registry import built_in
 from nonlin.graph.derivatives import with_slopes
+from nonlin.graph.full_range import amplified
 from nonlin.graph.node import Node, Operand, number
 from nonlin.graph.ops import at_least, fma, leftover, minus, times, where
-from nonlin.primitives.exponential import decay_m1, exp, exp_excess, expm1
+from nonlin.primitives.exponential import decay, decay_m1, exp, exp_excess, expm1
+
+
+def _negative_side(x: Node, gain: Operand) -> Node:
+    return with_slopes(gain * decay_m1(x), {x: amplified(gain * decay(x), gain)})
 
 
 @built_in()
@@ -21,7 +26,7 @@ def elu(x: Node, alpha: Operand = 1) -> Node:
 
     From Clevert et al. (2015). The slope at 0 is alpha.
     """
-    return where(x > 0, x, alpha * decay_m1(x))
+    return where(x > 0, x, _negative_side(x, alpha))
 
 
 @built_in(rounds_input="alpha", requires=("alpha != 0",))
@@ -30,10 +35,12 @@ def celu(x: Node, alpha: Operand = 1) -> Node:
 
     From Barron (2017).
     """
-    u = at_least(x / alpha, -1000)
+    u = at_least(x / alpha, -4000)
     # A negative alpha makes u positive. Some of its growth is then applied last, so that nothing overflows early.
     u, growth = u - where(u > 80, 32, 0), where(u > 80, math.exp(32), 1)
-    return with_slopes(where(x > 0, x, alpha * expm1(u) * growth), {x: where(x > 0, 1, exp(u) * growth)})
+    is_linear = x > -1e-20 * abs(number(alpha))  # which includes every u that has underflowed
+    value = where(is_linear, x, alpha * expm1(u) * growth)
+    return with_slopes(value, {x: where(x > 0, 1, exp(u) * growth)})
 
 
 @built_in()
@@ -42,7 +49,7 @@ def selu(x: Node, alpha: Operand = 1.6732632423543772, scale: Operand = 1.050700
 
     From Klambauer et al. (2017). The slope at 0 is scale * alpha.
     """
-    return where(x > 0, times(scale, x), (number(scale) * alpha) * decay_m1(x))
+    return where(x > 0, times(scale, x), _negative_side(x, number(scale) * alpha))
 
 
 @built_in(rounds_input=True, requires=("eps <= 0",))
@@ -53,6 +60,6 @@ def xielu(x: Node, alpha_p: Operand = 0.8, alpha_n: Operand = 0.8, beta: Operand
     """
     held = where(minus(x, number(eps)) > 0, eps, x)
     linear = minus(number(beta), number(alpha_n)) + leftover(number(beta))
-    near = fma(alpha_n, exp_excess(held) + (held - x), beta * x)
+    near = amplified(fma(alpha_n, exp_excess(held) + (held - x), beta * x), where(eps > -1e-15, alpha_n, 0))
     negative = where(x < -1.5, fma(alpha_n, decay_m1(held), times(linear, x)), near)
     return where(x > 0, times(times(alpha_p, x) + beta, x), negative)

@@ -11,6 +11,7 @@ from nonlin.catalogue.saturating import sigmoid
 from nonlin.catalogue.smooth import gelu, gelu_tanh, quick_gelu, swish
 from nonlin.catalogue.spellings import get
 from nonlin.frontends import frontend_for
+from nonlin.graph.full_range import gated_product
 from nonlin.graph.node import Node, Operand, number
 from nonlin.graph.ops import at_most, clip, leftover
 
@@ -28,7 +29,7 @@ def _clamped_swiglu(gate: Node, up: Node, limit: Operand = 7, beta: Operand = 1.
     Gradients pass at the limits themselves, as through torch.clamp.
     """
     shifted = (clip(up, -limit, limit) + offset) + leftover(number(offset))
-    return number(swish(at_most(gate, limit), beta)) * shifted
+    return gated_product(number(swish(at_most(gate, limit), beta)), gate, shifted, may_overflow=False)
 
 
 clamped_swiglu = register(

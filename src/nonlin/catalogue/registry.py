@@ -60,7 +60,7 @@ def built_in_row(bound: RowBound, *, notes: str = "", **facts: Any) -> Callable[
 
 
 def built_in_gated(name: str, inner: Activation, doc: str) -> GatedActivation:
-    return register(GatedActivation(gated_definition(inner.definition, name, doc, PACKAGE)))
+    return register(GatedActivation(gated_definition(inner.definition, name, doc, PACKAGE, may_overflow=False)))
 
 
 def activation(formula: Callable[..., Any], *, name: str | None = None) -> Activation:

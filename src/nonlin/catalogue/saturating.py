@@ -4,6 +4,7 @@ from nonlin.api.base import Activation
 from nonlin.api.definition import Definition
 from nonlin.catalogue.registry import PACKAGE, built_in
 from nonlin.graph.derivatives import with_slopes
+from nonlin.graph.full_range import amplified
 from nonlin.graph.node import Node, Operand, number
 from nonlin.graph.ops import clip, fma, frozen, leftover, where
 from nonlin.primitives import logistic, normal
@@ -60,13 +61,13 @@ def laplace(x: Node, mu: Operand = 0.707107, sigma: Operand = 0.282095) -> Node:
     From Mega (Ma et al., 2022).
     """
     mu, sigma = number(mu), number(sigma)
-    z = clip((x - mu) / sigma, -40, 40)
+    z = clip((x - mu) / sigma, -80, 80)
     # The tail magnifies the rounding of z, so that is measured and put back to first order.
     lost = exact_fma(-z, sigma, x - mu) + (sum_error(x, -mu) - leftover(mu)) - z * leftover(sigma)
-    correction = frozen(where(abs(z) < 40, lost * (1 / sigma), 0))
+    correction = frozen(where(abs(z) < 80, lost * (1 / sigma), 0))
     density = normal.normal_pdf(z)
     value = normal.corrected_normal_cdf(z, correction)
-    return with_slopes(value, {x: fma(-z * correction, density, density) / sigma})
+    return with_slopes(value, {x: amplified(fma(-z * correction, density, density) / sigma, 1 / sigma)})
 
 
 def _erf(x: Node) -> Node:

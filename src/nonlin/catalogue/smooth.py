@@ -4,12 +4,19 @@ import math
 
 from nonlin.catalogue.registry import built_in
 from nonlin.graph.derivatives import derivative, with_slopes
+from nonlin.graph.full_range import amplified
 from nonlin.graph.node import Node, Operand, number
 from nonlin.graph.ops import at_least, at_most, clip, fma, sqrt, times, twin, where
-from nonlin.primitives.arithmetic import finite
+from nonlin.primitives.arithmetic import finite, plain_sqrt
 from nonlin.primitives.exponential import DECAY_LIMIT, bounded_exp, decay, exp_floor
 from nonlin.primitives.logarithm import bounded_log1p, log1p_exp
-from nonlin.primitives.logistic import logistic, logistic_gate_slope, logistic_slope, tanh
+from nonlin.primitives.logistic import (
+    logistic,
+    logistic_gate_slope,
+    logistic_slope,
+    tanh,
+)
+from nonlin.primitives.mish import mish_factor, mish_slope
 from nonlin.primitives.normal import normal_gate
 
 
@@ -24,7 +31,8 @@ def swish(x: Node, beta: Operand = 1) -> Node:
     held = clip(x, where(beta > 0, edge, -math.inf), where(beta < 0, edge, math.inf))
     u = times(beta, held)
     slope = twin(logistic_gate_slope(u, at_most(u, DECAY_LIMIT)), logistic_gate_slope(u, finite(u)))
-    return with_slopes(held * logistic(u), {x: slope, beta: finite(x) * (finite(x) * logistic_slope(u))})
+    value = amplified(held * logistic(u), 4 / beta)
+    return with_slopes(value, {x: slope, beta: finite(x) * (finite(x) * logistic_slope(u))})
 
 
 @built_in()
@@ -81,7 +89,7 @@ def softplus(x: Node, beta: Operand = 1) -> Node:
     u = beta * x
     distance = finite(abs(u))
     by_beta = -fma(distance, logistic(-distance), log1p_exp(-distance)) / (beta * beta)
-    value = where(u <= 0, 0, x) + bounded_log1p(decay(-abs(u))) / beta
+    value = where(u <= 0, 0, x) + amplified(bounded_log1p(decay(-abs(u))) / beta, 1 / beta)
     return with_slopes(value, {x: logistic(u), beta: by_beta})
 
 
@@ -108,12 +116,8 @@ def mish(x: Node) -> Node:
     held = at_least(x, exp_floor())
     near = at_most(held, 21)
     e = bounded_exp(near)
-    denominator, rise = fma(e, e + 2, 2), fma(e, e, e)
-    # n / (n + 2) is a small correction to min(e, 1), and only that correction suffers the division's rounding.
-    factor = fma(-at_most(e, 1), at_most(rise, 2) / denominator, at_most(e, 1))
-    slope = fma(4 * near, rise / (denominator * denominator), factor)
     textbook = where(abs(x) > 1000, at_least(x, 0), x * tanh(log1p_exp(x)))
-    return with_slopes(held * factor, {x: twin(slope, derivative(textbook, x))})
+    return with_slopes(held * mish_factor(e), {x: twin(mish_slope(near, e), derivative(textbook, x))})
 
 
 @built_in(requires=("b >= 0",))
@@ -122,9 +126,10 @@ def squareplus(x: Node, b: Operand = 4) -> Node:
 
     From Barron (2021). For negative x it uses the conjugate form, which does not cancel.
     """
-    b, size = number(b), finite(abs(x))
-    radius = where(fma(x, x, b) == math.inf, size, where(b == 0, size, sqrt(fma(x, x, b))))
-    larger = where(fma(x, x, b) == math.inf, abs(x), 0.5 * (abs(x) + radius))
+    b, square = number(b), fma(x, x, b)
+    root = where(b == 0, abs(x), plain_sqrt(square))
+    radius = where(square == math.inf, finite(abs(x)), root)
+    larger = where(square == math.inf, abs(x), 0.5 * (abs(x) + root))
     value = where(x < 0, (0.25 * b) / larger, larger)
     slope = where(value == 0, 0, at_most(finite(value) / radius, 1))
     curvature = times(b, 0.5 / radius / radius / radius)

@@ -1,9 +1,11 @@
 """The operations that have no Python operator."""
 
+from collections.abc import Sequence
+
 from nonlin.graph.node import Node, Operand, condition, make, number
 
 # Operations that only a recipe may use, and only on a machine that has them.
-OPTIONAL = frozenset({"round"})
+OPTIONAL = frozenset({"round", "lookup", "inverse_root"})
 
 
 def where(test: Operand, then: Operand, otherwise: Operand) -> Node:
@@ -23,6 +25,11 @@ def sqrt(x: Operand) -> Node:
     return make("sqrt", number(x))
 
 
+def inverse_root(x: Node) -> Node:
+    """1/√x, to 14 bits."""
+    return make("inverse_root", x)
+
+
 def copysign(magnitude: Operand, sign: Operand) -> Node:
     return make("copysign", number(magnitude), number(sign))
 
@@ -30,6 +37,11 @@ def copysign(magnitude: Operand, sign: Operand) -> Node:
 def nearest_integer(x: Node) -> Node:
     """Ties go to the even one. Every machine that reorders has this."""
     return make("round", x)
+
+
+def lookup(index: Node, table: Sequence[float]) -> Node:
+    """The entry that the low bits of `index` number. The table has 32."""
+    return make("lookup", index, attr=tuple(table))
 
 
 def at_least(x: Operand, low: Operand) -> Node:

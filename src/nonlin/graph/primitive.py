@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from nonlin.graph.node import Node, Operand, make, number, to_single
 
@@ -43,6 +43,8 @@ class Machine:
     reorders: bool = False  # the compiler may reassociate, so (x + c) - c does not round
     wide_scalars: bool = False  # the target prints `leftover` of an input
     native: frozenset[str] = frozenset()  # primitives that the target prints itself
+    branches: Literal["never", "by block", "by vector"] = "never"  # how the target skips the slow side of `rarely`
+    stalls: bool = False  # a subnormal makes a product many times slower
     instructions: frozenset[str] = frozenset()  # those of `graph.ops.OPTIONAL` that it prints
 
     def has(self, op: str) -> bool:
@@ -58,6 +60,10 @@ class Primitive:
     by_name: ClassVar[dict[str, Primitive]] = {}
     slope_rule: Callable[..., Operand | tuple[Operand, ...]]
     growth: Primitive | None = None  # if this is an exponential p: the one for which p(a + b) = p(a)·growth(b)
+    # For `graph.full_range`: the same function as a formula whose factors a float can hold, though it cannot hold their
+    # product; and what stands in for a primitive that assumes the range of a float.
+    unfolded: Callable[..., Node] | None = None
+    unclamped: Primitive | None = None
 
     def __init__(self, recipe: Callable[..., Node]) -> None:
         self.recipe = recipe

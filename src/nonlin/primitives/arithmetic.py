@@ -1,17 +1,17 @@
 """Building blocks of the recipes: polynomials, rounding, and exact sums and products."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nonlin.graph.node import Node, Operand, const, number
-from nonlin.graph.ops import bits, clip, fma, nearest_integer
+from nonlin.graph.ops import at_least, at_most, bits, clip, fma, inverse_root, sqrt, where
 from nonlin.graph.primitive import Machine, Primitive
 from nonlin.primitives.coefficients import COEFFICIENTS
 
 _LONGEST_CHAIN = 10
 
 
-def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+def polynomial(x: Node, coefficients: Sequence[Operand]) -> Node:
     """Horner's rule, with the constant term first. The high terms of a long one run as two chains, to cut latency."""
     if len(coefficients) <= _LONGEST_CHAIN:
         return _horner(x, coefficients)
@@ -30,22 +30,16 @@ def fitted(machine: Machine, name: str) -> tuple[float, ...]:
     return COEFFICIENTS[name][machine.precision.name]
 
 
-def round_product(machine: Machine, x: Node, factor: float, bias: int = 0) -> tuple[Node, Node]:
-    """n = round(x·factor), and a float whose low bits hold the integer n + bias.
-
-    Adding 1.5·2^p, where p is the count of fraction bits, pushes the fraction out of the significand.
-    """
-    shifter = 1.5 * 2.0**machine.precision.fraction_bits + bias
-    if machine.reorders:
-        n = nearest_integer(x * factor).named("n")
-        return n, n + shifter
-    shifted = fma(x, factor, shifter).named("shifted")
-    return (shifted - shifter).named("n"), shifted
+def calm(machine: Machine, x: Node, direction: int = 1) -> Node:
+    """`x`, but not so near zero that it or its square is subnormal, where that stalls. It moves by 2⁻⁵⁵ at most."""
+    return x + direction * 2.0**-55 if machine.stalls else x
 
 
-def power_of_two(machine: Machine, shifted: Node) -> Node:
-    """The float whose exponent field is the low bits of `shifted`."""
-    return bits(shifted, ("<<", machine.precision.fraction_bits)).named("power")
+def calmly(machine: Machine, function: Callable[[Node], Node], x: Node, *, above: bool = False) -> Node:
+    """function(x) without a stall, for a function that touches x at zero and otherwise lies below it, or above."""
+    if not machine.stalls:
+        return function(x)
+    return at_least(function(calm(machine, x, -1)), x) if above else at_most(function(calm(machine, x)), x)
 
 
 def split_constant(machine: Machine, value: float, tail: float, spare_bits: int) -> tuple[float, float]:
@@ -81,6 +75,18 @@ def sum_error(a: Node, b: Node) -> Node:
 
 
 @Primitive
+def plain_sqrt(machine: Machine, x: Node) -> Node:
+    """sqrt(x) for a finite x above zero."""
+    if not machine.has("inverse_root"):
+        return sqrt(x)
+    guess = x * inverse_root(x)  # one step of Newton's method follows, which leaves the divider free
+    return fma(fma(-guess, guess, x), 0.5 * inverse_root(x), guess)
+
+
+plain_sqrt.slopes(lambda x: 0.5 / plain_sqrt(x))
+
+
+@Primitive
 def largest(machine: Machine) -> Node:
     """The largest finite number."""
     return const(machine.precision.largest)
@@ -89,3 +95,8 @@ def largest(machine: Machine) -> Node:
 def finite(x: Operand) -> Node:
     """`x` with an infinity replaced by the largest number, so that it can meet a factor that has vanished."""
     return clip(x, -largest(), largest())
+
+
+def linear_near_zero(function: Primitive, slope: float = 1) -> None:
+    """Unfold a function that passes through the origin, so that a tiny argument keeps its digits."""
+    function.unfolded = lambda x: where(abs(x) < 2.0**-60, slope * x, function(x))

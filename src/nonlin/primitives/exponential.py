@@ -6,29 +6,37 @@ within 1.5 ULP.
 
 import math
 
+from nonlin.graph.exponents import power_of_two, round_product, scaled, times_power
 from nonlin.graph.node import Node, const
-from nonlin.graph.ops import at_least, clip, fma
+from nonlin.graph.ops import at_least, clip, fma, where
 from nonlin.graph.primitive import HALF, SINGLE, Machine, Primitive
-from nonlin.primitives.arithmetic import fitted, polynomial, power_of_two, round_product, split_constant
+from nonlin.primitives.arithmetic import calm, calmly, fitted, linear_near_zero, polynomial, split_constant
 from nonlin.primitives.coefficients import LN2_TAIL
+from nonlin.primitives.rounding import rint
 
 LN2 = math.log(2)
 DECAY_LIMIT = 64.0  # the largest argument of `decay` and `decay_m1`
 
 
 def ln2_parts(machine: Machine) -> tuple[float, float]:
-    return split_constant(machine, LN2, LN2_TAIL, 8 if machine.precision.width == 32 else 11)
+    return split_constant(machine, LN2, LN2_TAIL, 9 if machine.precision.width == 32 else 12)
 
 
 def headroom(machine: Machine) -> int:
     """2ⁿ is built this many powers too large and the polynomial as many too small: their product may be subnormal."""
-    return machine.precision.fraction_bits + 2
+    return machine.precision.fraction_bits + 8
 
 
 @Primitive
 def exp_floor(machine: Machine) -> Node:
     """An argument at which exp is exactly zero."""
     return const(-(machine.precision.exponent_bias + headroom(machine)) * LN2)
+
+
+@Primitive
+def far_exp_floor(machine: Machine) -> Node:
+    """An argument at which exp is zero even after two huge factors."""
+    return const(3 * exp_floor.recipe(machine).attr)
 
 
 def remainder(machine: Machine, x: Node, n: Node) -> Node:
@@ -55,6 +63,7 @@ def exp_series(machine: Machine, r: Node, *, scale: float = 1, rate: float = 1, 
 @Primitive
 def bounded_exp(machine: Machine, x: Node) -> Node:
     """exp(x) for x from where it underflows to 64."""
+    x = calm(machine, x)
     n, shifted = round_product(machine, x, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
     return exp_series(machine, remainder(machine, x, n), scale=2.0 ** -headroom(machine)) * power_of_two(
         machine, shifted
@@ -82,26 +91,18 @@ def summed_decay(machine: Machine, x: Node) -> Node:
     """exp(x) / sum_unit() for x up to 0, within 3 + |x| / 20 ULP: enough for a sum whose logarithm is taken."""
     if not _shortens_sums(machine):
         return decay(x)
-    held = at_least(x, exp_floor())
+    held = calm(machine, at_least(x, exp_floor()))
     n, shifted = round_product(machine, held, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
     series = exp_series(machine, fma(n, -LN2, held), fit="summed_exp")
     return series * power_of_two(machine, shifted)
 
 
-def _times_power(machine: Machine, series: Node, n: Node) -> Node:
-    """series·2ⁿ. The power is applied in two halves, so that each is a normal number."""
-    bias = machine.precision.exponent_bias
-    half, half_shifted = round_product(machine, n, 0.5, bias)
-    rest_shifted = (n - half) + (1.5 * 2.0**machine.precision.fraction_bits + bias)
-    return series * power_of_two(machine, half_shifted) * power_of_two(machine, rest_shifted)
-
-
 @Primitive
 def exp(machine: Machine, x: Node) -> Node:
     """exp(x)."""
-    x = clip(x, exp_floor(), (machine.precision.exponent_bias + 2) * LN2).named("clipped")
+    x = calm(machine, clip(x, exp_floor(), (machine.precision.exponent_bias + 2) * LN2)).named("clipped")
     n, _ = round_product(machine, x, 1 / LN2)
-    return _times_power(machine, exp_series(machine, remainder(machine, x, n)), n)
+    return times_power(machine, exp_series(machine, remainder(machine, x, n)), const(1), n)
 
 
 @Primitive
@@ -110,7 +111,23 @@ def exp2(machine: Machine, x: Node) -> Node:
     bias = machine.precision.exponent_bias
     x = clip(x, -(bias + headroom(machine)), bias + 2).named("clipped")
     n, _ = round_product(machine, x, 1)
-    return _times_power(machine, exp_series(machine, ((x - n) * LN2).named("r")), n)
+    return times_power(machine, exp_series(machine, ((x - n) * LN2).named("r")), const(1), n)
+
+
+def _far(x: Node) -> Node:
+    return clip(x, far_exp_floor(), -far_exp_floor()).named("held")
+
+
+@Primitive
+def exp_exponent(machine: Machine, x: Node) -> Node:
+    """The integer n in exp(x) = m * 2^n."""
+    return round_product(machine, _far(x), 1 / LN2)[0]
+
+
+@Primitive
+def exp_mantissa(machine: Machine, x: Node) -> Node:
+    """The m near 1 in exp(x) = m * 2^n."""
+    return exp_series(machine, remainder(machine, _far(x), exp_exponent(x)))
 
 
 def _expm1_terms(machine: Machine, x: Node, exponent: int = 0) -> tuple[Node, Node, Node]:
@@ -129,7 +146,7 @@ def scaled_expm1(machine: Machine, x: Node, exponent: int) -> Node:
 @Primitive
 def decay_m1(machine: Machine, x: Node) -> Node:
     """exp(x) - 1 for x up to 64."""
-    return scaled_expm1(machine, at_least(x, -DECAY_LIMIT).named("held"), 0)
+    return calmly(machine, lambda x: scaled_expm1(machine, x, 0), at_least(x, -DECAY_LIMIT).named("held"), above=True)
 
 
 @Primitive
@@ -143,7 +160,7 @@ def exp_excess(machine: Machine, x: Node) -> Node:
 def expm1(machine: Machine, x: Node) -> Node:
     """exp(x) - 1. Half of it is computed, so that the power of two stays finite."""
     clipped = clip(x, -DECAY_LIMIT, (machine.precision.exponent_bias + 1.25) * LN2).named("clipped")
-    return 2 * scaled_expm1(machine, clipped, -1)
+    return calmly(machine, lambda x: 2 * scaled_expm1(machine, x, -1), clipped, above=True)
 
 
 exp.slopes(exp)
@@ -152,3 +169,9 @@ expm1.slopes(exp)
 exp_excess.slopes(decay_m1)
 decay.slopes(decay)
 decay_m1.slopes(decay)
+exp.unfolded = decay.unfolded = lambda x: scaled(exp_mantissa(x), 1, exp_exponent(x))
+exp2.unfolded = lambda x: where(abs(x) < 4000, scaled(exp2(x - rint(x)), 1, rint(x)), exp2(x))
+expm1.unfolded = lambda x: where(x > 50, exp(x), decay_m1(x))
+exp_excess.unfolded = lambda x: where(abs(x) < 2.0**-60, 0.5 * x * x, exp_excess(x))
+linear_near_zero(decay_m1)
+exp_floor.unclamped, bounded_exp.unclamped = far_exp_floor, decay

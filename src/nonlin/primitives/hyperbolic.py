@@ -3,7 +3,8 @@
 from nonlin.graph.node import Node
 from nonlin.graph.ops import at_most, copysign, fma, sqrt, where
 from nonlin.graph.primitive import Machine, Primitive
-from nonlin.primitives.exponential import LN2, scaled_expm1
+from nonlin.primitives.arithmetic import linear_near_zero
+from nonlin.primitives.exponential import LN2, exp, scaled_expm1
 from nonlin.primitives.logarithm import log1p, log_either
 
 _HUGE = 2.0**60  # its square is finite, and 1 is lost beside that
@@ -51,3 +52,7 @@ sinh.slopes(cosh)
 cosh.slopes(sinh)
 arcsinh.slopes(lambda x: 1 / where(abs(x) > _HUGE, abs(x), sqrt(fma(x, x, 1))))
 arctanh.slopes(lambda x: 1 / ((1 - x) * (1 + x)))
+sinh.unfolded = lambda x: where(abs(x) > 50, copysign(0.5, x) * exp(abs(x)), where(abs(x) < 1 / _HUGE, x, sinh(x)))
+cosh.unfolded = lambda x: where(abs(x) > 50, 0.5 * exp(abs(x)), cosh(x))
+linear_near_zero(arcsinh)
+linear_near_zero(arctanh)

@@ -10,7 +10,7 @@ import struct
 from nonlin.graph.node import Node, Operand, number
 from nonlin.graph.ops import at_least, bits, copysign, fma, where
 from nonlin.graph.primitive import Machine, Primitive
-from nonlin.primitives.arithmetic import fitted, polynomial
+from nonlin.primitives.arithmetic import calmly, fitted, linear_near_zero, polynomial
 from nonlin.primitives.exponential import LN2, decay, ln2_parts
 from nonlin.primitives.logistic import logistic
 
@@ -18,9 +18,13 @@ from nonlin.primitives.logistic import logistic
 @Primitive
 def bounded_log1p(machine: Machine, f: Node) -> Node:
     """log(1 + f) for f in [-0.5, 1]."""
-    s = (f / (2 + f)).named("s")
-    square = (s * s).named("square")
-    return fma(s, fma(square, polynomial(square, fitted(machine, "log")), -f), f)
+
+    def series(f: Node) -> Node:
+        s = (f / (2 + f)).named("s")
+        square = (s * s).named("square")
+        return fma(s, fma(square, polynomial(square, fitted(machine, "log")), -f), f)
+
+    return calmly(machine, series, f)
 
 
 def _pattern(machine: Machine, value: float) -> int:
@@ -98,3 +102,7 @@ log.slopes(lambda x: 1 / x)
 log2.slopes(lambda x: (1 / LN2) / x)
 log1p.slopes(lambda x: 1 / (1 + x))
 log1p_exp.slopes(logistic)
+log1p_exp.unfolded = lambda x: where(x < -50, decay(x), log1p_exp(x))
+log_either.unfolded = lambda excess, x: where(abs(excess) < 2.0**-60, excess, log_either(excess, x))
+linear_near_zero(log1p)
+linear_near_zero(bounded_log1p)

@@ -4,56 +4,77 @@ Both need a division anyway, so they write eˣ as the fraction 2ⁿ·(c + r) / (
 c = r·coth(r/2). c is even, so its polynomial has half the terms of exp's. Both are within 3 ULP.
 """
 
-from nonlin.graph.node import Node, const
-from nonlin.graph.ops import at_least, at_most, copysign, fma, where
+from functools import partial
+
+from nonlin.graph.exponents import power_of_two, round_product, scaled, small_power
+from nonlin.graph.node import Node
+from nonlin.graph.ops import at_most, clip, copysign, fma, where
 from nonlin.graph.primitive import Machine, Primitive
-from nonlin.primitives.arithmetic import fitted, polynomial, power_of_two, round_product
-from nonlin.primitives.exponential import DECAY_LIMIT, LN2, bounded_exp, decay, exp_floor, headroom, remainder
+from nonlin.primitives.arithmetic import calm, calmly, fitted, linear_near_zero, polynomial
+from nonlin.primitives.exponential import (
+    DECAY_LIMIT,
+    LN2,
+    bounded_exp,
+    decay,
+    exp_exponent,
+    exp_floor,
+    exp_mantissa,
+    headroom,
+    remainder,
+)
 
 
 def _odds(machine: Machine, x: Node) -> tuple[Node, Node, Node]:
-    """u, v and u + v·2ʰ, where eˣ = u / (v·2ʰ) and h is the headroom."""
-    held = at_most(at_least(x, exp_floor()), DECAY_LIMIT).named("held")
+    """s, p and 1 − σ(x), where σ(x) = s·p, and only that product can underflow.
+
+    With A = (c + r) / 2, σ = 2ⁿ·A / ((2ⁿ + 1)·A − r). The rounding error of A mostly cancels in this form.
+    """
+    held = calm(machine, clip(x, exp_floor(), DECAY_LIMIT)).named("held")
     if bounded_exp.name in machine.native:  # the hardware has an exponential
-        return bounded_exp(held), const(2.0 ** -headroom(machine)), 1 + bounded_exp(held)
+        share = 1 / (1 + bounded_exp(held))
+        return share, bounded_exp(held), share
+    unit = 2.0 ** -headroom(machine)
     n, shifted = round_product(machine, held, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
-    r = remainder(machine, held, n)
-    even = polynomial(r * r, (2, *fitted(machine, "coth"))).named("even")
-    success, failure = ((even + r) * power_of_two(machine, shifted)).named("success"), (even - r).named("failure")
-    return success, failure, fma(failure, 2.0 ** headroom(machine), success).named("total")
+    r, power = remainder(machine, held, n), power_of_two(machine, shifted)
+    curve = polynomial(r * r, [term * unit / 2 for term in fitted(machine, "coth")])
+    rise = fma(fma(curve, r, unit / 2), r, unit).named("rise")
+    total = fma(rise, power + 1 / unit, -r).named("total")
+    return rise / total, power, fma(rise, 1 / unit, -r) / total
 
 
 @Primitive
 def logistic(machine: Machine, x: Node) -> Node:
     """1 / (1 + exp(-x))."""
-    success, _, total = _odds(machine, x)
-    return success / total
+    share, power, _ = _odds(machine, x)
+    return share * power
 
 
 @Primitive
 def logistic_slope(machine: Machine, x: Node) -> Node:
     """The slope of the logistic function: e / (1 + e)^2 with e = exp(-|x|)."""
     e = decay(-abs(x)).named("e")
-    return e / fma(e, e + 2, 1)
+    return e / fma(calm(machine, e), e + 2, 1)
 
 
 @Primitive
 def logistic_gate_slope(machine: Machine, u: Node, stretch: Node) -> Node:
     """The slope of x * logistic(u), given stretch = x * du/dx, which must be under 1e9."""
-    success, failure, total = _odds(machine, u)
-    complement = (failure * 2.0 ** headroom(machine) / total).named("complement")
-    return success / total * fma(stretch, complement, 1)
+    share, power, complement = _odds(machine, u)
+    return share * fma(calm(machine, stretch), complement.named("complement"), 1) * power
+
+
+def _positive_tanh(machine: Machine, a: Node) -> Node:
+    n, shifted = round_product(machine, a, 2 / LN2, machine.precision.exponent_bias - 1)
+    h = fma(n, -LN2 / 2, a).named("h")  # one step is enough: where n is large, tanh is flat
+    terms = [term * 4**power / 2 for power, term in enumerate((2, *fitted(machine, "coth")))]
+    even, growth = polynomial(h * h, terms).named("even"), (power_of_two(machine, shifted) - 0.5).named("growth")
+    return fma(growth, even + h, h) / fma(growth, even + h, even)
 
 
 @Primitive
 def tanh(machine: Machine, x: Node) -> Node:
     """tanh(x), as (e - 1) / (e + 1) with e = exp(2|x|)."""
-    a = at_most(abs(x), 20).named("a")
-    n, shifted = round_product(machine, a, 2 / LN2, machine.precision.exponent_bias - 1)
-    h = fma(n, -LN2 / 2, a).named("h")  # one step is enough: where n is large, tanh is flat
-    terms = [term * 4**power / 2 for power, term in enumerate((2, *fitted(machine, "coth")))]
-    even, growth = polynomial(h * h, terms).named("even"), (power_of_two(machine, shifted) - 0.5).named("growth")
-    return copysign(fma(growth, even + h, h) / fma(growth, even + h, even), x)
+    return copysign(calmly(machine, partial(_positive_tanh, machine), at_most(abs(x), 20).named("a")), x)
 
 
 @Primitive
@@ -72,6 +93,19 @@ def logistic_curvature(x: Node) -> Node:
     return -logistic_slope(x) * tanh(0.5 * x)
 
 
+def _unfolded_gate_slope(u: Node, stretch: Node | None = None) -> Node:
+    """Without a stretch, it is the logistic function itself."""
+    m, n = exp_mantissa(-abs(u)), exp_exponent(-abs(u))
+    e = m * small_power(n)
+    value = where(u < 0, m, 1) / (1 + e)
+    factor = 1 if stretch is None else fma(stretch, where(u < 0, 1, e) / (1 + e), 1)
+    return scaled(value, factor, where(u < 0, n, 0))
+
+
+logistic.unfolded = logistic_gate_slope.unfolded = _unfolded_gate_slope
+logistic_slope.unfolded = lambda x: where(abs(x) > 50, decay(-abs(x)), logistic_slope(x))
+tanh_deficit.unfolded = lambda x: where(abs(x) < 2.0**-30, x * x * x / 3, tanh_deficit(x))
+linear_near_zero(tanh)
 logistic.slopes(logistic_slope)
 logistic_slope.slopes(logistic_curvature)
 logistic_gate_slope.slopes(

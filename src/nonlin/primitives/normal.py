@@ -6,14 +6,17 @@ would cost over 100 ULP in the tail. For the same reason a² is never rounded be
 
 import math
 
+from nonlin.graph.exponents import power_of_two, round_product, scaled, small_power
 from nonlin.graph.node import Node, const
-from nonlin.graph.ops import at_least, at_most, copysign, fma, where
+from nonlin.graph.ops import at_least, at_most, bits, copysign, fma, lookup, rarely, where
 from nonlin.graph.primitive import HALF, Machine, Primitive
-from nonlin.primitives.arithmetic import exact_fma, finite, fitted, polynomial, power_of_two, round_product, sum_error
+from nonlin.primitives.arithmetic import calm, exact_fma, finite, fitted, linear_near_zero, polynomial, sum_error
 from nonlin.primitives.coefficients import NORMAL_TAIL_FORM
-from nonlin.primitives.exponential import LN2, exp_floor, exp_series, headroom, ln2_parts
+from nonlin.primitives.exponential import LN2, exp_floor, exp_series, far_exp_floor, headroom, ln2_parts
+from nonlin.primitives.tables import BEND, REACH, TABLES
 
 PEAK = 1 / math.sqrt(2 * math.pi)
+_LIFT = 100  # powers of two, by which a tiny value is kept normal
 
 
 @Primitive
@@ -22,19 +25,47 @@ def normal_reach(machine: Machine) -> Node:
     return const(math.sqrt(-2 * exp_floor.recipe(machine).attr))
 
 
-def _distance(x: Node) -> Node:
-    return at_most(abs(x), normal_reach()).named("a")
+def _distance(machine: Machine, x: Node) -> Node:
+    return calm(machine, at_most(abs(x), normal_reach())).named("a")
+
+
+def _bell_terms(machine: Machine, a: Node, extra: int = 0) -> tuple[Node, Node, Node]:
+    """r, n and 2^(n + extra), where exp(−a²/2) = exp(−r/2)·2ⁿ."""
+    square = (a * a).named("square")
+    n, shifted = round_product(machine, square, -0.5 / LN2, machine.precision.exponent_bias + extra)
+    high, low = ln2_parts(machine)
+    r = fma(n, 2 * LN2, square) if machine.precision is HALF else fma(n, 2 * low, exact_fma(a, a, n * (2 * high)))
+    return r.named("r"), n, power_of_two(machine, shifted)
 
 
 @Primitive
 def bell(machine: Machine, a: Node) -> Node:
     """exp(-a^2 / 2), for a from 0 to where it underflows."""
-    square = (a * a).named("square")
-    n, shifted = round_product(machine, square, -0.5 / LN2, machine.precision.exponent_bias + headroom(machine))
-    high, low = ln2_parts(machine)
-    r = fma(n, 2 * LN2, square) if machine.precision is HALF else fma(n, 2 * low, exact_fma(a, a, n * (2 * high)))
-    series = exp_series(machine, r.named("r"), scale=2.0 ** -headroom(machine), rate=-0.5)
-    return series * power_of_two(machine, shifted)
+    r, _, power = _bell_terms(machine, a, headroom(machine))
+    return exp_series(machine, r, scale=2.0 ** -headroom(machine), rate=-0.5) * power
+
+
+def _from_table(machine: Machine, x: Node, name: str) -> tuple[Node, Node]:
+    """|x|, held within the table's reach, and the tabulated function of that."""
+    (anchors, *terms), reach = TABLES[name][machine.precision.name], REACH[machine.precision.name]
+    a, density = calm(machine, at_most(abs(x), reach)), (len(anchors) - 0.51) / (reach * (reach + BEND))
+    _, index = round_product(machine, a, fma(a, density, density * BEND))
+    return a, polynomial(a - lookup(index, anchors), [lookup(index, row) for row in terms])
+
+
+def _beyond_table(machine: Machine, x: Node, usual: Node, *, of_slope: bool = False) -> Node:
+    """Left of the table, x·Φ(x) is −φ(x) but for a small change in the exponent. Its slope is near |x| times that."""
+    a = at_most(abs(x), normal_reach())
+    a = at_least(a, 1) if machine.stalls else a
+    z, (r, _, power) = 1 / (a * a), _bell_terms(machine, a, _LIFT)
+    r = fma(z, polynomial(z, fitted(machine, "gate_beyond")), r)
+    lifted = exp_series(machine, r, scale=-PEAK, rate=-0.5) * power
+    if of_slope:
+        lifted = lifted * (a * polynomial(z, fitted(machine, "gate_slope_beyond")))
+    # Many of these results are subnormal, which slows a product. An addition rounds them, and an integer one scales.
+    fraction, smallest = machine.precision.fraction_bits, 2.0 ** (_LIFT + 1 - machine.precision.exponent_bias)
+    value = bits(lifted + at_most(lifted, -smallest), ("+", -(_LIFT + 1 << fraction)))
+    return rarely(x < -REACH[machine.precision.name], value, usual)
 
 
 def _tail_terms(machine: Machine, a: Node, fit: str = "gate_tail") -> tuple[Node, Node, Node]:
@@ -48,13 +79,13 @@ def _tail_terms(machine: Machine, a: Node, fit: str = "gate_tail") -> tuple[Node
 @Primitive
 def normal_pdf(machine: Machine, x: Node) -> Node:
     """The standard normal density."""
-    return PEAK * bell(_distance(x))
+    return PEAK * bell(_distance(machine, x))
 
 
 @Primitive
 def corrected_normal_cdf(machine: Machine, x: Node, correction: Node) -> Node:
     """Phi(x + correction), for a correction that is too small to add to x."""
-    a = _distance(x)
+    a = _distance(machine, x)
     ratio, _, denominator = _tail_terms(machine, a, "normal_tail")
     quotient, shift = (ratio / denominator).named("quotient"), const(NORMAL_TAIL_FORM[machine.precision.name][0])
     lost = fma(-quotient, sum_error(a, shift), exact_fma(-quotient, denominator, ratio)) / denominator
@@ -70,15 +101,24 @@ def normal_cdf(x: Node) -> Node:
 @Primitive
 def normal_gate(machine: Machine, x: Node) -> Node:
     """x * Phi(x), as max(x, 0) - |x| * Phi(-|x|)."""
-    a = _distance(x)
+    if machine.has("lookup"):
+        a, tail = _from_table(machine, x, "lower_tail")
+        value = x * where(x < 0, tail, 1 - tail) if machine.stalls else fma(-a, tail, at_least(x, 0))
+        return _beyond_table(machine, x, value)
+    a = _distance(machine, x)
     ratio, t, _ = _tail_terms(machine, a)
+    if machine.stalls:  # only a product can take the detour round a subnormal
+        return where(abs(x) < 2.0**-28, 0.5 * x, at_least(x, 0) - ratio * t * bell(a))
     return fma(-(ratio * t), bell(a), at_least(x, 0))
 
 
 @Primitive
 def normal_gate_slope(machine: Machine, x: Node) -> Node:
     """Phi(x) + x * phi(x), the slope of x * Phi(x)."""
-    a = _distance(x)
+    if machine.has("lookup"):
+        _, tail = _from_table(machine, x, "gate_slope")
+        return _beyond_table(machine, x, where(x < 0, tail, 1 - tail), of_slope=True)
+    a = _distance(machine, x)
     ratio, _, denominator = _tail_terms(machine, a)
     tail = (fma(a, -PEAK, ratio / denominator) * bell(a)).named("tail")
     return where(x < 0, tail, 1 - tail)
@@ -91,9 +131,40 @@ def erf(machine: Machine, x: Node) -> Node:
     return where(abs(x) < 1, near, copysign(fma(-2, normal_cdf(-math.sqrt(2) * abs(x)), 1), x))
 
 
+@Primitive
+def far_distance(machine: Machine, x: Node) -> Node:
+    """|x|, held where the normal density is zero even after two huge factors."""
+    return at_most(abs(x), math.sqrt(-2 * far_exp_floor.recipe(machine).attr))
+
+
+@Primitive
+def bell_mantissa(machine: Machine, a: Node) -> Node:
+    """The m near 1 in exp(-a^2 / 2) = m * 2^n."""
+    return exp_series(machine, _bell_terms(machine, a)[0], rate=-0.5)
+
+
+@Primitive
+def bell_exponent(machine: Machine, a: Node) -> Node:
+    """The integer n in exp(-a^2 / 2) = m * 2^n."""
+    return _bell_terms(machine, a)[1]
+
+
+@Primitive
+def tail_ratio(machine: Machine, a: Node) -> Node:
+    """Phi(-a) * exp(a^2 / 2)."""
+    ratio, _, denominator = _tail_terms(machine, a, "far_tail")
+    return ratio / denominator
+
+
+def _unfolded_cdf(x: Node, *, of_gate_slope: bool = False) -> Node:
+    a = far_distance(x)
+    m, n = (fma(a, -PEAK, tail_ratio(a)) if of_gate_slope else tail_ratio(a)) * bell_mantissa(a), bell_exponent(a)
+    return scaled(where(x < 0, m, fma(-m, small_power(n), 1)), 1, where(x < 0, n, 0))
+
+
 @normal_gate_slope.slopes
 def _gate_curvature(x: Node) -> Node:
-    a = _distance(x)
+    a = at_most(abs(x), normal_reach())
     return fma(-a, a, 2) * normal_pdf(x)
 
 
@@ -101,3 +172,10 @@ normal_pdf.slopes(lambda x: -finite(x) * normal_pdf(x))
 corrected_normal_cdf.slopes(lambda x, correction: (normal_pdf(x), 0))
 normal_gate.slopes(normal_gate_slope)
 erf.slopes(lambda x: 2 / math.sqrt(math.pi) * normal_pdf(math.sqrt(2) * x) / PEAK)
+normal_pdf.unfolded = lambda x: scaled(PEAK, bell_mantissa(far_distance(x)), bell_exponent(far_distance(x)))
+corrected_normal_cdf.unfolded = lambda x, correction: where(
+    x < -9, _unfolded_cdf(x) * fma(far_distance(x), correction, 1), corrected_normal_cdf(x, correction)
+)
+normal_gate.unfolded = lambda x: at_least(x, -100) * _unfolded_cdf(x)
+normal_gate_slope.unfolded = lambda x: _unfolded_cdf(x, of_gate_slope=True)
+linear_near_zero(erf, 2 / math.sqrt(math.pi))

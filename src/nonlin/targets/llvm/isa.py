@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
+from nonlin.graph.ops import OPTIONAL
 from nonlin.graph.primitive import Machine, Precision
+
+_LATE = frozenset({"far_angle"})  # expanded only as they are printed, so that their size decides nothing about a loop
 
 
 class InstructionSet(NamedTuple):
@@ -13,15 +16,25 @@ class InstructionSet(NamedTuple):
     register_class: str  # LLVM's constraint for a vector register, or "" if a vector may not fit in one
     family: str = "x86_64"  # as LLVM's triples name it
     instructions: frozenset[str] = frozenset({"round"})  # of `graph.ops.OPTIONAL`
+    stalls: bool = False  # the processor is slow to multiply subnormals
 
     def machine(self, precision: Precision) -> Machine:
-        return Machine(precision, fused=self.fused, wide_scalars=True, instructions=self.instructions)
+        is_single = precision.width == 32  # tables for float64 would not fit in the registers, and it has no detour
+        return Machine(
+            precision,
+            self.fused,
+            wide_scalars=True,
+            native=_LATE,
+            branches="by vector",
+            stalls=self.stalls and is_single,
+            instructions=self.instructions if is_single else self.instructions & {"round"},
+        )
 
     def lanes(self, precision: Precision) -> int:
         return self.vector_bytes * 8 // precision.width
 
 
-AVX512 = InstructionSet("avx512", 64, True, True, "v")
+AVX512 = InstructionSet("avx512", 64, True, True, "v", instructions=OPTIONAL)
 AVX2 = InstructionSet("avx2", 32, True, True, "x")
 NEON = InstructionSet("neon", 16, True, True, "w", "aarch64")
 BASELINE = InstructionSet("baseline", 16, False, False, "", instructions=frozenset())

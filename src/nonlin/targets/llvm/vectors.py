@@ -2,13 +2,19 @@
 
 import struct
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
-from nonlin.graph.node import REDUCTIONS, Node
+from nonlin.graph.lowering import lower
+from nonlin.graph.node import REDUCTIONS, Node, placeholder
 from nonlin.graph.primitive import Precision
+from nonlin.graph.rare import is_rare, usual_work
 from nonlin.targets.emitter import pending
+from nonlin.targets.llvm.branches import each, print_rarely
 from nonlin.targets.llvm.builder import Function
 from nonlin.targets.llvm.isa import InstructionSet
+from nonlin.targets.llvm.subnormals import print_watched, watched
 
 # The registers that hold each node: one for each vector of an unrolled step, or a single one that they all share.
 Known: TypeAlias = dict[Node, list[str]]
@@ -37,7 +43,8 @@ class Vectors:
         self.emit = function.emit
         self.lanes = isa.lanes(precision)
         self.element = "double" if precision.width == 64 else "float"
-        self.floats, self.integers = self.of(self.element), self.of(f"i{precision.width}")
+        self.machine, self.integer = isa.machine(precision), f"i{precision.width}"
+        self.floats, self.integers = self.of(self.element), self.of(self.integer)
         self.truths = self.of("i1")
 
     def of(self, element: str) -> str:
@@ -48,7 +55,10 @@ class Vectors:
         return f"v{self.lanes}{_SUFFIXES.get(element, element)}"
 
     def constant(self, value: float) -> str:
-        return f"splat ({self.element} 0x{struct.pack('>d', self.precision.round(value)).hex()})"
+        return f"splat ({self._scalar(value)})"
+
+    def _scalar(self, value: float) -> str:
+        return f"{self.element} 0x{struct.pack('>d', self.precision.round(value)).hex()}"
 
     def splat(self, element: str, scalar: object) -> str:
         first = self.emit(f"insertelement {self.of(element)} poison, {element} {scalar}, i32 0")
@@ -65,6 +75,12 @@ class Vectors:
         if source == destination:
             return value
         return self.emit(f"{conversion} {self.of(source)} {value} to {self.of(destination)}")
+
+    def to_bits(self, value: str) -> str:
+        return self.cast("bitcast", value, self.element, self.integer)
+
+    def from_bits(self, pattern: str) -> str:
+        return self.cast("bitcast", pattern, self.integer, self.element)
 
     def select(self, test: str, then: str, otherwise: str, element: str = "") -> str:
         kind = self.of(element or self.element)
@@ -103,29 +119,66 @@ class Vectors:
                 return self.emit(f"xor {self.truths} {args[0]}, splat (i1 true)")
         raise NotImplementedError(f"the LLVM target cannot print {op}")
 
-    def _print(self, node: Node, args: Sequence[str]) -> str:
+    def _print(self, node: Node, *args: str) -> str:
         match node.op:
             case "const":
                 return self.constant(node.attr)
             case "truth":
                 return f"splat (i1 {int(node.attr)})"
             case "bits":
-                integer = f"i{self.precision.width}"
-                pattern = self.integer_steps(self.cast("bitcast", args[0], self.element, integer), integer, *node.attr)
-                return self.cast("bitcast", pattern, integer, self.element)
+                return self.from_bits(self.integer_steps(self.to_bits(args[0]), self.integer, *node.attr))
+            case "lookup":
+                return self._lookup(self.to_bits(args[0]), list(map(self._scalar, node.attr)))
+            case "inverse_root":
+                return self._inverse_root(args[0])
         return self.apply(node.op, *args)
+
+    # These two are for float32 on AVX-512. Without its registers they are spelled out, so that any machine tests them.
+
+    def _lookup(self, index: str, entries: list[str]) -> str:
+        if self.isa.register_class:
+            low, high = ((self.floats, f"<{', '.join(half)}>") for half in (entries[:16], entries[16:]))
+            name = "x86.avx512.vpermi2var.ps.512"
+            return self.function.intrinsic(name, self.floats, low, (self.integers, index), high)
+        memory, place = self.function.reserve("<32 x float>"), self.integer_steps(index, "i32", ("&", 31))
+        self.function.do(f"store <32 x float> <{', '.join(entries)}>, ptr {memory}")
+        pointers = self.of("ptr"), self.emit(f"getelementptr float, ptr {memory}, {self.integers} {place}")
+        every = (self.truths, "splat (i1 true)"), (self.floats, "poison")
+        return self.function.intrinsic("masked.gather.v16f32.v16p0", self.floats, pointers, *every)
+
+    def _inverse_root(self, x: str) -> str:
+        if not self.isa.register_class:
+            return self.apply("div", self.constant(1), self.apply("sqrt", x))
+        arguments = (self.floats, x), (self.floats, "poison"), ("i16", -1)
+        return self.function.intrinsic("x86.avx512.rsqrt14.ps.512", self.floats, *arguments)
 
     def evaluate(self, roots: Sequence[Node], known: Known) -> None:
         """Add to `known` every node on the way to `roots` whose leaves it has.
 
         The vectors of an unrolled step take turns, operation by operation, so that their latencies overlap.
         """
-        for node in pending(roots, known, needs):
-            if not is_loaded(node) and all(arg in known for arg in node.args):
-                args = [known[arg] for arg in node.args]
-                copies = max(map(len, args), default=1)
-                values = [self._print(node, [arg[copy % len(arg)] for arg in args]) for copy in range(copies)]
-                known[node] = self._in_step(values) if node.op == "fma" and copies > 1 else values
+        steps = usual_work(roots, lambda node: node in known or is_loaded(node))
+        suspects = watched(roots, [step[0] for step in steps]) if self.machine.stalls else {}
+        for step in steps:
+            if is_rare(node := step[0]):
+                if ready := [rare for rare in step if not any(map(is_loaded, pending(rare.args, known, needs)))]:
+                    print_rarely(self, ready, known)
+            elif not all(arg in known for arg in node.args):
+                continue
+            elif node in suspects:
+                known[node] = print_watched(self, node, suspects[node], known)
+            elif node.op == "call":
+                known[node] = self._expanded(node, known)
+            else:
+                values = each(partial(self._print, node), *(known[arg] for arg in node.args))
+                known[node] = self._in_step(values) if node.op == "fma" and len(values) > 1 else values
+
+    def _expanded(self, call: Node, known: Known) -> list[str]:
+        inputs = [placeholder("x") for _ in call.args]
+        (recipe,) = lower([call.attr(*inputs)], replace(self.machine, native=frozenset()))
+        inner = {x: known[arg] for x, arg in zip(inputs, call.args, strict=True)}
+        self.evaluate([recipe], inner)
+        return inner[recipe]
 
     def _in_step(self, values: list[str]) -> list[str]:
         """An empty instruction that needs all the values, or LLVM would finish one polynomial before the next."""

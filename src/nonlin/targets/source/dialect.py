@@ -75,6 +75,10 @@ class Dialect:
     def declare(self, name: str, value: str, *, logical: bool = False) -> str:
         return f"{name} = {value};"
 
+    def rarely(self, name: str, test: str, lines: list[str], slow: str, fast: str) -> list[str]:
+        """Declare `name`. Only if the test holds do `lines` run, which lead to `slow`. Mathematics needs no such."""
+        return [self.declare(name, fast)]
+
     def operation(self, node: Node, args: Sequence[Expression]) -> Expression:
         if node.op == "const":
             return self.literal(node.attr)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from nonlin.graph.node import Node
+from nonlin.graph.node import Node, walk
+from nonlin.graph.rare import is_rare, usual_args
 from nonlin.targets.emitter import pending
 from nonlin.targets.source.dialect import Dialect, Expression
 from nonlin.targets.source.simplify import count_uses
@@ -58,11 +59,17 @@ class Scope:
         """The statements that `roots` need, and then an expression for each. Nodes in `stored` get a variable."""
         nodes = self.pending(roots)
         uses, results = count_uses(roots, nodes), set(roots)
+        usual = set(walk(roots, lambda node: () if node in self.known else usual_args(node)))
         # Horner's rule repeats its variable, and compilers warn of & and | between calls.
         stored = {*stored, *(node.args[0] for node in nodes if node.op == "polynomial")}
         stored |= {arg for node in nodes if node.op in ("and", "or") for arg in node.args if _has_more(arg)}
         spelled, sizes, lines = dict(self.known), dict[Node, int](), list[str]()
-        for node in nodes:
+        stored |= {arg for node in nodes if is_rare(node) for arg in usual_args(node) if arg.args}
+        for node in (node for node in nodes if node in usual):
+            if is_rare(node):
+                lines += self._rarely(node, spelled)
+                spelled[node] = self.known[node]
+                continue
             args = [spelled[arg] for arg in node.args]
             size = 1 + sum(sizes.get(arg, 0) for arg in node.args)
             wants_name = node not in results and (node in self.hints or size > _LONGEST_EXPRESSION)
@@ -75,6 +82,12 @@ class Scope:
                 sizes[node] = size
             spelled[node] = self.known[node] if node in self.known else self.dialect.operation(node, args)
         return lines, [spelled[root].text for root in roots]
+
+    def _rarely(self, node: Node, spelled: Mapping[Node, Expression]) -> list[str]:
+        name, block = self.name(node), self.inner()
+        block.known.update(spelled)
+        lines, (slow,) = block.evaluate([node.args[1]])
+        return self.dialect.rarely(name, spelled[node.args[0]].text, lines, slow, spelled[node.args[2]].text)
 
 
 def _has_more(comparison: Node) -> bool:

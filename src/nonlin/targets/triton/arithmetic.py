@@ -8,7 +8,9 @@ from typing import TypeAlias
 from nonlin.graph.lowering import lower
 from nonlin.graph.node import COMPARISONS, REDUCTIONS, Node, make, placeholder
 from nonlin.graph.primitive import HALF, Machine, Precision
+from nonlin.graph.rare import is_rare, usual_work
 from nonlin.targets.emitter import pending
+from nonlin.targets.triton.branches import print_rarely
 from nonlin.targets.triton.hardware import EXPONENTIALS, Ranges
 from nonlin.targets.triton.source import Source
 from nonlin.targets.triton.variant import Variant
@@ -25,7 +27,7 @@ def machine_of(precision: Precision, *, interpreted: bool) -> Machine:
     Otherwise `decay` is expanded only as it is printed, so that the online method can find it in the graph.
     """
     native = frozenset(EXPONENTIALS if precision is HALF else {"decay"})
-    return Machine(precision, fused=not interpreted, wide_scalars=True, native=native)
+    return Machine(precision, fused=not interpreted, wide_scalars=True, native=native, branches="by block")
 
 
 class Arithmetic:
@@ -36,27 +38,27 @@ class Arithmetic:
         self.machine = machine_of(variant.precision, interpreted=variant.interpreted)
         self.float, self.integer = f"tl.float{self.precision.width}", f"tl.uint{self.precision.width}"
         self._sign = 1 << (self.precision.width - 1)
-        self._ranges = Ranges()
+        self._ranges, self._turns = Ranges(), max(variant.lanes, 4)
 
     def constant(self, value: float) -> str:
         """Typed, since a bare literal would be float32."""
         value = self.precision.round(value)
         if value == 0 and math.copysign(1, value) < 0:  # Triton 3.6 drops the sign of this literal
-            return self._from_bits(self._pattern(self._sign))
+            return self.from_bits(self._pattern(self._sign))
         return f"tl.full([], {value if math.isfinite(value) else f'float({str(value)!r})'}, {self.float})"
 
     def _pattern(self, value: int) -> str:
         return f"tl.full([], {value % (1 << self.precision.width)}, {self.integer})"
 
-    def _to_bits(self, value: str) -> str:
+    def to_bits(self, value: str) -> str:
         return f"{value}.to({self.integer}, bitcast=True)"
 
-    def _from_bits(self, pattern: str) -> str:
+    def from_bits(self, pattern: str) -> str:
         return f"({pattern}).to({self.float}, bitcast=True)"
 
     def _copysign(self, magnitude: str, sign: str) -> str:
-        size = f"{self._to_bits(magnitude)} & {self._pattern(self._sign - 1)}"
-        return self._from_bits(f"({size}) | ({self._to_bits(sign)} & {self._pattern(self._sign)})")
+        size = f"{self.to_bits(magnitude)} & {self._pattern(self._sign - 1)}"
+        return self.from_bits(f"({size}) | ({self.to_bits(sign)} & {self._pattern(self._sign)})")
 
     def _divide(self, node: Node, a: str, b: str) -> str:
         if self.precision is not HALF:
@@ -108,10 +110,10 @@ class Arithmetic:
             case "copysign":
                 return self._copysign(*args)
             case "bits":
-                pattern = self._to_bits(args[0])
+                pattern = self.to_bits(args[0])
                 for operator, operand in node.attr:
                     pattern = f"({pattern} {operator} {self._pattern(operand)})"
-                return self._from_bits(pattern)
+                return self.from_bits(pattern)
             case "call":
                 return self._exponential(node, *args)
         raise NotImplementedError(f"the Triton target cannot print {node.op}")
@@ -120,6 +122,18 @@ class Arithmetic:
         self, roots: Sequence[Node], known: Known, reduce: Callable[[Node, str], str] | None = None
     ) -> list[str]:
         """The variables of `roots`. `known` must hold their inputs, and gains all that is computed."""
+        for step in usual_work(roots, known.__contains__):
+            if not is_rare(step[0]):
+                self.evaluate_all(step, known, reduce)
+                continue
+            self.evaluate([node for node in pending(step, known) if node.op in REDUCTIONS], known, reduce)
+            known.update(zip(step, print_rarely(self, step, known, self._turns), strict=True))
+        return [known[root] for root in roots]
+
+    def evaluate_all(
+        self, roots: Sequence[Node], known: Known, reduce: Callable[[Node, str], str] | None = None
+    ) -> list[str]:
+        """`evaluate`, with no branch."""
         for node in pending(roots, known):
             args = [known[arg] for arg in node.args]
             expression = reduce(node, *args) if reduce and node.op in REDUCTIONS else self._print(node, *args)

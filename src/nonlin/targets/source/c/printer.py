@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from nonlin.graph.node import Node
 from nonlin.graph.primitive import Machine, Precision
+from nonlin.graph.rare import without_branches
 from nonlin.targets.source.c.flags import CLOSING, OPENING
 from nonlin.targets.source.c.names import KEYWORDS, RESERVED, STANDARD
 from nonlin.targets.source.c.recipes import RECIPES
@@ -14,8 +15,10 @@ from nonlin.targets.source.c.snippets import INCLUDES, SNIPPETS
 from nonlin.targets.source.dialect import Expression, bitwise, call, integer_operand, signed
 from nonlin.targets.source.printer import Printer, Routine
 from nonlin.targets.source.rows import Reduction, RowPasses
+from nonlin.targets.source.simplify import simplify
 from nonlin.targets.source.text import braced, comment_lines, decimal
 
+_BLOCK = 512  # elements that share one decision whether to branch
 _USAGE = (
     "C99, and valid as C++. It needs no heap and no libm. An output array may be one of the inputs, but may not "
     "overlap one in any other way. Build with -O3 for vector loops."
@@ -41,7 +44,7 @@ class CPrinter(Printer):
     keywords, reserved, snippets = frozenset(KEYWORDS.split()), frozenset(RESERVED.split()), SNIPPETS
 
     def __init__(self, precision: Precision, prefix: str) -> None:
-        super().__init__(Machine(precision, fused=False), prefix, _settings(precision))
+        super().__init__(Machine(precision, fused=False, branches="by block"), prefix, _settings(precision))
         self.real = self.fill("$real")
 
     def file(self, routines: Sequence[Routine], preamble: Sequence[str]) -> str:
@@ -96,6 +99,9 @@ class CPrinter(Printer):
     def declare(self, name: str, value: str, *, logical: bool = False) -> str:
         return f"const {'int' if logical else self.real} {name} = {value};"
 
+    def rarely(self, name: str, test: str, lines: list[str], slow: str, fast: str) -> list[str]:
+        return [f"{self.real} {name} = {fast};", *braced(f"if ({test})", [*lines, f"{name} = {slow};"])]
+
     def suffixes(self, routine: Routine) -> Sequence[str]:
         return ("",) if routine.program.spans_rows else ("", "_array")
 
@@ -114,12 +120,34 @@ class CPrinter(Printer):
         return f"{self.use('INLINE')} void {self.published[name]}({', '.join(arguments)})"
 
     def elementwise(self, routine: Routine) -> list[str]:
+        """A loop over a function that branches would not vectorise. So a whole block of an array takes one side."""
         scalar, names = self.scalar_function(routine), self.local_names()
         inputs = self.arguments(routine.program.inputs, names)
         y, n, i = map(names.claim, (routine.result, "n", "i"))
-        value = call(self.published[routine.name], *(f"{x}[{i}]" for x in inputs)).text
-        loop = f"for (size_t {i} = 0; {i} < {n}; {i}++) {y}[{i}] = {value};"
-        return [scalar, "\n".join(braced(self.array_head(f"{routine.name}_array", inputs, y, n), [loop]))]
+
+        def each(function: str, first: str = "0", stop: str = n, statement: str = f"{y}[{i}] = {{}}") -> list[str]:
+            value = call(function, *(f"{x}[{i}]" for x in inputs)).text
+            return [f"for (size_t {i} = {first}; {i} < {stop}; {i}++) {statement.format(value)};"]
+
+        def helper(suffix: str, result: Node) -> str:
+            def define(name: str) -> str:
+                return "\n".join(self.define(name, routine.program.inputs, lambda _: result))
+
+            return self.once((routine.name, suffix), f"{routine.name}_{suffix}", define)
+
+        lines = each(self.published[routine.name])
+        if parts := without_branches(simplify(routine.program.outputs, self.machine).roots[0], self.machine):
+            is_rare, whole, usual = map(helper, ("is_rare", "whole", "usual"), parts)
+            start, stop, rare = map(names.claim, ("start", "stop", "rare"))
+            block = [
+                f"const size_t {stop} = {n} - {start} < {_BLOCK} ? {n} : {start} + {_BLOCK};",
+                f"{self.fill('$uint')} {rare} = 0;",
+                *each(is_rare, start, stop, f"{rare} |= {self.use('to_bits')}({{}})"),
+                *braced(f"if ({rare})", each(whole, start, stop)),
+                *braced("else", each(usual, start, stop)),
+            ]
+            lines = braced(f"for (size_t {start} = 0; {start} < {n}; {start} += {_BLOCK})", block)
+        return [scalar, "\n".join(braced(self.array_head(f"{routine.name}_array", inputs, y, n), lines))]
 
     def rows(self, routine: Routine) -> list[str]:
         passes = _Passes(self, routine)

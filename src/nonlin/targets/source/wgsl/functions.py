@@ -10,7 +10,7 @@ from nonlin.targets.source.printer import Printer
 from nonlin.targets.source.text import braced, decimal
 from nonlin.targets.source.wgsl.snippets import KEYWORDS, RESERVED, SNIPPETS
 
-MACHINE = Machine(SINGLE, fused=False, reorders=True)
+MACHINE = Machine(SINGLE, fused=False, reorders=True, branches="by vector")
 _BUILTINS = ("abs", "sqrt", "round", "fma")
 _LARGEST = "3.4028234e38"  # the shortest digits lie just above the largest f32, and browsers refuse them
 _INFINITY_BITS = {math.inf: "0x7f800000u", -math.inf: "0xff800000u"}
@@ -53,6 +53,9 @@ class WgslFunctions(Printer):
 
     def declare(self, name: str, value: str, *, logical: bool = False) -> str:
         return f"let {name} = {value};"
+
+    def rarely(self, name: str, test: str, lines: list[str], slow: str, fast: str) -> list[str]:
+        return [f"var {name} = {fast};", *braced(f"if {test}", [*lines, f"{name} = {slow};"])]
 
     def define(self, name: str, inputs: Sequence[Node], build: Callable[[Machine], Node]) -> list[str]:
         arguments, lines = self.body(inputs, build(self.machine))

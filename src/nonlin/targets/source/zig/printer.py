@@ -33,7 +33,7 @@ class ZigPrinter(Printer):
     keywords, reserved, snippets = frozenset(KEYWORDS.split()), frozenset(RESERVED.split()), SNIPPETS
 
     def __init__(self, prefix: str) -> None:
-        super().__init__(Machine(SINGLE, fused=False), prefix, {})
+        super().__init__(Machine(SINGLE, fused=False, branches="by vector"), prefix, {})
 
     def file(self, routines: Sequence[Routine], preamble: Sequence[str]) -> str:
         parts = self.publish(routines)
@@ -87,6 +87,10 @@ class ZigPrinter(Printer):
     def declare(self, name: str, value: str, *, logical: bool = False) -> str:
         return f"const {name} = {value};"
 
+    def rarely(self, name: str, test: str, lines: list[str], slow: str, fast: str) -> list[str]:
+        chosen = f"{name} = {call(self.use('where'), test, slow, name).text};"
+        return [f"var {name} = {fast};", *braced(f"if ({call(self.use('any'), test).text})", [*lines, chosen])]
+
     def suffixes(self, routine: Routine) -> Sequence[str]:
         return ("",) if routine.program.spans_rows else ("", "_slice")
 
@@ -94,7 +98,7 @@ class ZigPrinter(Printer):
         """The statements for f32 and for f64, as one body."""
         before, forms = self.machine, []
         for precision in (SINGLE, DOUBLE):
-            self.machine = Machine(precision, fused=False)
+            self.machine = Machine(precision, fused=False, branches="by vector")
             forms.append(statements())
         self.machine = before
         return merge(forms[0], forms[1], lambda: self.fill("switch ($Scalar(T))"))

@@ -69,6 +69,11 @@ fn $where(condition: anytype, a: anytype, b: @TypeOf(a)) @TypeOf(a) {
     return @select($Scalar(@TypeOf(a)), condition, a, b);
 }
 """,
+    "any": """
+fn $any(condition: anytype) bool {
+    return if (@TypeOf(condition) == bool) condition else @reduce(.Or, condition);
+}
+""",
     "max": """
 /// The larger of the two. Unlike with @max, a NaN x stays NaN.
 fn $max(x: anytype, low: @TypeOf(x)) @TypeOf(x) {
