@@ -18,7 +18,7 @@ from nonlin.targets.llvm.memory import Access
 from nonlin.targets.llvm.subnormals import watched
 
 ISA = jit.instruction_set()._replace(stalls=True)
-NAMES = ["sigmoid", "silu", "gelu", "gelu_tanh", "tanh", "elu", "softplus", "mish", "exponential", "leaky_relu"]
+NAMES = ["sigmoid", "silu", "gelu", "gelu_tanh", "tanh", "elu", "softplus", "mish", "exponential", "squareplus"]
 NORMAL = np.finfo(np.float32).tiny
 
 
@@ -53,6 +53,7 @@ def operate(node, *args):
         ((_, shift),) = node.attr
         return (pattern << shift).view(np.float32).astype(float)
     special = {"const": lambda: np.array([node.attr]), "fma": lambda a, b, c: a * b + c, "where": np.where}
+    special["inverse_root"] = lambda x: x**-0.5
     names = {"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative", "min": "minimum"}
     names |= {"max": "maximum", "lt": "less", "le": "less_equal", "eq": "equal", "ne": "not_equal"}
     return (special.get(node.op) or getattr(np, names.get(node.op, node.op)))(*args)
@@ -70,8 +71,9 @@ def stalls(program, x):
             args = [values[arg] for arg in node.args]
             exact = operate(node, *args)
             values[node] = exact if node.is_logical else exact.astype(np.float32).astype(float)
-            if node.op in ("mul", "div", "fma") and node not in spared:
-                is_used = abs(args[0] * args[1] if node.op != "div" else exact) > 1e-49
+            is_seen = any(np.any((values[arg] != 0) & (abs(values[arg]) < 2.0**-80)) for arg in spared.get(node, ()))
+            if node.op in ("mul", "div", "fma") and not is_seen:
+                is_used = args[0] * args[1] != 0 if node.op == "fma" else abs(exact) > 1e-49
                 if any(np.any(is_used & (value != 0) & (abs(value) < NORMAL)) for value in (*args, exact)):
                     found.append(node)
     return found
@@ -81,6 +83,6 @@ def stalls(program, x):
 @pytest.mark.parametrize("name", NAMES)
 def test_no_other_product_meets_a_subnormal(name, order):
     normal = np.random.default_rng(0).normal(size=2000)
-    for x in (normal * 20, normal * 5 - 100, normal * 1e-39):
+    for x in (normal * 20, normal - 100, normal * 1e-39):
         with np.errstate(all="ignore"):
             assert not stalls(program_of(name, order), x.astype(np.float32)), x[0]

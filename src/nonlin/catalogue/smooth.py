@@ -7,7 +7,7 @@ from nonlin.graph.derivatives import derivative, with_slopes
 from nonlin.graph.full_range import amplified
 from nonlin.graph.node import Node, Operand, number
 from nonlin.graph.ops import at_least, at_most, clip, fma, sqrt, times, twin, where
-from nonlin.primitives.arithmetic import finite, plain_sqrt
+from nonlin.primitives.arithmetic import finite, plain_sqrt, squared_plus
 from nonlin.primitives.exponential import DECAY_LIMIT, bounded_exp, decay, exp_floor
 from nonlin.primitives.logarithm import bounded_log1p, log1p_exp
 from nonlin.primitives.logistic import (
@@ -126,7 +126,7 @@ def squareplus(x: Node, b: Operand = 4) -> Node:
 
     From Barron (2021). For negative x it uses the conjugate form, which does not cancel.
     """
-    b, square = number(b), fma(x, x, b)
+    b, square = number(b), squared_plus(x, b)
     root = where(b == 0, abs(x), plain_sqrt(square))
     radius = where(square == math.inf, finite(abs(x)), root)
     larger = where(square == math.inf, abs(x), 0.5 * (abs(x) + root))

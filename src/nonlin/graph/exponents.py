@@ -33,10 +33,10 @@ def normal_power(machine: Machine, n: Node) -> Node:
     return power_of_two(machine, n + _shifter(machine, machine.precision.exponent_bias))
 
 
-def times_power(machine: Machine, a: Node, b: Node, n: Node) -> Node:
-    """a·b·2ⁿ. Each factor takes half of the power, so that each half is a normal number."""
-    half, shifted = round_product(machine, n, 0.5, machine.precision.exponent_bias)
-    return (a * power_of_two(machine, shifted)) * (b * normal_power(machine, n - half))
+def times_power(machine: Machine, a: Node, b: Node, n: Node, share: float = 0.5) -> Node:
+    """a·b·2ⁿ. `a` takes a share of the power and `b` the rest, so that each part is a normal number."""
+    part, shifted = round_product(machine, n, share, machine.precision.exponent_bias)
+    return (a * power_of_two(machine, shifted)) * (b * normal_power(machine, n - part))
 
 
 @Primitive

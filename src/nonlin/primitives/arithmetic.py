@@ -75,6 +75,16 @@ def sum_error(a: Node, b: Node) -> Node:
 
 
 @Primitive
+def squared_plus(machine: Machine, x: Node, b: Node) -> Node:
+    """x * x + b."""
+    x = where(abs(x) < 2.0**-76, 0, x) if machine.stalls else x
+    return fma(x, x, b)
+
+
+squared_plus.slopes(lambda x, b: (2 * x, 1))
+
+
+@Primitive
 def plain_sqrt(machine: Machine, x: Node) -> Node:
     """sqrt(x) for a finite x above zero."""
     if not machine.has("inverse_root"):

@@ -16,6 +16,7 @@ from nonlin.primitives.rounding import rint
 
 LN2 = math.log(2)
 DECAY_LIMIT = 64.0  # the largest argument of `decay` and `decay_m1`
+_SHARE = 0.2  # of a power, for the series. The rest is then tiny wherever the result is, so a target can see that.
 
 
 def ln2_parts(machine: Machine) -> tuple[float, float]:
@@ -102,7 +103,7 @@ def exp(machine: Machine, x: Node) -> Node:
     """exp(x)."""
     x = calm(machine, clip(x, exp_floor(), (machine.precision.exponent_bias + 2) * LN2)).named("clipped")
     n, _ = round_product(machine, x, 1 / LN2)
-    return times_power(machine, exp_series(machine, remainder(machine, x, n)), const(1), n)
+    return times_power(machine, exp_series(machine, remainder(machine, x, n)), const(1), n, _SHARE)
 
 
 @Primitive
@@ -111,7 +112,7 @@ def exp2(machine: Machine, x: Node) -> Node:
     bias = machine.precision.exponent_bias
     x = clip(x, -(bias + headroom(machine)), bias + 2).named("clipped")
     n, _ = round_product(machine, x, 1)
-    return times_power(machine, exp_series(machine, ((x - n) * LN2).named("r")), const(1), n)
+    return times_power(machine, exp_series(machine, ((x - n) * LN2).named("r")), const(1), n, _SHARE)
 
 
 def _far(x: Node) -> Node:
