@@ -58,6 +58,8 @@ class Activation:
             return y
         if is_capturing():
             return capture("__call__", self, args, options)
+        if (y := self._value.foreign(args, options)) is not None:
+            return y
         if args and type(args[0]) is float and (y := self._value.quick(args, options)) is not None:
             return y
         return self._value.call(args, options)

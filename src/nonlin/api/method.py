@@ -8,15 +8,10 @@ from nonlin.api.binding import Binding, Purpose
 from nonlin.api.definition import Definition
 from nonlin.frontends import frontend_for
 from nonlin.frontends import numpy as numpy_frontend
-from nonlin.frontends.base import SHORTCUTS
+from nonlin.frontends.base import decline
 from nonlin.frontends.numpy.shortcuts import Shortcuts
-from nonlin.runtime.call import Request
 
 _BINDINGS_KEPT = 64
-
-
-def _decline(args: Any, options: Any) -> None:
-    """The quick route of a method that has learned none yet."""
 
 
 class Method:
@@ -26,11 +21,11 @@ class Method:
         self.definition, self.bound, self.purpose, self.is_single = definition, bound, purpose, is_single
         self._bound_values = tuple(bound.values())
         self._bindings: dict[tuple[Any, ...], Binding] = {}
-        # For NumPy: `quick(args, options)` does all of a call like an earlier one in compiled code, or gives None.
+        # Each of these takes (args, options), and does a call like an earlier one in compiled code, or gives None.
+        self.quick: Callable[[Any, Any], Any] = decline  # for NumPy
+        self.foreign: Callable[[Any, Any], Any] = decline  # for another library
         self._shortcuts = Shortcuts(self._bound_values, is_single=is_single)
-        self.quick: Callable[[Any, Any], Any] = _decline
-        # For a call with the inputs alone: their count, the request, and the other operands.
-        self._plain: tuple[int, Any, tuple[Any, ...]] = (-1, None, ())
+        self._learner: Any = None
 
     def binding(self, args: tuple[Any, ...], options: Mapping[str, Any]) -> tuple[Binding, tuple[Any, ...]]:
         values = (*args, *options.values())
@@ -42,28 +37,19 @@ class Method:
         return binding, values + self._bound_values
 
     def call(self, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        count, request, others = self._plain
-        is_plain = len(args) == count and not options
-        if is_plain and (shortcut := SHORTCUTS.get(type(args[0]))) and (outputs := shortcut(request, args + others)):
-            return outputs[0] if self.is_single else tuple(outputs)
+        if (results := self.foreign(args, options)) is not None:
+            return results
         binding, values = self.binding(args, options)
         request, operands, out = binding.apply(values)
         if out is not None and not self.is_single:
             raise TypeError(f"out= holds one result, but this call of {self.definition.name} gives several")
-        shortcut = None if is_plain else SHORTCUTS.get(type(operands[0]))
-        if not (shortcut and (outputs := shortcut(request, operands, out))):
-            frontend = frontend_for(operands if out is None or not hasattr(out, "mask") else [*operands, out])
-            outputs = frontend.evaluate(request, operands, out)
-            if frontend is numpy_frontend.FRONTEND:
-                places = (*binding.operands, binding.out)
-                with suppress(PermissionError):  # a process that may compile no more keeps what it has
-                    self.quick = self._shortcuts.learn(args, options, places, request, operands) or self.quick
-            elif not options:
-                self._remember_if_plain(request, operands, len(args))
+        frontend = frontend_for(operands if out is None or not hasattr(out, "mask") else [*operands, out])
+        outputs = frontend.evaluate(request, operands, out)
+        lesson = args, options, (*binding.operands, binding.out), request, operands
+        if frontend is numpy_frontend.FRONTEND:
+            with suppress(PermissionError):  # a process that may compile no more keeps what it has
+                self.quick = self._shortcuts.learn(*lesson) or self.quick
+        elif frontend.learner:
+            self._learner = self._learner or frontend.learner(self._bound_values, is_single=self.is_single)
+            self.foreign = self._learner.learn(*lesson)
         return outputs[0] if self.is_single else tuple(outputs)
-
-    def _remember_if_plain(self, request: Request, operands: list[Any], count: int) -> None:
-        others = tuple(operands[count:])
-        is_inputs_alone = count == self.purpose.seeds + request.program.roles.count("data")
-        if is_inputs_alone and all(type(value) is float for value in others):
-            self._plain = count, request, others

@@ -1,6 +1,6 @@
 """What a front end provides: how to read its library's arrays, and how to run a program on them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
@@ -12,9 +12,9 @@ from nonlin.runtime.call import FLOATS, NUMBER, Call, Form, Request, Shape, chec
 Array: TypeAlias = Any
 PackedLayout: TypeAlias = Literal["gate_first", "gate_last", "interleaved"]
 
-# Quick routes, by the exact type of the first operand. Front ends enter their own. Each takes what `evaluate` does, and
-# gives None to leave the call to that.
-SHORTCUTS: dict[type, Callable[..., Sequence[Array] | None]] = {}
+
+def decline(args: Any, options: Any) -> None:
+    """The quick route of calls of which none has been learned yet."""
 
 
 def halves(shape: Sequence[int], layout: PackedLayout) -> tuple[slice, slice]:
@@ -37,6 +37,8 @@ class Frontend:
     """A library with kernels supplies `run`. One that wraps other arrays overrides `evaluate` instead."""
 
     namespace: Any = np
+    # From a method's bound values, it makes something whose `learn` gives a quick route for calls like an earlier one.
+    learner: Any = None
 
     def evaluate(self, request: Request, values: Sequence[Array], out: Array = None) -> Sequence[Array]:
         """The results, from one array or number for each operand of the request."""

@@ -96,7 +96,6 @@ class Request(Memo):
         is_vjp = self.mode == "vjp"
         self.roles = (*(["data"] * self.seeds if is_vjp else [roles[index] for index in self.by]), *roles)
         self.names = (*(["dy"] * self.seeds if is_vjp else [f"d{names[index]}" for index in self.by]), *names)
-        self.latest: Any = None  # for a front end's shortcut: what served the last call
 
     def on(self, program: Program, **changes: Any) -> Request:
         """The same request of another program, whose first inputs are this one's."""

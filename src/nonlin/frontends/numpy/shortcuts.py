@@ -10,21 +10,17 @@ from nonlin.frontends.numpy import FRONTEND, blanks, gives_float, plan_for
 from nonlin.frontends.numpy.operands import lies_alike, view_of
 from nonlin.runtime.call import Call, Request
 from nonlin.runtime.cpu import plan, shortcut
+from nonlin.runtime.cpu.arguments import FLOAT_TYPES, HIGHEST_RANK, MOST_VALUES, is_signed_whole
 from nonlin.runtime.cpu.planner import plan_checks
 from nonlin.runtime.cpu.recycling import WORTH_RECYCLING
-from nonlin.runtime.cpu.shortcut import FLOAT_TYPES, HIGHEST_RANK, MOST_VALUES, Source
+from nonlin.runtime.cpu.shortcut import Source
 
 _KEPT = 512
-_UNCHANGING = (*FLOAT_TYPES, int, bool, str, type, np.dtype, type(None))
 
 
 def _is_recognisable(value: Any) -> bool:
     """Whether a signature says all that matters about it."""
-    if type(value) is np.ndarray:
-        return value.ndim <= HIGHEST_RANK
-    if type(value) is tuple:
-        return all(type(entry) is int for entry in value)
-    return isinstance(value, _UNCHANGING) and not (type(value) is int and abs(value) >= 2**63)
+    return value.ndim <= HIGHEST_RANK if type(value) is np.ndarray else is_signed_whole(value)
 
 
 def _reach(x: np.ndarray[Any, Any], grows: bool) -> tuple[int, int, int]:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nonlin.frontends.base import SHORTCUTS, Array, Frontend, PackedLayout
-from nonlin.frontends.pytorch import containers, in_place, packed, shortcuts
+from nonlin.frontends.base import Array, Frontend, PackedLayout
+from nonlin.frontends.pytorch import containers, in_place, lessons, packed
 from nonlin.frontends.pytorch.autograd import apply
 from nonlin.frontends.pytorch.operands import (
     DTYPES,
@@ -22,6 +22,7 @@ from nonlin.frontends.pytorch.operands import (
     to_tensor,
 )
 from nonlin.frontends.pytorch.routes import is_ordinary
+from nonlin.frontends.pytorch.shortcuts import NO_OPTIONS, shortcuts_of
 from nonlin.graph.program import Program
 from nonlin.runtime.call import Call, Form, Request, run_checks
 
@@ -34,12 +35,29 @@ def _is_simply_packed(request: Request, x: Array, parameters: Sequence[Array]) -
 
 
 class TorchFrontend(Frontend):
+    def learner(self, bound_values: tuple[Any, ...], *, is_single: bool) -> lessons.Learner:
+        return lessons.Learner(self, bound_values, is_single=is_single)
+
     def evaluate(self, request: Request, values: Sequence[Array], out: Array = None) -> Sequence[Array]:
+        shortcuts, outs = shortcuts_of(request), () if out is None else (out,)
+        if outputs := shortcuts.call((*values, *outs), NO_OPTIONS):
+            return outputs  # type: ignore[no-any-return]
         if any(x.is_nested for x in tensors_in(values)):
             if request.program.spans_rows or out is not None:
                 raise TypeError(f"{request.program.name}: nested tensors take only elementwise functions, without out=")
             return containers.map_nested(lambda parts: self.evaluate(request, parts), values)
-        return super().evaluate(request, values, out)
+        operands = self.prepare(request, values)
+        if request.checks and any(
+            x is not y and type(x) is Tensor and not x.is_cpu for x, y in zip(operands, values, strict=True)
+        ):
+            run_checks(request.checks, values[request.seeds :], self.readable)  # those that have just gone to a device
+        args = (*operands, *outs)
+        if not (outputs := shortcuts.call(args, NO_OPTIONS)) and (
+            task := lessons.task_of(self, request, operands, out)
+        ):
+            shortcuts.learn(task, operands, outs)
+            outputs = shortcuts.call(args, NO_OPTIONS)
+        return outputs or super().evaluate(request, operands, out)
 
     def prepare(self, request: Request, values: Sequence[Array]) -> list[Operand]:
         operands: list[Operand] = []
@@ -56,12 +74,6 @@ class TorchFrontend(Frontend):
                 )
             operands.append(value)
         return operands
-
-    def analyse(self, request: Request, operands: Sequence[Array]) -> Call:
-        call = super().analyse(request, operands)
-        if getattr(operands[0], "dtype", None) in FLOATS:  # else the default dtype counts, and that may change
-            shortcuts.learn(request, call, operands)
-        return call
 
     def name_of(self, dtype: Any) -> str:
         return NAMES.get(dtype) or str(dtype)
@@ -122,4 +134,3 @@ class TorchFrontend(Frontend):
 
 
 FRONTEND = TorchFrontend()
-SHORTCUTS[Tensor] = SHORTCUTS[torch.nn.Parameter] = shortcuts.shortcut

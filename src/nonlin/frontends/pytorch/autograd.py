@@ -16,23 +16,38 @@ from torch.autograd import Function, forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from nonlin.frontends.pytorch.encoding import decode_call, decode_program, encode_call, encode_program
-from nonlin.frontends.pytorch.launch import Launch, launch_for
-from nonlin.frontends.pytorch.operands import Operand, shape_of, tensors_in
+from nonlin.frontends.pytorch.operands import Operand, restored, shape_of, tensors_in
 from nonlin.frontends.pytorch.pullback import Pullback, needed, with_saved
 from nonlin.frontends.pytorch.results import Results
 from nonlin.frontends.pytorch.routes import is_ordinary, is_transformed
+from nonlin.frontends.pytorch.shortcuts import NO_OPTIONS, Task, shortcuts_of
 from nonlin.graph.program import Program
 from nonlin.runtime.call import Form
 
 
+def requiring_grad(operands: Sequence[Operand]) -> tuple[int, ...]:
+    return needed([isinstance(x, Tensor) and x.requires_grad for x in operands]) if is_grad_enabled() else ()
+
+
+def task_for(program: Program, form: Form, operands: Sequence[Operand]) -> Task:
+    """For ordinary operands. If they need it, the task records a light node."""
+    if not (by := requiring_grad(operands)):
+        return Task(program, form)
+    pullback = Pullback(program, form, operands, by, may_save=True)
+    return Task(*pullback.forward, _record, pullback)
+
+
 def apply(program: Program, form: Form, operands: Sequence[Operand]) -> Sequence[Tensor]:
     """The outputs, with any reduced axes kept, on whatever route the operands need."""
+    shortcuts = shortcuts_of(program, form)
+    if outputs := shortcuts.call(tuple(operands), NO_OPTIONS):
+        return outputs  # type: ignore[no-any-return]
     if is_ordinary(operands):
-        launch = launch_for(program, form, operands)
-        return record(launch, *operands) if launch.by and is_grad_enabled() else launch.run(operands)
+        shortcuts.learn(task := task_for(program, form, operands), operands)
+        return task.run(operands)
     if any(map(_functorch.is_legacy_batchedtensor, tensors_in(operands))):
         return _apply_batched(program, form, operands)
-    by = needed([isinstance(x, Tensor) and x.requires_grad for x in operands]) if is_grad_enabled() else ()
+    by = requiring_grad(operands)
     # A file holds the call alone, and a transform may differentiate the backward pass.
     is_plain = not (is_transformed() or torch._C._is_tracing() or torch.compiler.is_exporting())
     saves = by and is_plain and Pullback(program, form, operands, by, may_save=True).saving
@@ -43,41 +58,49 @@ def apply(program: Program, form: Form, operands: Sequence[Operand]) -> Sequence
 def gradients(ctx: Any, cotangents: Sequence[Any]) -> Sequence[Any]:
     """One entry for each operand: its gradient, or None."""
     pullback: Pullback = ctx.pullback
-    (operands, saved), program = pullback.recall(ctx), pullback.program
-    every = (*cotangents, *operands)
-    if saved and not is_grad_enabled() and not is_transformed():  # nothing will differentiate this pass
-        program, every = pullback.saving.backward, (*every, *saved)  # type: ignore[union-attr]
-    launch = pullback.latest
-    if launch is not None and launch.program is program and launch.fits(every) and not is_grad_enabled():
-        outputs: Sequence[Tensor] = launch.run(every)
-    else:
-        every = tuple([x.to_dense() if isinstance(x, Tensor) and x.layout != torch.strided else x for x in every])
-        outputs = apply(program, pullback.form, every)
-        if pullback.is_reused and is_ordinary(every):
-            pullback.latest = launch_for(program, pullback.form, every).guarded(every)
-        pullback.is_reused = True
+    operands, saved = pullback.recall(ctx)
+    if pullback.squeezed:
+        cotangents = list(map(restored, cotangents, pullback.squeezed))
+    outputs = pullback.shortcuts.call((*cotangents, *operands, *saved), NO_OPTIONS)
+    outputs = outputs or _new_gradients(pullback, cotangents, operands, saved)
     if pullback.gives_all:
         return outputs
     entries: list[Any] = [None] * len(operands)
-    for index, gradient, shape in zip(pullback.by, outputs, pullback.shapes, strict=True):
-        entries[index] = gradient if gradient.ndim == len(shape) else gradient.view(shape)
+    for index, gradient in zip(pullback.by, outputs, strict=True):
+        entries[index] = gradient
     return entries
 
 
+def _new_gradients(
+    pullback: Pullback, cotangents: Sequence[Tensor], operands: Sequence[Operand], saved: Sequence[Tensor]
+) -> list[Tensor]:
+    program, every = (
+        pullback.program,
+        (*(dy if dy.layout == torch.strided else dy.to_dense() for dy in cotangents), *operands),
+    )
+    if not is_grad_enabled() and not is_transformed():  # nothing will differentiate this pass
+        program, every = pullback.saving.backward if pullback.saving else program, (*every, *saved)
+        if is_ordinary(every) and all(dy.layout == torch.strided for dy in cotangents):
+            pullback.shortcuts.learn(Task(program, pullback.form, squeezed=pullback.leading), every)
+    outputs = zip(apply(program, pullback.form, every), pullback.leading, strict=True)
+    return [y.view(y.shape[len(axes) :]) if axes else y for y, axes in outputs]
+
+
 class Nonlin(Function):
-    """The light node. Its name is what users see in `grad_fn`."""
+    """The light node, for outputs that are computed already. Its name is what users see in `grad_fn`."""
 
     @staticmethod
-    def forward(ctx: Any, launch: Launch, *operands: Operand) -> tuple[Tensor, ...]:
-        return launch.record(ctx, operands)
+    def forward(ctx: Any, pullback: Pullback, outputs: tuple[Tensor, ...], *operands: Operand) -> tuple[Tensor, ...]:
+        pullback.remember(ctx, operands, outputs)
+        return outputs[: pullback.results]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
-        return None, *gradients(ctx, cotangents)
+        return None, None, *gradients(ctx, cotangents)
 
 
 # Past the checks for torch.func, which its callers have made.
-record: Callable[..., tuple[Tensor, ...]] = super(Function, Nonlin).apply
+_record: Callable[..., tuple[Tensor, ...]] = super(Function, Nonlin).apply
 
 
 class NonlinOperator(_SingleLevelFunction):
@@ -163,14 +186,18 @@ def _decoded(tensors: list[Tensor], text: str, call: str) -> tuple[Program, Form
     return *(with_saved(program, form, saves_for) if saves_for else (program, form)), operands
 
 
-def _kernel(tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
-    *how, operands = _decoded(tensors, program, call)
-    return list(launch_for(*how, operands).run(operands))  # type: ignore[arg-type,call-arg]
+def _kernel(tensors: list[Tensor], text: str, call: str) -> list[Tensor]:
+    program, form, operands = _decoded(tensors, text, call)
+    shortcuts = shortcuts_of(program, form, "below autograd")
+    if outputs := shortcuts.call(tuple(operands), NO_OPTIONS):
+        return list(outputs)
+    shortcuts.learn(task := Task(program, form), operands)
+    return list(task.run(operands))
 
 
-def _fake_kernel(tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
-    *how, operands = _decoded(tensors, program, call)
-    return Results(*how, operands).allocate(operands)  # type: ignore[arg-type,call-arg]
+def _fake_kernel(tensors: list[Tensor], text: str, call: str) -> list[Tensor]:
+    program, form, operands = _decoded(tensors, text, call)
+    return Results(program, form, operands).allocate(operands)
 
 
 _LIBRARY = torch.library.Library("nonlin", "DEF")  # type: ignore[no-untyped-call]

@@ -10,13 +10,13 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from nonlin.frontends.pytorch.operands import Operand
+from nonlin.frontends.pytorch.operands import Operand, shape_of
 from nonlin.frontends.pytorch.results import Results
 from nonlin.graph.lowering import expand_rows
 from nonlin.graph.node import walk
 from nonlin.graph.primitive import SINGLE, Machine
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form
+from nonlin.runtime.call import Form, common_shape
 from nonlin.targets import aten
 
 Fill: TypeAlias = Callable[[Sequence[Operand], Sequence[Tensor]], None]
@@ -34,9 +34,10 @@ def runs_kernels(device: torch.device) -> bool:
 
 
 def filler(program: Program, form: Form, operands: Sequence[Operand], results: Results) -> Fill:
+    """The result serves any operands of this class of layouts, whatever their sizes."""
     searches = any(node.op == "iterate" for node in walk(expand_rows(program.outputs, Machine(SINGLE))))
     if not runs_kernels(results.device) or 0 in results.shape or searches:
-        return partial(fill_by_operations, program, form, results.shape)
+        return partial(fill_by_operations, program, form)
     from nonlin.runtime.cuda import launch as cuda
 
     fill = partial(cuda.launch, program, form)
@@ -57,9 +58,8 @@ def _as_arguments(program: Program, operands: Sequence[Operand], device: torch.d
 
 
 @torch.no_grad()
-def fill_by_operations(
-    program: Program, form: Form, shape: tuple[int, ...], operands: Sequence[Operand], outputs: Sequence[Tensor]
-) -> None:
+def fill_by_operations(program: Program, form: Form, operands: Sequence[Operand], outputs: Sequence[Tensor]) -> None:
+    shape = common_shape(program, list(map(shape_of, operands)))
     results = aten.compute(program, form.precision(program), operands, shape, form.axes, outputs[0].device)
     terms = form._replace(sums=()).shapes(program, shape)
     for output, y, own, axes in zip(outputs, results, terms, form.sums or [()] * len(outputs), strict=True):

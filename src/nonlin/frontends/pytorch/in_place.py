@@ -11,11 +11,11 @@ from torch._C._autograd import CreationMeta, _get_creation_meta
 from torch.autograd import Function
 
 from nonlin.frontends.numpy import operands as numpy_operands
-from nonlin.frontends.pytorch.autograd import apply, gradients
-from nonlin.frontends.pytorch.launch import launch_for
-from nonlin.frontends.pytorch.operands import Operand, device_of, tensors_in
-from nonlin.frontends.pytorch.pullback import Pullback, is_rectifier, needed
+from nonlin.frontends.pytorch.autograd import apply, gradients, requiring_grad
+from nonlin.frontends.pytorch.operands import Operand, device_of, shares_storage, tensors_in
+from nonlin.frontends.pytorch.pullback import Pullback, is_rectifier
 from nonlin.frontends.pytorch.routes import is_ordinary
+from nonlin.frontends.pytorch.shortcuts import run_into
 from nonlin.graph.program import Program
 from nonlin.runtime.call import Form
 
@@ -27,14 +27,8 @@ def _outline(x: Tensor) -> Any:
     return np.asarray(SimpleNamespace(__array_interface__={**fields, "version": 3}))
 
 
-def _shares_storage(a: Tensor, b: Tensor) -> bool:
-    """By address, since two storages may wrap the same memory."""
-    first, second = a.untyped_storage(), b.untyped_storage()
-    return -second.nbytes() < second.data_ptr() - first.data_ptr() < first.nbytes()
-
-
 def _would_clobber(out: Tensor, x: Tensor) -> bool:
-    return x is not out and _shares_storage(out, x) and numpy_operands.would_clobber(_outline(out), _outline(x))
+    return x is not out and shares_storage(out, x) and numpy_operands.would_clobber(_outline(out), _outline(x))
 
 
 def check_out(out: Any, shape: tuple[int, ...], dtype: torch.dtype, operands: Sequence[Operand]) -> None:
@@ -61,44 +55,48 @@ def _torch_would_refuse(out: Tensor, is_tracked: bool) -> bool:
 
 class NonlinInPlace(Function):
     @staticmethod
-    def forward(ctx: Any, out: Tensor, program: Program, form: Form, *operands: Operand) -> Tensor:
-        launch_for(program, form, operands).run_into(operands, [out])
+    def forward(ctx: Any, out: Tensor, pullback: Pullback, *operands: Operand) -> Tensor:
+        run_into(*pullback.forward, operands, [out])
         ctx.mark_dirty(out)
         ctx.is_view = out._base is not None
-        Pullback(program, form, operands, needed(ctx.needs_input_grad[3:])).remember(ctx, operands, [out])
+        pullback.remember(ctx, operands, [out])
         return out
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         # For a view, None would drop the gradient of the rest of its base too.
         overwritten = torch.zeros_like(dy) if ctx.is_view else None
-        return overwritten, None, None, *gradients(ctx, [dy])
+        return overwritten, None, *gradients(ctx, [dy])
 
 
-def write(program: Program, form: Form, operands: Sequence[Operand], out: Tensor) -> None:
-    """`out` has been checked, and has any reduced axes."""
-    tensors = tensors_in(operands)
-    is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+_record: Any = super(Function, NonlinInPlace).apply
+
+
+def write(
+    program: Program, form: Form, operands: Sequence[Operand], out: Tensor, pullback: Pullback | None = None
+) -> None:
+    """`out` has been checked, and has any reduced axes. `pullback` is that of such operands, if it is known."""
+    tensors, by = tensors_in(operands), pullback.by if pullback else requiring_grad(operands)
     is_direct = (
         is_ordinary([*tensors, out])
-        and not (is_tracked and program.spans_rows)  # those save values of each row
-        and not _torch_would_refuse(out, is_tracked)
-        and (is_tracked or not (out.requires_grad and torch.is_grad_enabled()))
+        and not (by and program.spans_rows)  # those save values of each row
+        and not _torch_would_refuse(out, bool(by))
+        and (by or not (out.requires_grad and torch.is_grad_enabled()))
         and not any(_would_clobber(out, x) for x in tensors)
     )
-    if (is_tracked or not is_direct) and torch.is_grad_enabled() and not (is_direct and is_rectifier(program)):
+    if (by or not is_direct) and torch.is_grad_enabled() and not (is_direct and is_rectifier(program)):
         # The backward pass needs the values that are about to be overwritten.
         operands = [x.clone() if isinstance(x, Tensor) and _is_view_of(x, out) else x for x in operands]
     if not is_direct:
         out.copy_(apply(program, form, operands)[0])
-    elif is_tracked:
-        NonlinInPlace.apply(out, program, form, *operands)  # type: ignore[no-untyped-call]
+    elif by:
+        _record(out, pullback or Pullback(program, form, operands, by), *operands)
     else:
-        launch_for(program, form, operands).run_into(operands, [out])
+        run_into(program, form, operands, [out])
         torch.autograd.graph.increment_version(out)
 
 
 def _is_view_of(x: Tensor, out: Tensor) -> bool:
-    if is_ordinary([x, out]):
-        return _shares_storage(x, out)
+    if x is not out and is_ordinary([x, out]):
+        return shares_storage(x, out)
     return (x if x._base is None else x._base) is (out if out._base is None else out._base)

@@ -30,7 +30,20 @@ def shape_of(operand: Operand) -> tuple[int, ...]:
 def view_of(x: Operand) -> View:
     if not isinstance(x, Tensor):
         return View(call.NUMBER)
-    return View(NAMES[x.dtype], x.shape, [stride * x.itemsize for stride in x.stride()])
+    return View(NAMES[x.dtype], x.shape, tuple([stride * x.itemsize for stride in x.stride()]))
+
+
+def restored(y: Tensor, axes: Sequence[int]) -> Tensor:
+    """`y` with these axes, which count from the end, put back."""
+    for axis in sorted(axes, reverse=True):
+        y = y.unsqueeze(axis)
+    return y
+
+
+def shares_storage(a: Tensor, b: Tensor) -> bool:
+    """By address, since two storages may wrap the same memory."""
+    first, second = a.untyped_storage(), b.untyped_storage()
+    return -second.nbytes() < second.data_ptr() - first.data_ptr() < first.nbytes()
 
 
 def device_of(operands: Sequence[Any]) -> torch.device:

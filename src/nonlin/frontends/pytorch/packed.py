@@ -9,10 +9,10 @@ from torch.autograd import Function
 
 from nonlin.frontends.base import PackedLayout, halves
 from nonlin.frontends.pytorch.autograd import apply
-from nonlin.frontends.pytorch.launch import launch_for
 from nonlin.frontends.pytorch.operands import NAMES, Operand
-from nonlin.frontends.pytorch.results import WORTH_HUGE_PAGES, ask_for_huge_pages
+from nonlin.frontends.pytorch.results import ask_for_huge_pages
 from nonlin.frontends.pytorch.routes import is_ordinary
+from nonlin.frontends.pytorch.shortcuts import run_into
 from nonlin.graph.program import Program
 from nonlin.runtime.call import Form
 
@@ -41,10 +41,8 @@ def gradient(
     if is_tracked or not is_ordinary((dy, x)):
         parts = apply(backward, form, operands)
         return join(parts[::-1] if layout == "gate_last" else parts, interleave=layout == "interleaved")
-    dx = torch.empty_like(x, dtype=dtype)
-    if dx.is_cpu and dx.nbytes >= WORTH_HUGE_PAGES:
-        ask_for_huge_pages(dx)
-    launch_for(backward, form, operands).run_into(operands, split(dx, layout))
+    dx = ask_for_huge_pages(torch.empty_like(x, dtype=dtype))
+    run_into(backward, form, operands, split(dx, layout))
     return dx
 
 

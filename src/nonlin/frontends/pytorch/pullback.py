@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from nonlin.frontends.pytorch.operands import NAMES, Operand, shape_of
+from nonlin.frontends.pytorch.shortcuts import shortcuts_of
 from nonlin.graph.node import walk
 from nonlin.graph.ops import where
 from nonlin.graph.program import Program
@@ -48,21 +49,25 @@ def with_saved(program: Program, form: Form, by: tuple[int, ...]) -> tuple[Progr
 def _is_worth(program: Program, count: int, shape: tuple[int, ...], axes: tuple[int, ...]) -> bool:
     if not all(type(size) is int for size in shape):  # a test of a symbolic size would compile twice
         return True
-    is_long = math.prod(shape[axis] for axis in axes) >= _ENTRIES_FOR_EACH_SAVED * count
-    return math.prod(shape) >= _WORTH_SAVING and (is_long or needs_whole_rows(program))
+    # Sizes count to a factor of two, as they do for a shortcut.
+    length = math.prod(shape[axis] for axis in axes)
+    rows, length = (1 << (size - 1).bit_length() for size in (math.prod(shape) // max(length, 1), length))
+    return rows * length >= _WORTH_SAVING and (length >= _ENTRIES_FOR_EACH_SAVED * count or needs_whole_rows(program))
 
 
 class Pullback:
-    """The gradients by the operands in `by`."""
+    """The gradients by the operands in `by`. It serves any operands of the same class of layouts."""
 
     def __init__(
         self, program: Program, form: Form, operands: Sequence[Operand], by: tuple[int, ...], *, may_save: bool = False
     ) -> None:
         self.by, self.program, self.results = by, program.vjp(by), len(program.outputs)
         full = common_shape(program, list(map(shape_of, operands)))
-        self.shapes = [shape_of(operands[index]) for index in by]
+        shapes = [shape_of(operands[index]) for index in by]
+        self.leading = tuple([tuple(range(-len(full), -len(shape))) for shape in shapes])  # axes that a gradient lacks
+        self.squeezed: Sequence[tuple[int, ...]] = ()  # axes that the results lack, and so their cotangents
         dtypes = [NAMES[operands[index].dtype] for index in by]  # type: ignore[union-attr]
-        self.form = form.of_gradients(self.program, self.shapes, full, dtypes)
+        self.form = form.of_gradients(self.program, shapes, full, dtypes)
         self.saving: Saving | None = None
         if may_save and program.spans_rows:
             found = saving(program, by, form.precision(program))
@@ -72,11 +77,10 @@ class Pullback:
         is_read = self.program.cached("is_read", lambda: _reads(self.program)[self.results :])
         is_smaller = any(form.collapsed(program))  # then only the operands tell the whole shape
         self.kept = [i for i, x in enumerate(operands) if isinstance(x, Tensor) and (is_read[i] or is_smaller)]
-        self.is_reused = False
-        self.latest: Any = None  # the launch of the last backward pass
+        self.shortcuts = shortcuts_of(self.program, self.form, self.leading, len(operands))
         # The usual case, which needs no bookkeeping.
         self.keeps_all = len(self.kept) == len(operands) and self.saving is None
-        self.gives_all = len(by) == len(operands) and all(len(shape) == len(full) for shape in self.shapes)
+        self.gives_all = len(by) == len(operands)
 
     def remember(self, ctx: Any, operands: Sequence[Operand], outputs: Sequence[Tensor]) -> None:
         """`outputs` are those of `forward`."""

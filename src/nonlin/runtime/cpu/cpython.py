@@ -54,8 +54,18 @@ def call_back(function: Function, target: Callable[[int], None], argument: Word)
         api("Py_DecRef", kind)
 
 
+def call_object(function: Function, target: Word | int, *arguments: Word) -> Word:
+    """A new reference, or zero if the call raised."""
+    vector = function.stack(len(arguments) + 1)
+    for index, argument in enumerate(arguments):
+        vector[index] = argument
+    return function.call(python_api("PyObject_Vectorcall"), target, vector, len(arguments), 0)
+
+
+unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(python_api("PyCapsule_GetPointer"))
+
+
 def numpy_api(name: str) -> int:
-    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(python_api("PyCapsule_GetPointer"))
     table = unwrap(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
     return int(ctypes.c_size_t.from_address(table + 8 * _NUMPY_SLOTS[name]).value)
 

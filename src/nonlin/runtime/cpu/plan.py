@@ -79,6 +79,46 @@ def record(step: Word, dimension: Word | int) -> Word:
     return table(step, TABLES) + 8 * (step[OPERANDS] + JUMPS) * dimension
 
 
+def may_stretch(plan: bytes, rows: int, length: int, item_sizes: Sequence[int]) -> bool:
+    """Whether it is one step over such rows, in which each operand is packed or broadcast."""
+    if extents(plan) != [rows, length]:
+        return False
+    step, count = memoryview(plan).cast("q")[FIRST_STEP:], len(item_sizes)
+    row_strides, strides = (step[HEADER + count * which :][:count] for which in (ROW_STRIDES, STRIDES))
+    return all(
+        stride in (0, size) and (rows == 1 or row_stride in (0, stride * length or size))
+        for size, row_stride, stride in zip(item_sizes, row_strides, strides, strict=True)
+    )
+
+
+def words_of_one_step(operands: int) -> int:
+    return FIRST_STEP + HEADER + 2 * JUMPS + (TABLES + 2) * operands
+
+
+def stretched_stride(function: Function, step: Word, operand: Word, length: Word) -> Word:
+    """From one row of this length to the next."""
+    row_stride, stride = table(step, ROW_STRIDES)[operand], table(step, STRIDES)[operand]
+    return function.choose((row_stride != 0) & (stride != 0), stride * length, row_stride)
+
+
+def stretch(function: Function, plan: Word, copy: Word, rows: Word, length: Word) -> None:
+    """Write a copy of a plan that may stretch, with other rows and another length."""
+    with function.loop(0, FIRST_STEP + plan[FIRST_STEP + WORDS]) as index:
+        copy[index] = plan[index]
+    step = copy + 8 * FIRST_STEP
+    outer, inner = record(step, 0), record(step, 1)
+    step[COST] = (step[COST] * (((rows * length) << 8) // (outer[SIZE] * inner[SIZE]))) >> 8
+    for dimension, size in ((outer, rows), (inner, length)):
+        is_whole = dimension[TILE_COUNT] == 1  # it stays so, as a row must
+        dimension[SIZE], dimension[TILE] = size, function.choose(is_whole, size, dimension[TILE])
+        with function.when(is_whole == 0):
+            dimension[TILE_COUNT] = (size - 1) // dimension[TILE] + 1
+    with function.loop(0, step[OPERANDS]) as index:
+        table(step, ROW_STRIDES)[index] = row_stride = stretched_stride(function, step, index, length)
+        outer[JUMPS + index] = row_stride * outer[TILE]
+    step[TILES] = outer[TILE_COUNT] * inner[TILE_COUNT]
+
+
 def _c_function(name: str) -> int:
     return int(ctypes.cast(getattr(C_LIBRARY, name), ctypes.c_void_p).value or 0)
 

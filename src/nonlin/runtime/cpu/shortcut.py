@@ -1,9 +1,8 @@
 """The whole of a call on ndarrays in compiled code: recognise its arguments, allocate the results, and run its plan.
 
-A call is known by its signature: its keywords, the dtype, shape and strides of each array, the type of each float, the
-value of each int, and the identity of anything else. If its arrays are contiguous, and each has the shape of the first
-or of one of its rows, it also has a loose signature, with sizes only to a factor of two. The plan under that is fitted
-to each call.
+A call is known by its signature: its keywords, the dtype, shape and strides of each array, and what `sign_other` says
+of anything else. If its arrays are contiguous, and each has the shape of the first or of one of its rows, it also has a
+loose signature, with sizes only to a factor of two. The plan under that is fitted to each call.
 """
 
 import ctypes
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nonlin.runtime.cpu import cpython, plan
+from nonlin.runtime.cpu.arguments import HIGHEST_RANK, MOST_VALUES, Arguments, bucket, sign_other
 from nonlin.runtime.cpu.cpython import (
     ARRAY_DATA,
     ARRAY_DTYPE,
@@ -33,9 +33,7 @@ from nonlin.runtime.cpu.team import SHARE
 from nonlin.runtime.cpu.threads import RUN_PLAN, settings
 from nonlin.targets.llvm.builder import Function, Word, module
 
-FLOAT_TYPES = (float, np.float64, np.float32)
-MOST_VALUES, HIGHEST_RANK = 20, 8
-# A table is a tuple of these. It maps each signature to an entry: its words, that signature, and all that they point to.
+# A table is a tuple of these. It maps each signature to an entry: its words, that signature, and all they point to.
 # The last is a list of one entry.
 _ENTRIES, _BOUND_VALUES, _HAS_ROWS, _LATEST = range(4)
 # The words of an entry: this header, a record for each input, and one for each output.
@@ -77,34 +75,6 @@ def entry(
     return array("q", words).tobytes(), signature, steps, checks, sources, [y.dtype for y in outputs], keep
 
 
-def _bucket(function: Function, size: Word) -> Word:
-    return Word(function, function.intrinsic("ctlz.i64", "i64", ("i64", size - 1), ("i1", "false")))
-
-
-class _Arguments:
-    """The values of a call, for a function of (table, arguments, count)."""
-
-    def __init__(self, function: Function) -> None:
-        self.function, (self.table, arguments, _) = function, function.arguments
-        self.values, self.key = function.stack(MOST_VALUES), function.stack(MOST_VALUES * (4 + 2 * HIGHEST_RANK) + 4)
-        args, options, bound = arguments[0], arguments[1], self.table[TUPLE_ITEMS + _BOUND_VALUES]
-        self.keywords = options[cpython.DICT_LENGTH]
-        self.count = args[TUPLE_LENGTH] + self.keywords + bound[TUPLE_LENGTH]
-        self.decline_if(self.count > MOST_VALUES)
-        for start, items in ((0, args), (self.count - bound[TUPLE_LENGTH], bound)):
-            with function.loop(0, items[TUPLE_LENGTH]) as index:
-                self.values[start + index] = items[TUPLE_ITEMS + index]
-        self.key[1], cursor = self.keywords, function.stack(1)
-        cursor[0] = 0
-        with function.loop(0, self.keywords) as index:
-            places = self.key + 8 * (2 + index), self.values + 8 * (args[TUPLE_LENGTH] + index)
-            function.call(python_api("PyDict_Next"), options, cursor, *places)
-
-    def decline_if(self, test: Word) -> None:
-        with self.function.when(test):
-            cpython.give_object(self.function, self.function.constant(id(None)))
-
-
 def _print_model() -> Function:
     """`model(values, count)` gives the first array, or zero if the call has no loose signature.
 
@@ -130,7 +100,7 @@ def _print_model() -> Function:
 
 
 def _print_sign() -> Function:
-    """`sign(values, count, key, buckets)` writes the signature, loose unless `buckets` is zero, and counts its words."""
+    """`sign(values, count, key, buckets)` writes the signature, loose unless `buckets` is 0, and counts its words."""
     function = Function("sign", 4)
     values, count, key, buckets = function.arguments
     key[0], end = buckets, function.variable(key[1] + 2)
@@ -141,7 +111,6 @@ def _print_sign() -> Function:
 
     with function.loop(0, count) as index:
         x = values[index]
-        kind = x[TYPE]
 
         def of_array() -> None:
             rank = x.int32(ARRAY_RANK)
@@ -151,21 +120,12 @@ def _print_sign() -> Function:
                 append(x[ARRAY_SHAPE][axis])
                 append(x[ARRAY_STRIDES][axis])
 
-        def of_other() -> None:
-            append(kind)
-            is_float = (kind == id(FLOAT_TYPES[0])) | (kind == id(FLOAT_TYPES[1])) | (kind == id(FLOAT_TYPES[2]))
-            append(function.choose(is_float, 0, x))
-            with function.when(kind == id(int)):  # one that overflows gives -1, and sets the low half of the next word
-                key[end.word] = 0
-                key[end.word - 1] = function.call(python_api("PyLong_AsLongLongAndOverflow"), x, key + 8 * end.word)
-                end.set(end.word + 1)
-
-        function.either(kind == id(np.ndarray), of_array, of_other)
+        function.either(x[TYPE] == id(np.ndarray), of_array, lambda: sign_other(function, x, key, end))
     function.give(end.word)
     return function
 
 
-class _Shortcut(_Arguments):
+class _Shortcut(Arguments):
     def __init__(self, name: str, model: Function, sign: Function) -> None:
         super().__init__(function := Function(name, 3))
         found = function.call(model, self.values, self.count)
@@ -179,8 +139,8 @@ class _Shortcut(_Arguments):
             length.set(function.choose(has_rows, self.model[ARRAY_SHAPE][rank - 1], size.word))
             rows.set(function.choose(has_rows, rows.word, 1))
         self.size, self.length, self.rows = size.word, length.word, rows.word
-        lengths = function.choose(has_row, self.length, _bucket(function, self.length))  # a row of parameters fixes it
-        self.buckets = function.choose(self.model, lengths << 8 | _bucket(function, self.rows), 0)
+        lengths = function.choose(has_row, self.length, bucket(function, self.length))  # a row of parameters fixes it
+        self.buckets = function.choose(self.model, lengths << 8 | bucket(function, self.rows), 0)
 
     def _as_bytes(self, words: Word) -> Word:
         signature = self.function.call(python_api("PyBytes_FromStringAndSize"), self.key, 8 * words)
@@ -325,10 +285,6 @@ class _Shortcut(_Arguments):
         fits_stack = step[plan.SCRATCH] * (self.length + plan.WIDEST_VECTOR) <= plan.ON_STACK
         return (self.entry[_SIZE] != 0) & (step[plan.COST] * self.size < 2 * SHARE * self.entry[_SIZE]) & fits_stack
 
-    def _row_stride(self, step: Word, operand: Word) -> Word:
-        stride = plan.table(step, plan.STRIDES)[operand] * self.length
-        return self.function.choose(plan.table(step, plan.ROW_STRIDES)[operand], stride, 0)
-
     def _run_kernel(self) -> None:
         function, step = self.function, self.entry[_PLAN] + 8 * plan.FIRST_STEP
         addresses, strides, row_strides = (
@@ -338,34 +294,15 @@ class _Shortcut(_Arguments):
         )
         addresses[step[plan.OPERANDS]] = function.stack(step[plan.SCRATCH] * (self.length + plan.WIDEST_VECTOR) >> 3)
         with function.loop(0, step[plan.OPERANDS]) as index:
-            row_strides[index] = self._row_stride(step, index)
+            row_strides[index] = plan.stretched_stride(function, step, index, self.length)
         function.call(step[plan.KERNEL], addresses, row_strides, strides, self.rows, self.length)
 
     def _fitted_plan(self) -> Word:
         """Under a loose signature, a copy of the plan's one step, with this call's rows and length."""
-        function, steps = self.function, self.function.variable(self.entry[_PLAN])
-        copy = function.stack(plan.FIRST_STEP + plan.HEADER + 2 * plan.JUMPS + (plan.TABLES + 2) * 2 * MOST_VALUES)
+        function, copy = self.function, self.function.stack(plan.words_of_one_step(2 * MOST_VALUES))
         with function.when(self.entry[_SIZE]):
-            with function.loop(0, plan.FIRST_STEP + steps.word[plan.FIRST_STEP + plan.WORDS]) as index:
-                copy[index] = steps.word[index]
-            steps.set(copy)
-            step = copy + 8 * plan.FIRST_STEP
-            outer, inner = plan.record(step, 0), plan.record(step, 1)
-            # A dimension in one tile stays whole, as a row must.
-            for dimension, size in ((outer, self.rows), (inner, self.length)):
-                dimension[plan.SIZE] = size
-                function.either(
-                    dimension[plan.TILE_COUNT] == 1,
-                    lambda: dimension.__setitem__(plan.TILE, size),  # noqa: B023
-                    lambda: dimension.__setitem__(plan.TILE_COUNT, (size - 1) // dimension[plan.TILE] + 1),  # noqa: B023
-                )
-            with function.loop(0, step[plan.OPERANDS]) as index:
-                row_stride = self._row_stride(step, index)
-                plan.table(step, plan.ROW_STRIDES)[index] = row_stride
-                outer[plan.JUMPS + index] = row_stride * outer[plan.TILE]
-            step[plan.TILES] = outer[plan.TILE_COUNT] * inner[plan.TILE_COUNT]
-            step[plan.COST] = step[plan.COST] * self.size // self.entry[_SIZE]
-        return steps.word
+            plan.stretch(function, self.entry[_PLAN], copy, self.rows, self.length)
+        return function.choose(self.entry[_SIZE], copy, self.entry[_PLAN])
 
 
 def table(entries: dict[bytes, tuple[Any, ...]], bound_values: tuple[Any, ...], has_rows: bool) -> tuple[Any, ...]:

@@ -1,0 +1,88 @@
+"""The task that a user's call on ordinary tensors comes to, for the shortcuts to learn."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from nonlin.frontends.base import Frontend
+from nonlin.frontends.pytorch import in_place
+from nonlin.frontends.pytorch.autograd import requiring_grad, task_for
+from nonlin.frontends.pytorch.operands import DTYPES, FLOATS, Operand, restored, shares_storage, tensors_in
+from nonlin.frontends.pytorch.pullback import Pullback
+from nonlin.frontends.pytorch.routes import is_ordinary
+from nonlin.frontends.pytorch.shortcuts import Shortcuts, Task, is_packed
+from nonlin.runtime.call import Call, Request
+
+_KEPT = 512
+
+
+def _bump(context: Any, outputs: tuple[Tensor, ...], *operands: Operand) -> tuple[Tensor, ...]:
+    increment_version(outputs)
+    return outputs
+
+
+def _write(known: tuple[Call, Any], outputs: tuple[Tensor, ...], *operands: Operand) -> tuple[Tensor, ...]:
+    call, pullback = known
+    in_place.write(call.program, call.form, call.aligned(operands), restored(outputs[0], call.squeezed[0]), pullback)
+    return outputs
+
+
+def task_of(frontend: Frontend, request: Request, operands: Sequence[Operand], out: Any) -> Task | None:
+    """None if the class of the operands does not settle what to do."""
+    if out is not None and not isinstance(out, Tensor):
+        return None
+    data = tensors_in([x for x, role in zip(operands, request.roles, strict=True) if role == "data"])
+    # Without floats the default dtype counts, and that may change.
+    if not any(x.dtype in FLOATS for x in data) or not is_ordinary(operands if out is None else (*operands, out)):
+        return None
+    tensors = tensors_in(operands)
+    if out is not None and (not is_packed(out) or any(x is not out and shares_storage(x, out) for x in tensors)):
+        return None
+    call = frontend.analyse(request, operands)
+    align = call.aligned if call.restored else None
+    if out is None:
+        task = task_for(call.program, call.form, call.aligned(operands))
+        if record := task.finish:
+            task.context.squeezed = call.squeezed if any(call.squeezed) else ()
+            task = task._replace(finish=lambda *given: record(*given[:2], *align(given[2:]))) if align else task
+    else:
+        in_place.check_out(out, call.result_shape(0), DTYPES[call.form.dtypes[0]], operands)
+        if requiring_grad([*tensors, out]) or (out.is_inference() and not torch.is_inference_mode_enabled()):
+            by = requiring_grad(operands)
+            pullback = Pullback(call.program, call.form, call.aligned(operands), by) if by else None
+            task = Task(call.program, call.form, _write, (call, pullback), is_left_to_finish=True)
+        else:
+            task = Task(call.program, call.form, _bump)
+    return task._replace(squeezed=call.squeezed, align=align, checked=request)
+
+
+class Learner:
+    """For one method of one activation. It learns a call's keywords too, once it has seen the like twice."""
+
+    def __init__(self, frontend: Frontend, bound_values: tuple[Any, ...], *, is_single: bool) -> None:
+        self._frontend, self._shortcuts = frontend, Shortcuts(bound_values, is_single=is_single)
+        self._seen: set[bytes] = set()
+
+    def learn(
+        self,
+        args: tuple[Any, ...],
+        options: Mapping[str, Any],
+        places: Sequence[Any],
+        request: Request,
+        operands: Sequence[Any],
+    ) -> Callable[[Any, Any], Any]:
+        """After a call that succeeded. `places` are those of its operands, and then of `out`. Gives the shortcut."""
+        shortcuts = self._shortcuts
+        if is_ordinary(operands) and (signature := shortcuts.signature(args, options)):
+            if signature in self._seen:
+                out = None if places[-1] is None else (*args, *options.values())[places[-1]]
+                if task := task_of(self._frontend, request, operands, out):
+                    shortcuts.learn_call(task, args, options, operands, places[: -1 if out is None else None])
+            elif len(self._seen) < _KEPT:
+                self._seen.add(signature)
+            else:
+                self._seen.clear()
+        return shortcuts.call
