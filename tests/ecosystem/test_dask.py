@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import scipy.special
+from ecosystem.row_functions import ROW_FUNCTIONS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -130,6 +131,44 @@ def test_masked_chunks(f):
     got, want = computed(f(lazy(x))), f(x)
     np.testing.assert_array_equal(got.mask, want.mask)
     np.testing.assert_allclose(got.compressed(), want.compressed(), rtol=1e-13)
+
+
+def of_unknown_width(x):
+    return lazy(x)[..., da.ones(x.shape[-1], chunks=4) > 0]
+
+
+def assert_same(got, want):
+    np.testing.assert_array_equal(np.ma.getmaskarray(got), np.ma.getmaskarray(want))
+    np.testing.assert_allclose(np.ma.compressed(got), np.ma.compressed(want), rtol=1e-10, atol=1e-13)
+
+
+@pytest.mark.parametrize("name", ["sparsemax", "hardmax", "layer_norm", "spread"])
+def test_other_row_functions_across_chunks(name):
+    f = ROW_FUNCTIONS[name]
+    assert name == "spread" or f(lazy(X)).chunks == lazy(X).chunks
+    for x in (lazy(X), of_unknown_width(X)):
+        assert_same(f.vjp(f(x), x).compute(), f.vjp(f(X), X))
+    masked = np.ma.masked_greater(X, 2)
+    assert_same(f(of_unknown_width(masked)).compute(), f(masked))
+
+
+def test_the_loss_over_an_unknown_number_of_rows():
+    for labels in (np.array([0, 9, -100, 3, 3, 5]), nl.softmax(X[::-1])):
+        x, given = (of_unknown_width(each.T).T for each in (X, labels))
+        assert_same(nl.cross_entropy(x, given).compute(), nl.cross_entropy(X, labels))
+        assert_same(nl.cross_entropy.vjp(1.0, x, given).compute(), nl.cross_entropy.vjp(1.0, X, labels))
+    with pytest.raises(ValueError, match="compute_chunk_sizes"):
+        nl.cross_entropy(of_unknown_width(X), labels)
+
+
+def test_masked_chunks_that_the_array_does_not_declare():
+    masked = np.ma.masked_greater(X, 2)
+    x = da.from_delayed(dask.delayed(masked), X.shape, X.dtype).rechunk(4)
+    for f in (nl.gelu, nl.softmax):
+        assert_same(f(x).compute(), f(masked))
+    with pytest.raises(TypeError, match="MaskedArray"):
+        nl.layer_norm(x).compute()
+    assert_same(nl.layer_norm(da.ma.masked_array(x)).compute(), nl.layer_norm(masked))
 
 
 def test_keys_tell_calls_apart():

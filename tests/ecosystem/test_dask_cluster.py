@@ -28,6 +28,7 @@ def test_worker_processes(client):
     x = da.from_array(X, (4, 300))
     lazy = [snake(x), snake.derivative(x), nl.log_softmax(x), nl.logsumexp(x, None), nl.softmax.vjp(x, x)]
     wanted = [snake(X), snake.derivative(X), scipy.special.log_softmax(X, -1), scipy.special.logsumexp(X)]
+    lazy, wanted = [nl.sparsemax(nl.rms_norm(x)), *lazy], [nl.sparsemax(nl.rms_norm(X)), *wanted]
     for got, want in zip(dask.compute(*lazy), [*wanted, nl.softmax.vjp(X, X)], strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-12, atol=1e-15)  # a gradient cancels near its zeros
 

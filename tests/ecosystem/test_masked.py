@@ -2,6 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import scipy.special
+from ecosystem.row_functions import ROW_FUNCTIONS
 
 import nonlin as nl
 
@@ -83,3 +84,55 @@ def test_out(x):
         nl.gelu(x, out=DATA.copy())
     assert nl.softmax(x, out=x) is x
     assert_masked_like(x, nl.softmax(DATA, where=~HIDDEN), HIDDEN)
+
+
+@pytest.mark.parametrize("is_hard", [False, True])
+def test_an_out_gets_the_mask_of_the_result(x, is_hard):
+    def stale(columns=4):
+        return np.ma.masked_array(np.zeros((3, columns), np.float32), ~HIDDEN[:, :columns], hard_mask=is_hard)
+
+    for _ in range(4):  # a call that recurs takes another route
+        assert_masked_like(nl.gelu(DATA, out=stale()), nl.gelu(DATA), np.zeros_like(HIDDEN))
+    assert_masked_like(out := nl.gelu(x, out=stale()), nl.gelu(DATA), HIDDEN)
+    assert out.hardmask == is_hard
+    assert_masked_like(nl.gelu.vjp(DATA, x, out=stale()), nl.gelu.vjp(DATA, DATA), HIDDEN)
+    want = nl.glu.packed(DATA, layout="gate_last")
+    assert_masked_like(nl.glu.packed(DATA, layout="gate_last", out=stale(2)), want, np.zeros((3, 2), bool))
+    out = nl.cross_entropy(x, [0, 0, 0], reduction="none", out=stale()[:, 0])
+    assert out.mask.tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("name", ROW_FUNCTIONS)
+def test_any_row_function_acts_as_on_the_entries_that_are_left(x, name):
+    f, left = ROW_FUNCTIONS[name], x[0].compressed()
+    dy = DATA[0, 0] if name == "spread" else DATA[2]
+    pairs = [
+        (f(x), f(left)),
+        (f.jvp(DATA, x), f.jvp(left, left)),
+        (f.vjp(dy, x), f.vjp(dy[~HIDDEN[0]] if dy.ndim else dy, left)),
+        (f.jacobian(x)[:, ~HIDDEN[0]], f.jacobian(left)),
+    ]
+    for got, want in pairs:
+        np.testing.assert_allclose(np.ma.compressed(got[0]), np.ravel(want), rtol=1e-5, atol=1e-6)
+        assert np.ma.getmaskarray(got[1]).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1, "z_loss": 0.1}, {"reduction": "sum"}])
+@pytest.mark.parametrize("has_classes", [True, False])
+def test_the_loss_leaves_out_masked_classes_and_rows(x, options, has_classes):
+    labels = np.array([3, 0, 1]) if has_classes else nl.softmax(DATA[::-1])
+    rows = [(x[0].compressed(), 2 if has_classes else labels[0, ~HIDDEN[0]]), (DATA[2], labels[2])]
+    share = 1 if "reduction" in options else 0.5
+    want = share * sum(nl.cross_entropy(*row, **options) for row in rows)
+    assert nl.cross_entropy(x, labels, **options) == pytest.approx(want, rel=1e-6)
+    want = np.concatenate([nl.cross_entropy.vjp(share, *row, **options) for row in rows])
+    np.testing.assert_allclose(nl.cross_entropy.vjp(1.0, x, labels, **options).compressed(), want, atol=1e-6)
+
+
+@pytest.mark.parametrize("weight", [None, [1.0, 2.0, 3.0, 4.0]])
+def test_a_masked_label_is_an_ignored_one(weight):
+    labels = np.ma.masked_array([3, 99, 1], [False, True, False])
+    want = nl.cross_entropy(DATA, labels.filled(-100), weight=weight)
+    assert nl.cross_entropy(DATA, labels, weight=weight) == pytest.approx(want)
+    want = nl.cross_entropy.vjp(1.0, DATA, labels.filled(-100), weight=weight)
+    assert_masked_like(nl.cross_entropy.vjp(1.0, DATA, labels, weight=weight), want, np.tile(labels.mask, (4, 1)).T)

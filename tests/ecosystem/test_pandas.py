@@ -57,6 +57,24 @@ def test_missing_values_stay_missing_and_are_left_out():
     assert nl.logsumexp(x[1:2]) is pd.NA
 
 
+def test_the_loss_and_the_parameters_of_each_row_pair_up_by_label(frame):
+    labels, weight = pd.Series([3, -100, 0], frame.index), pd.Series([1.0, 2, 3, 4], frame.columns)
+    want = nl.cross_entropy(DATA, labels.to_numpy(), weight=weight.to_numpy())
+    assert nl.cross_entropy(frame, labels.iloc[[1, 2, 0]], weight=weight[::-1]) == pytest.approx(want)
+    assert nl.cross_entropy(frame.T, labels, "index", weight=weight[::-1]) == pytest.approx(want)
+    assert nl.cross_entropy(frame, labels[::-1], reduction="none").index.equals(frame.index)
+    scale = pd.Series([0.5, 1.0, 2.0], frame.index)
+    assert_frame_equal(nl.rms_norm(frame, eps=scale[::-1]), labelled(nl.rms_norm(DATA, eps=[[0.5], [1], [2]])))
+    want = nl.rms_norm.vjp(DATA, DATA, eps=[[0.5], [1], [2]], wrt="eps")
+    assert_series_equal(nl.rms_norm.vjp(frame, frame, eps=scale, wrt="eps"), pd.Series(want[:, 0], frame.index))
+
+
+def test_columns_of_several_dtypes(frame):
+    assert set(nl.gelu(frame.astype({"a": "float64"}), dtype="float64").dtypes) == {np.dtype("float64")}
+    mixed = pd.DataFrame({"a": [1.0, 2.0], "b": pd.array([1.0, None])})
+    assert nl.reglu(mixed, pd.Series([None, 1.0], ["a", "b"], "Float64"))["a"].tolist() == [pd.NA] * 2
+
+
 def test_packed(frame):
     want = nl.glu.packed(DATA, layout="gate_last")
     assert_frame_equal(y := nl.glu.packed(frame, layout="gate_last"), pd.DataFrame(want, frame.index, ["c", "d"]))

@@ -43,6 +43,15 @@ def test_operands_broadcast_by_name(x):
     assert_identical(nl.softmax.jvp(x.T, x), x.copy(data=nl.softmax.jvp(DATA, DATA)))
 
 
+def test_the_loss_pairs_its_operands_by_name(x):
+    labels, weight = x["time"] // 10, x["rank"] / 2
+    want = nl.cross_entropy(DATA, [1, 2, 3], weight=weight.data, reduction="none")
+    assert_allclose(nl.cross_entropy(x.T, labels, "token", weight=weight, reduction="none"), labels.copy(data=want))
+    assert nl.cross_entropy(x, nl.softmax(x).T, "token") == pytest.approx(nl.cross_entropy(DATA, nl.softmax(DATA)))
+    with pytest.raises(ValueError, match="cannot align"):
+        nl.cross_entropy(x, labels, weight=weight[::-1])
+
+
 def test_a_dataset_goes_variable_by_variable(x):
     data = xr.Dataset({"a": x, "b": x.T * 2}, {"unused": [1, 2]}, attrs={"source": "test"})
     assert_identical(nl.softmax(data, "token"), data.assign(a=nl.softmax(x), b=nl.softmax(data["b"], 0)))

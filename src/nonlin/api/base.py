@@ -18,6 +18,7 @@ from nonlin.api.method import Method
 from nonlin.api.names import KINDS
 from nonlin.api.requirements import checks_of
 from nonlin.frontends import frontend_for
+from nonlin.frontends.wrappers import value_of
 from nonlin.runtime.call import Mode, Request, run_checks
 
 Names: TypeAlias = str | Sequence[str] | None
@@ -172,7 +173,7 @@ KINDS[Activation.kind] = Activation
 
 def _check_bound(definition: Definition, bound: Mapping[str, Any]) -> None:
     roles = dict(zip(definition.program.names, definition.program.roles, strict=True))
-    given = {name: value for name, value in bound.items() if name in roles}
+    given = {name: value_of(value) for name, value in bound.items() if name in roles}
     for name, value in given.items():
         check_type(definition.name, name, roles[name], value)
     checks = checks_of(definition.name, definition.requirements, list(given), definition.defaults)

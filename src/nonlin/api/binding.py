@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from nonlin.api.definition import Definition
 from nonlin.api.requirements import checks_of
 from nonlin.frontends.wrappers import is_variable, value_of
+from nonlin.graph.node import Node
 from nonlin.runtime.call import Mode, Request, dtype_name, request_for
 
 _SETTINGS = ("axis", "keepdims", "dtype")
@@ -85,7 +86,8 @@ class Binding:
         self.operands = [*range(seeds), *(places[name] for name in program.names)]
         roles = ("data",) * seeds + program.roles
         self._integers = [i for i, at in enumerate(self.operands) if type(values[at]) is int and roles[i] != "mask"]
-        self._variables = [i for i, at in enumerate(self.operands) if is_variable(values[at])]
+        is_in_formula = Node in map(type, values)  # which refuses a variable, since it would freeze it
+        self._variables = [i for i, at in enumerate(self.operands) if is_variable(values[at]) and not is_in_formula]
         self._settings = [(name, places[name]) for name in _SETTINGS if name in places]
         checks = program.cached(
             "checks", lambda: checks_of(definition.name, definition.requirements, program.names, definition.defaults)

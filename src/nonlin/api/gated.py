@@ -10,6 +10,7 @@ from nonlin.api.definition import BY_TOKEN, Definition
 from nonlin.api.dynamo import capture, is_capturing, run_while_capturing
 from nonlin.frontends import frontend_for
 from nonlin.frontends.base import PackedLayout
+from nonlin.frontends.wrappers import is_masked, value_of
 from nonlin.graph.full_range import gated_product
 from nonlin.graph.node import placeholder, substitute
 from nonlin.graph.program import Program
@@ -38,27 +39,33 @@ class Packed:
         if is_capturing():
             return capture("packed.__call__", self.activation, (x,), {"layout": layout, "out": out, **parameters})
         request, (x, _, *values) = self.activation.resolve((x, x), parameters)
-        return frontend_for((x, *values)).packed(request, x, values, layout, out)
+        return frontend_for((x, *values, out) if is_masked(out) else (x, *values)).packed(
+            request, x, values, layout, out
+        )
 
     def vjp(self, dy: Any, x: Any, *, layout: PackedLayout, **parameters: Any) -> Any:
         """The gradient, as one array packed like `x`."""
         if is_capturing():
             return capture("packed.vjp", self.activation, (dy, x), {"layout": layout, **parameters})
         request, (x, _, *values) = self.activation.resolve((x, x), parameters)
+        dy = value_of(dy)
         return frontend_for((dy, x, *values)).packed_gradient(
             request.changed(mode="vjp", by=(0, 1)), dy, x, values, layout
         )
 
     def jvp(self, dx: Any, x: Any, *, layout: PackedLayout, **parameters: Any) -> Any:
         """The tangent of the result, from a tangent packed like `x`."""
+        dx, x = value_of(dx), value_of(x)
         frontend = frontend_for((dx, x))
         return self.activation.jvp(frontend.split(dx, layout), *frontend.split(x, layout), **parameters)
 
     def jacobian(self, x: Any, *, layout: PackedLayout, **parameters: Any) -> Any:
         """The dense Jacobian: (..., 2n) gives (..., n, 2n)."""
-        frontend = frontend_for((x,))
-        parts = self.activation.jacobian(*frontend.split(x, layout), **parameters)
-        return frontend.join(parts[::-1] if layout == "gate_last" else parts, interleave=layout == "interleaved")
+        x = value_of(x)
+        parts = self.activation.jacobian(*frontend_for((x,)).split(x, layout), **parameters)
+        return frontend_for(parts).join(
+            parts[::-1] if layout == "gate_last" else parts, interleave=layout == "interleaved"
+        )
 
 
 def gated_definition(inner: Definition, name: str, doc: str, module: str, *, may_overflow: bool = True) -> Definition:

@@ -11,6 +11,7 @@ from nonlin.catalogue.saturating import sigmoid
 from nonlin.catalogue.smooth import gelu, gelu_tanh, quick_gelu, swish
 from nonlin.catalogue.spellings import get
 from nonlin.frontends import frontend_for
+from nonlin.frontends.wrappers import value_of
 from nonlin.graph.full_range import gated_product
 from nonlin.graph.node import Node, Operand, number
 from nonlin.graph.ops import at_most, clip, leftover
@@ -61,8 +62,9 @@ def gated_mlp(x: Any, w_gate: Any, w_up: Any, w_down: Any, activation: Activatio
         raise TypeError(
             f"activation must take a gate and an up value, as nl.swiglu and nl.gated(f) do, not {activation!r}"
         )
-    frontend = frontend_for((x, w_gate, w_up, w_down))
-    x, w_gate, w_up, w_down = arrays = [frontend.as_array(array) for array in (x, w_gate, w_up, w_down)]
+    given = [value_of(array) for array in (x, w_gate, w_up, w_down)]
+    frontend = frontend_for(given)
+    x, w_gate, w_up, w_down = arrays = [frontend.as_array(array) for array in given]
     shapes = [tuple(array.shape) for array in arrays]
     is_matrix = len(shapes[1]) == len(shapes[3]) == 2 and shapes[1] == shapes[2]
     if not is_matrix or shapes[0][-1:] != shapes[1][1:] or shapes[3][1] != shapes[1][0]:

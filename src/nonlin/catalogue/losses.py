@@ -48,7 +48,7 @@ def _of_labels(
     gaps = frozen(rows.Row(z).level) - z
     smooth = row_sum(weight * (1 / length()) * gaps) + row_sum(weight) / length() * rows.log_total(z)
     loss = _with_z_loss(_plus(sharp, label_smoothing, smooth), z, z_loss)
-    checked = loss * where((labels >= 0) & (labels < length()), 1, math.nan)
+    checked = loss * where((labels >= 0) & (labels < classes), 1, math.nan)
     return make("dropped", where(labels == ignore_index, 0, checked))
 
 

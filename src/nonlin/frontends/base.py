@@ -88,6 +88,10 @@ class Frontend:
             np.lib.array_utils.normalize_axis_index(axis, len(shape), "axis"),
         )
 
+    def in_order_of(self, logits: Array, axis: Any, labels: Array, weight: Array) -> tuple[Array, Array]:
+        """The labels and the class weights of a loss, so that they pair up with the logits by position."""
+        return labels, weight
+
     def name_of(self, dtype: Any) -> str:
         return numpy_name(dtype)
 

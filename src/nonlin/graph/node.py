@@ -155,7 +155,8 @@ class Node:
         "%, // and ^ are not available in a formula: write x ** 2 for a power, and np.sin or np.cos for a period"
     )
     __array__ = _refusal(
-        "an argument of a formula needs no conversion: drop np.asarray or np.array, and use it as it is"
+        "an argument of a formula needs no conversion: drop np.asarray or np.array, and use it as it is. If another "
+        "library's array or variable asks for one, pass that as an argument too"
     )
 
     def __getitem__(self, index: Any) -> Node:
@@ -272,8 +273,8 @@ def number(value: Any) -> Node:
     if type(value) in (float, int):
         return const(value)
     # Any other library's scalar may be learned or changed later, and a formula would hold its present value for good.
-    is_fixed = type(value).__module__.startswith(("numpy", "ml_dtypes", "jaxlib")) and getattr(value, "ndim", 1) == 0
-    scalar = value.item() if is_fixed else value
+    is_fixed = type(value).__module__.startswith(("numpy", "ml_dtypes")) and getattr(value, "ndim", 1) == 0
+    scalar = value.item() if is_fixed and not getattr(value, "mask", False) else value
     if not isinstance(scalar, numbers.Real):
         raise FormulaError(
             f"a formula cannot hold a {type(value).__name__}, only real numbers: pass an array or a learned value as "

@@ -1,4 +1,4 @@
-"""What pandas and xarray share: take the labels off, call the front end of the bare arrays, and put them back."""
+"""For pandas, xarray and Polars: take the labels off, call the front end of the bare arrays, and put them back."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ class Labels(ABC):
     """The labels that the operands of a call have together. `lead` is the operand whose name a result takes."""
 
     shape: tuple[int, ...]
+    keeps_dtypes = True  # the call names no dtype, so a column may get its own back
 
     @abstractmethod
     def bare(self, x: Array) -> Array:
@@ -40,6 +41,7 @@ class LabelledFrontend(Frontend, ABC):
     """Jacobians and matrix products have new axes, which no labels fit. They are bare arrays."""
 
     kinds: tuple[type, ...]
+    has_named_axes = False  # if not, only a parameter's extent says that it holds a value for each row
 
     @abstractmethod
     def labels(self, lead: Array, others: Sequence[Array]) -> Labels: ...
@@ -52,8 +54,8 @@ class LabelledFrontend(Frontend, ABC):
     def last_axis(self, x: Array, part: slice) -> Array:
         """A slice of the last axis, with its labels."""
 
-    @abstractmethod
-    def store(self, out: Array, y: Array) -> None: ...
+    def store(self, out: Array, y: Array) -> None:
+        raise NotImplementedError
 
     def _bare(self, labels: Labels, x: Array) -> Array:
         x = labels.bare(x) if isinstance(x, self.kinds) else x
@@ -68,7 +70,9 @@ class LabelledFrontend(Frontend, ABC):
         per_row = [
             i
             for i in range(len(values))
-            if request.is_dropped(i) or (i < seeds and request.mode == "vjp" and program.reduces)
+            if request.is_dropped(i)
+            or (i < seeds and request.mode == "vjp" and program.reduces)
+            or (i >= seeds and program.inputs[i - seeds].attr.extent == "row" and not self.has_named_axes)
         ]
         # Seeds come first, but the axes are those of the forward call's input.
         order = [i for i in (*range(seeds, len(values)), *range(seeds)) if i not in per_row]
@@ -76,7 +80,7 @@ class LabelledFrontend(Frontend, ABC):
             arrays = [self.unwrap(x) if isinstance(x, self.kinds) else x for x in values]
             return frontend_for(arrays).evaluate(request, arrays, out)
         labels = self.labels(labelled[0], labelled[1:])
-        axes = labels.axes(request.axis) if program.spans_rows else ()
+        axes, labels.keeps_dtypes = labels.axes(request.axis) if program.spans_rows else (), request.dtype is None
         arrays = [x if index in per_row else self._bare(labels, x) for index, x in enumerate(values)]
         for index in per_row:
             if isinstance(values[index], self.kinds):
@@ -100,14 +104,33 @@ class LabelledFrontend(Frontend, ABC):
         return (out,)
 
     def _gradient(self, labels: Labels, y: Array, x: Array, dropped: tuple[int, ...]) -> Array:
-        return y if not isinstance(x, self.kinds) else labels.result(y, dropped) if dropped else labels.gradient(y, x)
+        if not isinstance(x, self.kinds):
+            return y
+        if not dropped:
+            return labels.gradient(y, x)
+        keepdims = len(self.describe(x)[1]) == len(labels.shape)
+        return labels.result(
+            y.squeeze(dropped) if np.ndim(y) == len(labels.shape) and not keepdims else y, dropped, keepdims
+        )
 
     def describe(self, x: Array) -> tuple[str, Shape]:
         return frontend_for([bare := self.as_array(x)]).describe(bare)
 
     def describe_rows(self, x: Array, axis: Any) -> tuple[str, Shape, int]:
-        axes = self.labels(x, ()).axes(axis)
-        return frontend_for([bare := self.as_array(x)]).describe_rows(bare, axes[0] if len(axes) == 1 else axis)
+        bare, axes = self.as_array(x), self.labels(x, ()).axes(axis)
+        return frontend_for([bare]).describe_rows(bare, axes[0] if len(axes) == 1 else axis)
+
+    def in_order_of(self, logits: Array, axis: Any, labels: Array, weight: Array) -> tuple[Array, Array]:
+        own = self.labels(logits, ())
+        axes, rank = own.axes(axis), len(own.shape)
+        if isinstance(labels, self.kinds) and len(self.describe(labels)[1]) >= rank:
+            labels = self.labels(logits, [labels]).bare(labels)
+        elif isinstance(labels, self.kinds):
+            labels = own.per_row(labels, "labels", axes).squeeze(axes)
+        if isinstance(weight, self.kinds):
+            others = tuple(other for other in range(rank) if other not in axes)
+            weight = own.per_row(weight, "weight", others).squeeze(others)
+        return labels, weight
 
     def readable(self, x: Array) -> Any:
         return frontend_for([bare := self.as_array(x)]).readable(bare)
@@ -118,7 +141,7 @@ class LabelledFrontend(Frontend, ABC):
     def split(self, x: Array, layout: PackedLayout) -> tuple[Array, Array]:
         """The halves pair up by position, so the gate's labels serve for both."""
         if not isinstance(x, self.kinds):
-            return frontend_for((x,)).split(x, layout)
+            return frontend_for([bare := self.as_array(x)]).split(bare, layout)
         gate, up = halves(self.unwrap(x).shape, layout)
         labelled = self.last_axis(x, gate)
         return labelled, self.labels(labelled, ()).result(self.unwrap(x)[..., up])

@@ -8,7 +8,8 @@ import pandas as pd
 
 from nonlin.frontends.base import Array
 from nonlin.frontends.labelled import LabelledFrontend, Labels
-from nonlin.frontends.numpy.operands import dtype_format
+from nonlin.frontends.numpy.operands import is_real, not_real
+from nonlin.frontends.wrappers import type_name
 from nonlin.runtime.call import row_axes
 
 _AXIS_NAMES = {"index": 0, "rows": 0, "columns": 1}
@@ -19,18 +20,17 @@ def _dtypes(x: Array) -> list[Any]:
     return list(x.dtypes) if x.ndim == 2 else [x.dtype]
 
 
-def _plain(dtype: Any) -> np.dtype[Any]:
+def _plain(x: Array, dtype: Any) -> np.dtype[Any]:
     """The NumPy type of a column's values."""
     plain = getattr(dtype, "numpy_dtype", dtype)
-    if not isinstance(plain, np.dtype):
-        raise TypeError(f"expected columns of real numbers, not {dtype}")
-    dtype_format(plain)
+    if not isinstance(plain, np.dtype) or not is_real(plain):
+        raise not_real(f"{type_name(x)} that holds {dtype}")
     return plain
 
 
 def _values(x: Array) -> Array:
     dtypes = set(_dtypes(x))
-    plain = {_plain(dtype) for dtype in dtypes}
+    plain = {_plain(x, dtype) for dtype in dtypes}
     if len(plain) != 1:
         plain = {np.result_type(np.float16, *(dtype if dtype.kind == "f" else np.float64 for dtype in plain))}
     if all(isinstance(dtype, np.dtype) for dtype in dtypes):
@@ -81,10 +81,10 @@ class _Indexes(Labels):
             axes = [None if axis in reduced else labels for axis, labels in enumerate(self.lead.axes)]
             kept = [labels for labels in axes if keepdims or labels is not None]
             return _wrap(y, kept, self.lead.name if self.lead.ndim == 1 else None)
-        return _like(self.lead, y, self.lead.axes)
+        return self._like(self.lead, y, self.lead.axes)
 
     def gradient(self, y: Array, x: Array) -> Array:
-        return _like(x, y, self.lead.axes[-x.ndim :], restore_order=True)
+        return self._like(x, y, self.lead.axes[-x.ndim :])
 
     def per_row(self, x: Array, name: str, axes: tuple[int, ...]) -> Array:
         kept = [labels for axis, labels in enumerate(self.lead.axes) if axis not in axes]
@@ -94,19 +94,17 @@ class _Indexes(Labels):
             raise ValueError(f"{name} has {x.ndim} axes, but the result has {len(kept)}")
         return _values(_reordered(x, kept)).reshape([1 if axis in axes else n for axis, n in enumerate(self.shape)])
 
-
-def _like(x: Array, y: Array, axes: Sequence[Any], *, restore_order: bool = False) -> Array:
-    labelled = _wrap(y, axes, x.name if x.ndim == 1 else None)
-    if restore_order:
-        labelled = _reordered(labelled, x.axes)
-    dtypes = _dtypes(x)
-    if len(set(dtypes)) > 1:  # each float column gets its own type back
-        with np.errstate(all="ignore"):
-            for position, dtype in enumerate(dtypes):
-                if dtype.kind == "f":
-                    labelled.isetitem(position, labelled.iloc[:, position].astype(dtype))
-    labelled.attrs = x.attrs
-    return labelled
+    def _like(self, x: Array, y: Array, axes: Sequence[Any]) -> Array:
+        labelled, dtypes = _reordered(_wrap(y, axes, x.name if x.ndim == 1 else None), x.axes), _dtypes(x)
+        if len(set(dtypes)) > 1 and self.keeps_dtypes:
+            with np.errstate(all="ignore"):
+                for position, dtype in enumerate(dtypes):
+                    column = labelled.iloc[:, position]
+                    would_lose_nulls = np.ma.isMaskedArray(y) and isinstance(dtype, np.dtype) and column.hasnans
+                    if dtype.kind == "f" and not would_lose_nulls:
+                        labelled.isetitem(position, column.astype(dtype))
+        labelled.attrs = x.attrs
+        return labelled
 
 
 class PandasFrontend(LabelledFrontend):

@@ -77,6 +77,7 @@ def _like(dataset: xr.Dataset, variables: dict[Any, Array]) -> xr.Dataset:
 
 class XarrayFrontend(LabelledFrontend):
     kinds = (xr.DataArray, xr.Variable, xr.Dataset)
+    has_named_axes = True
 
     def evaluate(self, request: Request, values: Sequence[Array], out: Array = None) -> Sequence[Array]:
         if not (datasets := [x for x in values if isinstance(x, xr.Dataset)]):

@@ -11,12 +11,12 @@ import numpy as np
 from nonlin.frontends import numpy as numpy_frontend
 from nonlin.frontends.base import Array, Frontend
 from nonlin.frontends.numpy.operands import check_out, to_array
-from nonlin.frontends.wrappers import refuse_loss
+from nonlin.frontends.wrappers import refuse_loss, type_name
 from nonlin.graph.node import REDUCTIONS, Node, make, placeholder, rewrite, walk
 from nonlin.graph.ops import count, length, where
 from nonlin.graph.primitive import RowPrimitive
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Request, run_checks
+from nonlin.runtime.call import Form, Request, run_checks
 
 
 def _leaving_out(program: Program, masked: tuple[int, ...]) -> Program:
@@ -38,27 +38,33 @@ def _leaving_out(program: Program, masked: tuple[int, ...]) -> Program:
     return program.rewritten([*program.inputs, *masks.values()], outputs)
 
 
+def _without(program: Program, masked: tuple[int, ...]) -> Program:
+    return program.cached(("masked", masked), lambda: _leaving_out(program, masked))
+
+
+def _mask_of(y: Array, hidden: Array, rank: int, collapsed: tuple[int, ...], squeezed: tuple[int, ...] = ()) -> Array:
+    """A mask of its own, in full. A sum is masked where all of its terms are."""
+    if collapsed or squeezed:
+        hidden = np.squeeze(hidden[(*[None] * (rank - hidden.ndim), ...)].all(axis=collapsed, keepdims=True), squeezed)
+    return hidden | np.zeros_like(y, dtype=bool)
+
+
 def evaluate_masked(
     inner: Frontend, ma: Any, request: Request, values: Sequence[Array], masks: dict[int, Array]
 ) -> list[Array]:
-    """`masks` has the mask of each masked operand, by position. `ma` is numpy.ma or dask.array.ma."""
+    """`masks` has the mask of each masked operand, by position. `ma` is numpy.ma, or stands for it."""
     program, seeds = request.program, request.seeds
     data = [_filled(ma, x, index < seeds) if index in masks else x for index, x in enumerate(values)]
     call = inner.analyse(request, inner.prepare(request, data))
     hidden = reduce(operator.or_, (mask[call.restored.get(index, ...)] for index, mask in masks.items()))
     if own := tuple(index - seeds for index in masks if index >= seeds):
-        partial = program.cached(("masked", own), lambda: _leaving_out(program, own))
         run_checks(request.checks, values[seeds:], lambda x: x if np.ma.isMaskedArray(x) else inner.readable(x))
-        request, data = request.on(partial, checks=()), [*data, *(masks[seeds + index] for index in own)]
-    results = []
-    for y, collapsed, squeezed in zip(
-        inner.evaluate(request, data), call.form.collapsed(call.program), call.squeezed, strict=True
-    ):
-        y, mask = inner.as_array(y), hidden
-        if collapsed or squeezed:
-            mask = np.squeeze(np.broadcast_to(hidden, call.shape).all(axis=collapsed, keepdims=True), squeezed)
-        results.append(ma.masked_array(y, mask=mask | np.zeros_like(y, dtype=bool)))  # a mask of its own, in full
-    return results
+        request, data = request.on(_without(program, own), checks=()), [*data, *(masks[seeds + i] for i in own)]
+    outputs = map(inner.as_array, inner.evaluate(request, data))
+    return [
+        ma.masked_array(y, _mask_of(y, hidden, len(call.shape), collapsed, squeezed))
+        for y, collapsed, squeezed in zip(outputs, call.form.collapsed(call.program), call.squeezed, strict=True)
+    ]
 
 
 def _filled(ma: Any, x: Array, is_seed: bool) -> Array:
@@ -66,22 +72,36 @@ def _filled(ma: Any, x: Array, is_seed: bool) -> Array:
     return ma.filled(x, x.dtype.type(0)) if is_seed else ma.getdata(x)
 
 
+def _masks(values: Sequence[Array]) -> dict[int, Array]:
+    masked = {index: x for index, x in enumerate(values) if np.ma.isMaskedArray(x)}
+    for x in masked.values():
+        refuse_loss(np.ma.getdata(x), x)
+    return {index: np.ma.getmaskarray(x) for index, x in masked.items()}
+
+
+def _store(out: Array, y: Array) -> None:
+    if not np.ma.isMaskedArray(out):
+        raise TypeError(f"out must be a masked array, to hold the mask, not {type_name(out)}")
+    refuse_loss(np.ma.getdata(out), out)
+    target, is_hard = check_out(out, y.shape, y.dtype), out.hardmask
+    try:
+        out.soften_mask().mask = np.ma.getmaskarray(y)  # first, since it may be read-only
+    finally:
+        if is_hard:
+            out.harden_mask()
+    target[...] = y.data
+
+
 class MaskedFrontend(Frontend):
     namespace = np.ma
 
     def evaluate(self, request: Request, values: Sequence[Array], out: Array = None) -> Sequence[Array]:
-        masks = {index: np.ma.getmaskarray(x) for index, x in enumerate(values) if np.ma.isMaskedArray(x)}
-        for index in masks:
-            refuse_loss(np.ma.getdata(values[index]))
-        if masks:
+        if masks := _masks(values):
             outputs = evaluate_masked(numpy_frontend.FRONTEND, np.ma, request, values, masks)
         else:
             outputs = list(map(np.ma.masked_array, numpy_frontend.FRONTEND.evaluate(request, values)))
         if out is not None:
-            if not np.ma.isMaskedArray(out):
-                raise TypeError(f"out must be a masked array, to hold the mask, not {type(out).__name__}")
-            check_out(out, outputs[0].shape, outputs[0].dtype)[...] = outputs[0].data
-            out.mask = np.ma.getmaskarray(outputs[0])
+            _store(out, outputs[0])
             return (out,)
         if not masks:
             return [y.data if y.shape else y[()] for y in outputs]
@@ -91,8 +111,19 @@ class MaskedFrontend(Frontend):
                 y.fill_value = first.fill_value
         return [y if y.shape else y[()] for y in outputs]
 
+    def run(self, program: Program, form: Form, operands: Sequence[Array]) -> list[Array]:
+        """For the blocks of a Dask array that did not say that it is masked."""
+        masks = _masks(operands)
+        data = [to_array(np.ma.getdata(x)) if index in masks else x for index, x in enumerate(operands)]
+        outputs = numpy_frontend.FRONTEND.run(_without(program, tuple(masks)), form, [*data, *masks.values()])
+        hidden = reduce(operator.or_, masks.values())
+        return [
+            np.ma.masked_array(y, _mask_of(y, hidden, y.ndim, collapsed))
+            for y, collapsed in zip(outputs, form.collapsed(program), strict=True)
+        ]
+
     def as_array(self, x: Array) -> Array:
-        return x if np.ma.isMaskedArray(x) else to_array(x)
+        return x if _masks([x]) else to_array(x)
 
     def linear(self, x: Array, weight: Array) -> Array:
         """A sum with a masked term is masked."""

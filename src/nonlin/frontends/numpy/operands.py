@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nonlin.frontends.base import numpy_name
-from nonlin.frontends.wrappers import refuse_loss
+from nonlin.frontends.wrappers import refuse_loss, type_name
 from nonlin.runtime.call import FLOATS, INTEGERS, NUMBER
 from nonlin.runtime.layout import View
 from nonlin.targets.llvm.formats import SWAPPED
@@ -22,13 +22,19 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return dtype
 
 
+def is_real(dtype: np.dtype[Any]) -> bool:
+    return numpy_name(dtype) in (*FLOATS, *INTEGERS, "bool")
+
+
+def not_real(found: object) -> TypeError:
+    return TypeError(f"expected real numbers (float64, float32, float16, bfloat16, integers or booleans), not {found}")
+
+
 @lru_cache(maxsize=64)
 def dtype_format(dtype: np.dtype[Any]) -> str:
-    if (name := numpy_name(dtype)) not in (*FLOATS, *INTEGERS, "bool"):
-        raise TypeError(
-            f"expected real numbers (float64, float32, float16, bfloat16, integers or booleans), not {dtype}"
-        )
-    return name if dtype.isnative else SWAPPED + name
+    if not is_real(dtype):
+        raise not_real(dtype)
+    return numpy_name(dtype) if dtype.isnative else SWAPPED + numpy_name(dtype)
 
 
 def view_of(x: Operand) -> View:
@@ -39,18 +45,23 @@ def to_array(value: Any) -> NDArray:
     if type(value) is np.ndarray:
         return value
     refuse_loss(value)
-    array = np.asarray(value)
-    if array.dtype == object and not isinstance(value, np.ndarray):
-        if not isinstance(value, list | tuple) and not array.ndim:
-            raise TypeError(f"expected real numbers or an array of them, not an object of type {type(value).__name__}")
-        if isinstance(value, list | tuple) and all(type(entry) in (int, float) for entry in array.flat):
-            return array.astype(np.float64)  # integers beyond 64 bits
-    return array
+    array: NDArray = np.asanyarray(value)
+    if type(array) is not np.ndarray:
+        refuse_loss(array, value)  # a file's variable may be read as a masked array
+        array = np.asarray(array)
+    if is_real(array.dtype):
+        return array
+    if isinstance(value, list | tuple) and all(type(entry) in (int, float) for entry in array.flat):
+        return array.astype(np.float64)  # integers beyond 64 bits
+    strays = (type_name(x) for x in array.flat if not isinstance(x, int | float))
+    held = next(strays, "objects") if array.dtype == object else array.dtype
+    is_one_object = array.dtype == object and not array.ndim
+    raise not_real(f"an object of type {held}" if is_one_object else f"{type_name(value)} that holds {held}")
 
 
 def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray:
     if not isinstance(out, np.ndarray):
-        raise TypeError(f"out must be a NumPy array, not {type(out).__name__}")
+        raise TypeError(f"out must be a NumPy array, not {type_name(out)}")
     if out.dtype.type is not dtype.type:
         raise TypeError(f"out has dtype {out.dtype}, but the result is {dtype}")
     if out.shape != shape:
