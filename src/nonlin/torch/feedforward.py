@@ -105,7 +105,8 @@ class GatedMLP(nn.Module):
         gate, up = self.gate_proj(x), self.up_proj(x)
         if is_eager() and (activation := self._activation()):
             return project(activation, gate, up, self.down_proj)
-        if torch.compiler.is_dynamo_compiling() and is_bare(self.act_fn) and is_plain_linear(self.down_proj):
+        is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+        if is_compiled and is_bare(self.act_fn) and is_plain_linear(self.down_proj):
             return checkpoint(self._after_projections, gate, up, use_reentrant=False)
         return self._after_projections(gate, up)
 
