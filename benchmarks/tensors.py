@@ -1,11 +1,9 @@
-"""nonlin on CPU tensors beside eager PyTorch and torch.compile, the memory of a gated layer, and patched models.
+"""nonlin on CPU tensors beside eager PyTorch and torch.compile, and the memory of a gated layer.
 
-python benchmarks/tensors.py [calls] [memory] [speed] [models] [--functions gelu swiglu] [--dtype bfloat16]
+python benchmarks/tensors.py [calls] [memory] [speed] [--functions gelu swiglu] [--dtype bfloat16]
 """
 
 import argparse
-import statistics
-import time
 from functools import partial
 
 import torch
@@ -13,7 +11,7 @@ import torch.nn.functional as F
 
 import nonlin as nl
 from nonlin.bench.timing import geometric_mean, race
-from nonlin.torch import GatedMLP, patch
+from nonlin.torch import GatedMLP
 
 SIZES = (1 << 14, 1 << 18, 1 << 22, 1 << 25)
 ROW = 1024
@@ -31,11 +29,6 @@ EAGER = {
     "geglu": lambda gate, up: F.gelu(gate) * up,
     "softmax": partial(torch.softmax, dim=-1),
     "log_softmax": partial(torch.log_softmax, dim=-1),
-}
-MODELS = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": "AutoModelForCausalLM",
-    "google/flan-t5-small": "AutoModelForSeq2SeqLM",
-    "distilbert/distilgpt2": "AutoModelForCausalLM",
 }
 
 
@@ -84,10 +77,12 @@ def memory(names, dtype, tokens=2048, dim=576, hidden=1536):
     """Counts live allocations, so a tensor is seen however it is held."""
     print(f"Memory that a gated layer holds for its backward pass, in tensors of {tokens} x {hidden}")
     mlp, x = GatedMLP(dim, hidden, dtype=dtype), torch.randn(tokens, dim, dtype=dtype, requires_grad=True)
+    recomputing = GatedMLP(dim, hidden, dtype=dtype, recompute=True)
     for label, call in {
         "eager": lambda: mlp.down_proj(F.silu(mlp.gate_proj(x)) * mlp.up_proj(x)),
         "nl.swiglu between three Linear layers": lambda: mlp.down_proj(nl.swiglu(mlp.gate_proj(x), mlp.up_proj(x))),
         "GatedMLP": lambda: mlp(x),
+        "GatedMLP with recompute": lambda: recomputing(x),
     }.items():
         with torch.profiler.profile(profile_memory=True) as profile:
             y = call()
@@ -96,42 +91,8 @@ def memory(names, dtype, tokens=2048, dim=576, hidden=1536):
         del y
 
 
-def patched_and_not(model, step, pairs):
-    """The quartiles of the speed-up over pairs of steps, which take turns to go first, and a plain step's seconds."""
-    times = {False: [], True: []}
-    for pair in range(pairs + 1):  # the first pair warms up
-        for is_patched in (False, True) if pair % 2 else (True, False):
-            report = patch(model if is_patched else torch.nn.Identity())
-            start = time.perf_counter()
-            step()
-            times[is_patched].append(time.perf_counter() - start)
-            report.undo()
-    ratios = [plain / patched for plain, patched in zip(times[False][1:], times[True][1:], strict=True)]
-    return statistics.quantiles(ratios), statistics.median(times[False])
-
-
-def models(names, dtype):
-    import transformers
-
-    print("Times as fast when patched: the median and the quartiles")
-    tokens = torch.randint(1, 1000, (1, 256))
-    for name, kind in MODELS.items():
-        model = getattr(transformers, kind).from_pretrained(name, dtype=dtype)
-
-        def train(model=model):
-            model.train()(input_ids=tokens, labels=tokens).loss.backward()
-            model.zero_grad()
-
-        def decode(model=model):
-            model.eval().generate(tokens[:, :2], min_new_tokens=8, max_new_tokens=8, do_sample=False, pad_token_id=0)
-
-        for label, step, pairs in (("train on 256 tokens", train, 10), ("decode 8 tokens", decode, 40)):
-            (low, middle, high), seconds = patched_and_not(model, step, pairs)
-            print(f"{name:37}{label:21}{middle:.3f} ({low:.3f} to {high:.3f}), from {seconds:.3f} s", flush=True)
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (calls, memory, speed, models)}
+    parts = {part.__name__: part for part in (calls, memory, speed)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--functions", nargs="+", choices=EAGER, default=list(EAGER))

@@ -1,6 +1,6 @@
 """Fine-tune a language model for a few steps, as it is and with nonlin.torch.patch.
 
-    python examples/finetune.py [--model NAME] [--steps 5] [--tokens 512]
+    python examples/finetune.py [--model NAME] [--device cuda] [--steps 5] [--tokens 512] [--recompute]
 
 It needs torch and transformers. Two copies of the model take turns, so that a busy machine slows both alike.
 """
@@ -19,15 +19,15 @@ import nonlin.torch
 
 
 class Run:
-    def __init__(self, name, batch):
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(batch.device).train()
+    def __init__(self, name, batches):
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(batches.device).train()
         self.optimiser = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
-        self.batch, self.losses, self.seconds = batch, [], []
+        self.batches, self.losses, self.seconds = itertools.cycle(batches), [], []
 
     def step(self):
         torch.manual_seed(len(self.losses))  # the same dropout in both runs
-        start = time.perf_counter()
-        loss = self.model(input_ids=self.batch, labels=self.batch, use_cache=False).loss
+        batch, start = next(self.batches), time.perf_counter()
+        loss = self.model(input_ids=batch, labels=batch, use_cache=False).loss
         loss.backward()
         self.optimiser.step()
         self.optimiser.zero_grad()
@@ -36,7 +36,7 @@ class Run:
 
     def peak_bytes(self):
         """Take one more step, and give the most that its tensors occupy, beyond weights and optimiser state."""
-        with torch.profiler.profile(profile_memory=True) as profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
             self.step()
         events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
         return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
@@ -48,24 +48,29 @@ def main():
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--fuse-loss", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--recompute", action="store_true")
     options = parser.parse_args()
     if options.steps < 3 or options.tokens < 2:
         parser.error("it needs 2 tokens and 3 steps: one step warms up, and one measures memory")
 
     # The model learns this library's documentation.
     text = "\n\n".join(f"{name}: {inspect.getdoc(nl.get(name))}" for name in nl.names())
-    tokens = AutoTokenizer.from_pretrained(options.model)(text, return_tensors="pt").input_ids
-    batch = tokens[:, : options.tokens].to(options.device)
+    tokens = AutoTokenizer.from_pretrained(options.model)(text, return_tensors="pt").input_ids[0]
+    length = min(options.tokens, len(tokens))
+    batches = tokens.unfold(0, length, length)[:, None].to(options.device)
 
-    runs = {label: Run(options.model, batch) for label in ("unpatched", "patched")}
-    print(nonlin.torch.patch(runs["patched"].model))
-    for _ in range(options.steps - 1):
-        for run in runs.values():
-            run.step()
-    for label, run in runs.items():
+    plain, patched = Run(options.model, batches), Run(options.model, batches)
+    print(nonlin.torch.patch(patched.model, fuse_loss=options.fuse_loss, recompute=options.recompute))
+    for step in range(1, options.steps):
+        plain.step()
+        patched.step()
+        print(f"step {step}: loss {plain.losses[-1]:.4f} unpatched, {patched.losses[-1]:.4f} patched", flush=True)
+    for label, run in {"unpatched": plain, "patched": patched}.items():
         seconds, peak = statistics.median(run.seconds[1:]), run.peak_bytes()
-        losses = " ".join(f"{loss:.4f}" for loss in run.losses)
-        print(f"{label:9}  loss {losses}  step {seconds:.2f} s  peak memory of a step {peak / 2**20:,.0f} MiB")
+        print(f"{label:9}  step {seconds:.2f} s  peak memory of a step {peak / 2**20:,.0f} MiB")
+    gap = max(abs(ours - theirs) for ours, theirs in zip(patched.losses, plain.losses, strict=True))
+    print(f"over {options.steps} steps the losses differ by at most {gap:.1e}")
 
 
 if __name__ == "__main__":

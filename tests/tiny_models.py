@@ -1,7 +1,10 @@
 """Transformers' architectures with tiny random weights, and what a training step gives for them."""
 
+import pytest
 import torch
 import transformers
+
+from nonlin.torch import linear_loss, sweep
 
 VOCABULARY = 50
 SMALL = {
@@ -59,6 +62,19 @@ SPECIAL = {
 _KINDS = {"bart": "Seq2SeqLM", "bert": "MaskedLM", "modernbert": "MaskedLM", "t5": "Seq2SeqLM"}
 
 
+def use_chunks_of_four_tokens(monkeypatch):
+    """Or the loss of a tiny model would take one plain call."""
+    monkeypatch.setattr(sweep, "_CHUNKS", dict.fromkeys(["cpu", "cuda"], (4, 0)))
+    monkeypatch.setattr(linear_loss, "_FEW_LOGITS", -1)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_chunks():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        use_chunks_of_four_tokens(monkeypatch)
+        yield
+
+
 def tiny(family, **changes):
     settings = {key: value for key, value in (SMALL | SPECIAL.get(family, {}) | changes).items() if value is not None}
     kind = getattr(transformers, f"AutoModelFor{_KINDS.get(family, 'CausalLM')}")
@@ -75,10 +91,12 @@ def batch(device="cpu", shape=(2, 7)):
     return {"input_ids": tokens, "labels": tokens.masked_fill(tokens % 5 == 0, -100)}
 
 
-def loss_and_gradients(model, **inputs):
+def loss_and_gradients(model, autocast=False, **inputs):
     torch.manual_seed(1)
     model.zero_grad()
-    loss = model(**batch(next(model.parameters()).device) | inputs).loss
+    device = next(model.parameters()).device
+    with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+        loss = model(**batch(device) | inputs).loss
     loss.backward()
     return loss.detach(), *[weight.grad for weight in model.parameters() if weight.grad is not None]
 

@@ -1,11 +1,13 @@
 import copy
 import inspect
 import pickle
+import warnings
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from tiny_models import kept_sizes
 from torch import nn
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
@@ -55,6 +57,36 @@ def test_counterparts_agree_with_torch_nn(name, device):
             assert (ours(y := x.detach().clone()) is y) == bool(options)
 
 
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        *[("RMSNorm", arguments) for arguments in [(6,), ((3, 6), 0.1), (6, 0.1, False)]],
+        *[("LayerNorm", arguments) for arguments in [(6,), ((3, 6), 0.1), (6, 0.1, False), (6, 0.1, True, False)]],
+    ],
+)
+def test_norms_agree_with_torch_nn(name, arguments, device):
+    theirs, ours = (getattr(home, name)(*arguments).to(device) for home in (nn, nonlin.torch))
+    for weight in theirs.parameters():
+        nn.init.normal_(weight)
+    ours.load_state_dict(theirs.state_dict())
+    x = torch.randn(2, 3, 6, device=device, requires_grad=True)
+    assert_close(results(ours, x), results(theirs, x))
+    with warnings.catch_warnings(action="ignore"), torch.autocast(device, torch.bfloat16):
+        assert ours(x.bfloat16()).dtype == theirs(x.bfloat16()).dtype
+    with pytest.raises(RuntimeError, match="shape ends in"):
+        ours(x[..., :1])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("shape", [(5,), (4, 5), (4, 5, 3)])
+def test_the_loss_agrees_with_torch_nn(shape, reduction, device):
+    x, axis = torch.randn(shape, device=device, requires_grad=True), min(len(shape) - 1, 1)
+    options = {"weight": torch.rand(5), "reduction": reduction, "label_smoothing": 0.1}
+    theirs, ours = (home.CrossEntropyLoss(**options).to(device) for home in (nn, nonlin.torch))
+    for target in (torch.rand_like(x).argmax(axis), torch.rand_like(x).softmax(axis)):
+        assert_close(*[(y := f(x, target), torch.autograd.grad(y.square().sum(), x)) for f in (ours, theirs)])
+
+
 def test_counterparts_compile_as_one_graph():
     model = nn.Sequential(*(getattr(nonlin.torch, name)(*ARGUMENTS.get(name, [()])[0]) for name in NAMES))
     x = torch.randn(2, 4, 6)
@@ -80,10 +112,12 @@ def eager(mlp, x):
     return mlp.down_proj(F.silu(mlp.gate_proj(x)) * mlp.up_proj(x))
 
 
+@pytest.mark.parametrize(("bias", "recompute"), [(True, False), (True, True), (False, True)])
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("shape", [(8,), (2, 3, 8), (0, 8)])
-def test_gated_mlp_matches_eager(shape, autocast, device):
-    mlp, x = GatedMLP(8, 24, bias=True, device=device), torch.randn(shape, device=device, requires_grad=True)
+def test_gated_mlp_matches_eager(shape, autocast, bias, recompute, device):
+    mlp = GatedMLP(8, 24, bias=bias, recompute=recompute, device=device)
+    x = torch.randn(shape, device=device, requires_grad=True)
     both = []
     for call in (mlp, lambda x: eager(mlp, x)):
         with torch.autocast(device, torch.bfloat16, enabled=autocast):
@@ -93,8 +127,9 @@ def test_gated_mlp_matches_eager(shape, autocast, device):
     assert_close(*both, **({"rtol": 3e-2, "atol": 3e-2} if autocast else {}))
 
 
-def test_gated_mlp_passes_gradcheck_to_second_order(device):
-    mlp = GatedMLP(2, 3, nl.swiglu.bind(beta=2), device=device, dtype=torch.float64)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_gated_mlp_passes_gradcheck_to_second_order(recompute, device):
+    mlp = GatedMLP(2, 3, nl.swiglu.bind(beta=2), recompute=recompute, device=device, dtype=torch.float64)
     names = [name for name, _ in mlp.named_parameters()]
 
     def call(x, *weights):
@@ -105,17 +140,8 @@ def test_gated_mlp_passes_gradcheck_to_second_order(device):
     assert gradgradcheck(call, inputs)
 
 
-def hidden_tensors_kept(call, rows=5, hidden=24):
-    kept = {}
-
-    def note(x):
-        if x.numel() == rows * hidden:
-            kept[x.data_ptr()] = x
-        return x
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-        call()
-    return len(kept)
+def hidden_tensors_kept(call):
+    return kept_sizes(call).count(5 * 24)
 
 
 def test_gated_mlp_keeps_two_hidden_tensors_where_eager_keeps_four(device):
@@ -123,7 +149,9 @@ def test_gated_mlp_keeps_two_hidden_tensors_where_eager_keeps_four(device):
     compiled = torch.compile(mlp, backend="aot_eager", fullgraph=True)
     assert_close(results(compiled, x), results(mlp, x))
     assert [hidden_tensors_kept(lambda f=f: f(x)) for f in (mlp, compiled, lambda x: eager(mlp, x))] == [2, 2, 4]
-    mlp.requires_grad_(False)
+    mlp.recompute = True
+    assert [hidden_tensors_kept(lambda f=f: f(x)) for f in (mlp, compiled)] == [0, 0]
+    mlp.requires_grad_(False).recompute = False
     assert hidden_tensors_kept(lambda: mlp(x)) == 2
 
 

@@ -10,7 +10,9 @@ from tiny_models import SMALL, assert_alike, our_nodes
 from torch import nn
 from torch.testing import assert_close
 from transformers import LlamaConfig, activations
-from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import nonlin as nl
 import nonlin.torch
@@ -206,6 +208,69 @@ class NearlyGELU(nn.Module):
 @pytest.mark.parametrize("module", [Snake(), NearlyGELU(), activations.ClippedGELUActivation(-0.1, 1)], ids=repr)
 def test_an_activation_of_any_formula_is_compiled_as_it_is(module):
     assert check(module.double(), torch.randn(3, 16, dtype=torch.float64)).runs == {"": "compiled_formula"}
+
+
+class Normed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.randn(16)), 0.1
+
+
+def norm(forward):
+    return type("RMSNorm", (Normed,), {"forward": forward})()
+
+
+NORMS = {
+    "torch.nn": nn.RMSNorm(16),
+    "two axes": nn.RMSNorm((3, 16), eps=0.1),
+    "no weight": nn.RMSNorm(16, elementwise_affine=False),
+    "Llama": LlamaRMSNorm(16, 0.1),
+    "Gemma": GemmaRMSNorm(16, 0.1),
+    "T5": T5LayerNorm(16, 0.1),
+    "a division": norm(lambda self, x: 2 * self.weight * x / torch.sqrt((x * x).mean(dim=-1, keepdim=True) + self.eps)),
+    "first axis": norm(lambda self, x: x * (x.square().mean(0, True) + self.eps) ** -0.5 * self.weight),
+}
+OTHER_NORMS = {
+    "eps outside": lambda self, x: self.weight * x / (x.pow(2).mean(-1, keepdim=True).sqrt() + self.eps),
+    "centred": lambda self, x: (x - x.mean(-1, keepdim=True)) * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps),
+    "fourth power": lambda self, x: x * torch.rsqrt(x.pow(4).mean(-1, keepdim=True) + self.eps),
+    "a bias": lambda self, x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps) + self.weight,
+    "squared": lambda self, x: x * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+@pytest.mark.parametrize("name", NORMS)
+def test_rms_norms_however_they_are_written(name, device):
+    theirs, x = copy.deepcopy(NORMS[name]).to(device), torch.randn(2, 3, 16, device=device)
+    for weight in theirs.parameters():
+        nn.init.normal_(weight)
+    ours = copy.deepcopy(theirs)
+    assert check(ours, x).runs == {"": "rms_norm"}
+    for weights, inputs in [(torch.float32, torch.bfloat16), (torch.bfloat16,) * 2, (torch.bfloat16, torch.float32)]:
+        assert_alike(got := results(ours.to(weights), x.to(inputs)), results(theirs.to(weights), x.to(inputs)), 3e-2)
+        assert our_nodes(got[0])
+
+
+@pytest.mark.parametrize("name", OTHER_NORMS)
+def test_other_norms_are_skipped(name):
+    assert "" in check(norm(OTHER_NORMS[name]), torch.randn(3, 16), is_ours=False).skipped
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_the_loss_module_of_torch_nn(dtype):
+    theirs = nn.CrossEntropyLoss(torch.rand(5).to(dtype), label_smoothing=0.1)
+    ours = copy.deepcopy(theirs)
+    assert patch(ours).runs == {"": "cross_entropy"}
+    for shape, labels in [
+        ((4, 5), torch.arange(4)),
+        ((4, 5), torch.rand(4, 5).to(dtype)),
+        ((2, 5, 3), torch.eye(2, 3).long()),
+    ]:
+        x = torch.randn(shape, dtype=dtype, requires_grad=True)
+        got, want = ((y := module(x, labels), *torch.autograd.grad(y, x)) for module in (ours, theirs))
+        assert_alike(got, want, 1e-12 if dtype == torch.float64 else 3e-2)
+        assert bool(our_nodes(got[0])) == (x.ndim == 2)
 
 
 def test_attributes_and_children_that_change_later_are_followed():

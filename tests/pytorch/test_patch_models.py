@@ -6,7 +6,15 @@ import peft
 import pytest
 import torch
 import transformers
-from tiny_models import assert_alike, batch, kept_sizes, loss_and_gradients, our_nodes, tiny
+from tiny_models import (
+    assert_alike,
+    batch,
+    kept_sizes,
+    loss_and_gradients,
+    our_nodes,
+    small_chunks,  # noqa: F401
+    tiny,
+)
 
 from nonlin.torch import patch
 
@@ -23,24 +31,32 @@ def modules_that_ran_on_nonlin(model, names):
     ran = set()
 
     def note(name, args, y):
-        if our_nodes(y[0] if isinstance(y, tuple | dict) else y) > sum(our_nodes(x) for x in args[:1]):
+        if our_nodes(y[0] if isinstance(y, tuple) else y) > our_nodes(args[0]):
             ran.add(name)
 
-    hooks = [model.get_submodule(n).register_forward_hook(lambda _, *call, n=n: note(n, *call)) for n in names]
-    model(**batch(model.device))
+    parts = {n: part for n in names if n and (part := model.get_submodule(n)) is not model.get_output_embeddings()}
+    hooks = [part.register_forward_hook(lambda _, *call, n=n: note(n, *call)) for n, part in parts.items()]
+    output = model(**batch(model.device))
     for hook in hooks:
         hook.remove()
-    return ran
+    is_loss_ours = output.logits is None or our_nodes(output.loss) > our_nodes(output.logits)
+    return ran | (set(names) - set(parts) if is_loss_ours else set())
 
 
 @pytest.mark.parametrize("family", GATED + EXPERTS + OTHERS)
 def test_architectures_compute_the_same_and_the_report_is_true(family, device):
     model = tiny(family).to(device)
     want, before = loss_and_gradients(model), [set(vars(module)) for module in model.modules()]
-    for options in ({}, {"recompute": True}):
+    logits = model.eval()(**batch(device)).logits
+    for options in ({}, {"recompute": True, "fuse_loss": True}):
         report = patch(model, **options)
-        assert_alike(loss_and_gradients(model), want)
+        assert_alike([model.eval()(**batch(device)).logits], [logits])
+        assert_alike(loss_and_gradients(model.train()), want)
         assert modules_that_ran_on_nonlin(model, report.replaced) == set(report.replaced)
+        assert report.runs[""] == "cross_entropy"
+        is_fused = "linear_cross_entropy" in report.runs.values()
+        assert is_fused == (model(**batch(device)).logits is None) == bool(options)
+        assert all(report.runs[n] == "rms_norm" for n, part in model.named_modules() if "RMS" in type(part).__name__)
         assert any(name.endswith("experts") for name in report.replaced) == (family in EXPERTS)
         assert family not in GATED or any(what.startswith("gated_") for what in report.runs.values())
         report.undo()
@@ -88,7 +104,9 @@ def test_lora(family, patch_first, recompute):
     model = tiny(family)
     want = loss_and_gradients(with_lora(copy.deepcopy(model)))
     model = model if patch_first else with_lora(model)
-    assert any(what.startswith("gated_") for what in patch(model, recompute=recompute).runs.values())
+    assert any(
+        what.startswith("gated_") for what in patch(model, recompute=recompute, fuse_loss=recompute).runs.values()
+    )
     assert_alike(loss_and_gradients(with_lora(model) if patch_first else model), want)
 
 
@@ -98,7 +116,7 @@ def test_gradient_checkpointing(family, reentrant):
     model = tiny(family)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     want = loss_and_gradients(model)
-    for options in ({}, {"recompute": True}):
+    for options in ({}, {"recompute": True, "fuse_loss": True}):
         patch(model, **options)
         assert_alike(loss_and_gradients(model), want)
 
@@ -106,9 +124,9 @@ def test_gradient_checkpointing(family, reentrant):
 @pytest.mark.parametrize(
     ("name", "kind", "replaced"),
     [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", 30),
-        ("google/flan-t5-small", "AutoModelForSeq2SeqLM", 16),
-        ("distilbert/distilgpt2", "AutoModelForCausalLM", 6),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", 93),
+        ("google/flan-t5-small", "AutoModelForSeq2SeqLM", 60),
+        ("distilbert/distilgpt2", "AutoModelForCausalLM", 8),
     ],
 )
 def test_real_models(name, kind, replaced):
@@ -117,5 +135,8 @@ def test_real_models(name, kind, replaced):
         "The quick brown fox jumps.", return_tensors="pt"
     ).input_ids
     want = loss_and_gradients(model, input_ids=tokens, labels=tokens)
-    assert len(patch(model).replaced) == replaced
+    assert len(patch(model, fuse_loss=True).replaced) == replaced
+    count = our_nodes(model(input_ids=tokens, labels=tokens).loss)
+    model.train().eval()  # in which Transformers chooses the kernels of a pretrained model again
+    assert our_nodes(model(input_ids=tokens, labels=tokens).loss) == count >= replaced - 1
     assert_alike(loss_and_gradients(model, input_ids=tokens, labels=tokens), want, 2e-4)

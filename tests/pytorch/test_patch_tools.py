@@ -32,7 +32,7 @@ def both(**options):
     """A small model, and a patched twin."""
     parts = LlamaRMSNorm(16), gated_layer(), nn.GELU(), nn.Linear(16, 16), activations.NewGELUActivation()
     ours = copy.deepcopy(theirs := nn.Sequential(*parts, nn.RMSNorm(16)))
-    assert patch(ours, **options).replaced == ["1", "2", "4"]
+    assert patch(ours, **options).replaced == ["0", "1", "2", "4", "5"]
     return ours, theirs
 
 

@@ -4,11 +4,15 @@ import multiprocessing
 import sys
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from tiny_models import assert_alike, batch, loss_and_gradients, our_nodes, tiny, use_chunks_of_four_tokens
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import nonlin as nl
@@ -24,6 +28,33 @@ def check(mesh, ours, theirs, shapes, places, result_place):
     got.full_tensor().square().sum().backward()
     want.square().sum().backward()
     assert_close([x.grad.full_tensor() for x in spread], [x.grad for x in whole])
+
+
+def check_data_parallel(rank, mesh, **options):
+    """Each rank has half of the batch, and both halves count as many labels."""
+    tokens = batch(shape=(4, 7))["input_ids"]
+    _, *want = loss_and_gradients(tiny("llama"), input_ids=tokens, labels=tokens)
+
+    def shard(model, *parts):
+        for part in (*model.model.layers, *parts):
+            fully_shard(part, mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+
+    for wrap, is_fused in [
+        (DistributedDataParallel, True),
+        (shard, True),
+        (lambda model: shard(model, model.lm_head), False),
+    ]:
+        for patch_first in (False, True):
+            model = tiny("llama")
+            patch_first and nonlin.torch.patch(model, **options)
+            wrapped = wrap(model)
+            patch_first or nonlin.torch.patch(wrapped, **options)
+            output = wrapped(input_ids=tokens.chunk(2)[rank], labels=tokens.chunk(2)[rank])
+            assert our_nodes(output.loss) >= 5 and (output.logits is None) == (is_fused and bool(options))
+            output.loss.backward()
+            gradients = [weight.grad for weight in model.parameters()]
+            assert_alike([x.full_tensor() if isinstance(x, DTensor) else x for x in gradients], want)
 
 
 def run(rank, meeting_place):
@@ -49,10 +80,14 @@ def run(rank, meeting_place):
     got = mlp(x)
     assert_close(got + 0, want)
     assert_close(torch.autograd.grad(got.sum(), x), torch.autograd.grad(want.sum(), x))
+    check_data_parallel(rank, mesh)
+    check_data_parallel(rank, mesh, fuse_loss=True, recompute=True)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
+    use_chunks_of_four_tokens(pytest.MonkeyPatch())
+    tiny("llama")  # so that the ranks share the imports
     fork = multiprocessing.get_context("fork")
     ranks = [fork.Process(target=run, args=(rank, sys.argv[1]), daemon=True) for rank in range(2)]
     for process in ranks:

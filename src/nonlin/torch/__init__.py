@@ -9,6 +9,8 @@ if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError("nonlin.torch needs PyTorch: install nonlin's torch extra", name="torch")
 
 from nonlin.torch.feedforward import GatedMLP
+from nonlin.torch.layers import CrossEntropyLoss, LayerNorm, RMSNorm
+from nonlin.torch.linear_loss import linear_cross_entropy
 from nonlin.torch.modules import (
     CELU,
     ELU,
@@ -48,17 +50,20 @@ __all__ = [
     "GLU",
     "SELU",
     "Activation",
+    "CrossEntropyLoss",
     "GatedMLP",
     "Hardshrink",
     "Hardsigmoid",
     "Hardswish",
     "Hardtanh",
+    "LayerNorm",
     "LeakyReLU",
     "LogSigmoid",
     "LogSoftmax",
     "Mish",
     "PReLU",
     "PatchReport",
+    "RMSNorm",
     "ReLU",
     "ReLU6",
     "SiLU",
@@ -72,5 +77,6 @@ __all__ = [
     "Tanh",
     "Tanhshrink",
     "Threshold",
+    "linear_cross_entropy",
     "patch",
 ]

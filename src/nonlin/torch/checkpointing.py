@@ -14,7 +14,7 @@ from torch import nn
 from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.utils import checkpoint
 
-from nonlin.torch.state import has_hooks, is_eager
+from nonlin.torch.state import has_hooks, is_compiled, is_eager
 
 T = TypeVar("T")
 _CHOICES: WeakKeyDictionary[Any, dict[int, list[Any]]] = WeakKeyDictionary()  # for each region, by module
@@ -53,7 +53,7 @@ def recomputed(module: nn.Module, function: Callable[..., Any], *args: Any, **op
     Hooks must not run twice, and inside a checkpoint nothing is kept anyway, so then it is a plain call.
     """
     if torch.compiler.is_compiling():
-        is_wanted = not torch.compiler.is_exporting()
+        is_wanted = is_compiled()
     else:
         is_wanted = is_eager() and not is_checkpointed() and not any(map(has_hooks, list(module.modules())[1:]))
     if is_wanted and torch.is_grad_enabled():

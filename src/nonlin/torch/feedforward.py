@@ -13,11 +13,13 @@ from nonlin.torch.checkpointing import is_checkpointed, recomputed
 from nonlin.torch.gated_linear import NonlinGatedLayer, NonlinGatedLinear
 from nonlin.torch.modules import Activation
 from nonlin.torch.product import gated_product
-from nonlin.torch.state import is_bare, is_eager, is_plain, is_plain_linear, product_dtype
+from nonlin.torch.state import autocast_dtype, is_bare, is_compiled, is_eager, is_plain, is_plain_linear, product_dtype
 
 
 def _for_a_product(*tensors: Any) -> list[Any]:
-    return [x if x is None or (dtype := product_dtype(x)) is x.dtype else x.to(dtype) for x in tensors]
+    if autocast_dtype(tensors[0]) is None:
+        return list(tensors)
+    return [x if x is None else x.to(product_dtype(x)) for x in tensors]
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -26,15 +28,19 @@ def _rows(x: Tensor) -> Tensor:
 
 def weights_of(projections: Sequence[Any]) -> list[Tensor] | None:
     """Their matrices, if that is all there is to them."""
-    are_matrices = all(is_plain_linear(module) and module.bias is None for module in projections)
-    return [module.weight for module in projections] if are_matrices else None
+    weights: list[Tensor] = []
+    for module in projections:
+        if type(module) is not nn.Linear or not is_bare(module) or module.bias is not None:
+            return None
+        weights.append(module.weight)
+    return weights if all(map(is_plain, weights)) else None
 
 
 def from_weights(
     activation: base.Activation, x: Tensor, w_gate: Tensor, w_up: Tensor, down: Any, *, recompute: bool
 ) -> Any:
     """The whole layer where gate and up need not be kept, and otherwise None. `down` may be None."""
-    if w_gate.shape != w_up.shape or not product_dtype(x) == product_dtype(w_gate) == product_dtype(w_up):
+    if w_gate.shape != w_up.shape:
         return None
     if not torch.is_grad_enabled() or not (x.requires_grad or w_gate.requires_grad or w_up.requires_grad):
         hidden = gated_product(activation, *_for_a_product(x, w_gate, w_up))
@@ -105,8 +111,7 @@ class GatedMLP(nn.Module):
         gate, up = self.gate_proj(x), self.up_proj(x)
         if is_eager() and (activation := self._activation()):
             return project(activation, gate, up, self.down_proj)
-        is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
-        if is_compiled and is_bare(self.act_fn) and is_plain_linear(self.down_proj):
+        if is_compiled() and is_bare(self.act_fn) and is_plain_linear(self.down_proj):
             return checkpoint(self._after_projections, gate, up, use_reentrant=False)
         return self._after_projections(gate, up)
 

@@ -1,6 +1,5 @@
 """A gated activation and the linear layers around it, as autograd nodes that keep less than the separate ones would."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -8,24 +7,8 @@ from torch.autograd import Function
 from torch.nn.functional import linear
 
 from nonlin.api.base import Activation
-from nonlin.frontends.pytorch.autograd import apply
-from nonlin.frontends.pytorch.operands import NAMES
-from nonlin.graph.program import Program
-from nonlin.runtime.call import Form
+from nonlin.torch.kernels import gradients_and_value
 from nonlin.torch.product import gated_product
-
-
-def _gradients_and_value(activation: Activation, dy: Tensor, gate: Tensor, up: Tensor) -> Sequence[Tensor]:
-    """In one kernel: the backward pass reads gate and up anyway, and has most of the value on hand."""
-    request, (_, _, *numbers) = activation.resolve((gate, up), {})
-    program, dtype = request.program, NAMES[gate.dtype]
-
-    def build() -> Program:
-        backward = program.vjp((0, 1))
-        return Program(backward.name, backward.inputs, backward.outputs + program.outputs, short=backward.short)
-
-    operands: tuple[Any, ...] = (dy, gate, up, *map(float, numbers))
-    return apply(program.cached("gradients and value", build), Form((), (dtype,) * 3, dtype), operands)
 
 
 class NonlinGatedLinear(Function):
@@ -42,7 +25,7 @@ class NonlinGatedLinear(Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         gate, up, weight = ctx.saved_tensors
-        dgate, dup, hidden = _gradients_and_value(ctx.activation, dy.mm(weight), gate, up)
+        dgate, dup, hidden = gradients_and_value(ctx.activation, dy.mm(weight), gate, up)
         return None, dgate, dup, dy.t().mm(hidden), dy.sum(0) if ctx.needs_input_grad[4] else None
 
 
@@ -59,11 +42,10 @@ class NonlinGatedLayer(Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         x, w_gate, w_up, w_down = ctx.saved_tensors
         _, by_x, by_gate, by_up, by_down = ctx.needs_input_grad
-        dgate, dup, hidden = _gradients_and_value(ctx.activation, dy.mm(w_down), linear(x, w_gate), linear(x, w_up))
-        return (
-            None,
-            dgate.mm(w_gate).addmm_(dup, w_up) if by_x else None,
-            dgate.t().mm(x) if by_gate else None,
-            dup.t().mm(x) if by_up else None,
-            dy.t().mm(hidden) if by_down else None,
+        dgate, dup, hidden = gradients_and_value(
+            ctx.activation, dy.mm(w_down), linear(x, w_gate), linear(x, w_up), are_spent=True
         )
+        dw_down = dy.t().mm(hidden) if by_down else None
+        del hidden
+        dx = dgate.mm(w_gate).addmm_(dup, w_up) if by_x else None
+        return None, dx, dgate.t().mm(x) if by_gate else None, dup.t().mm(x) if by_up else None, dw_down

@@ -9,5 +9,5 @@ from nonlin.api.base import Activation
 
 
 def gated_product(activation: Activation, x: Tensor, w_gate: Tensor, w_up: Tensor) -> Any:
-    """activation(x @ w_gate.T, x @ w_up.T). The operands have one dtype, and no gradient is recorded."""
+    """activation(x @ w_gate.T, x @ w_up.T). Autocast has been applied already, and no gradient is recorded."""
     return activation(linear(x, w_gate), linear(x, w_up))

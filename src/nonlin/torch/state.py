@@ -21,6 +21,11 @@ def is_eager() -> bool:
     )
 
 
+def is_compiled() -> bool:
+    """By torch.compile, and not for export. Inside it, torch 2.11's `is_exporting()` is always true."""
+    return torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
+
+
 def is_plain(x: Any) -> bool:
     """Whether this is a dense tensor of floats, of no subclass, on a device that we have kernels for."""
     is_tensor = type(x) is Tensor or type(x) is nn.Parameter

@@ -12,18 +12,19 @@ import torch
 from torch import nn
 
 from nonlin.torch.feedforward import GatedMLP
-from nonlin.torch.patching import survey
+from nonlin.torch.patching import loss, survey
 from nonlin.torch.patching.methods import Recognised, Recomputed
 from nonlin.torch.patching.plans import Gate, Plan
 from nonlin.torch.patching.recognition import recognise
 from nonlin.torch.patching.report import Changes, PatchReport
-from nonlin.torch.patching.standins import attach
+from nonlin.torch.patching.standins import Guard, attach
 from nonlin.torch.patching.tracing import Refusal, Trace
 from nonlin.torch.state import FLOATS
 
 __all__ = ["PatchReport", "patch"]
 
 _EXPERTS_GATE = "_apply_gate"  # Transformers' experts do their gating in this method
+_RESETS = ("set_use_kernels", "reset_kernels")  # and these of its models give each layer its own forward back
 
 
 def _takes_one_tensor(method: Any) -> bool:
@@ -54,8 +55,8 @@ def _recognise(module: nn.Module, name: str) -> tuple[Plan, list[str]] | None:
 
 
 class _Patcher:
-    def __init__(self, *, recompute: bool) -> None:
-        self.recompute, self.changes = recompute, Changes()
+    def __init__(self, *, fuse_loss: bool, recompute: bool) -> None:
+        self.fuse_loss, self.recompute, self.changes = fuse_loss, recompute, Changes()
         self.absorbed: set[tuple[nn.Module, str]] = set()  # the children that a plan stands for, by parent and name
 
     def visit(self, module: nn.Module, path: str, above: tuple[nn.Module, ...]) -> Iterator[tuple[str, nn.Module]]:
@@ -64,6 +65,9 @@ class _Patcher:
         if isinstance(module, torch.jit.ScriptModule):
             self.changes.reasons[module] = "it is TorchScript"
             return
+        for name in _RESETS:
+            if hasattr(type(module), name) and name not in vars(module):
+                self.changes.attach(module, Guard(name), None)
         if module not in self.changes.runs:
             try:
                 self._patch(module, path.rpartition(".")[2], above)
@@ -76,6 +80,13 @@ class _Patcher:
     def _patch(self, module: nn.Module, attribute: str, above: tuple[nn.Module, ...]) -> None:
         if isinstance(module, GatedMLP) and self.recompute:
             self.changes.turn_on(module, module, "recompute", "recomputed")
+        if loss.has_a_loss(module):
+            loss.patch_loss(module, self.changes, fuse_loss=self.fuse_loss)
+            return
+        if type(module).forward is nn.CrossEntropyLoss.forward:
+            survey.check_is_free(module, "forward")
+            self.changes.attach(module, loss.LossModule("forward"), "cross_entropy")
+            return
         has_experts = getattr(module, "has_gate", False) and hasattr(type(module), _EXPERTS_GATE)
         name = _EXPERTS_GATE if has_experts else "forward"
         if (found := _recognise(module, name)) is None:
@@ -96,10 +107,11 @@ class _Patcher:
             self.changes.turn_on(module, stand_in, "recompute", "recomputed")
 
 
-def patch(model: nn.Module, *, recompute: bool = False) -> PatchReport:
-    """Run a model's activations, gated layers and experts on nonlin's kernels, in place.
+def patch(model: nn.Module, *, fuse_loss: bool = False, recompute: bool = False) -> PatchReport:
+    """Run a model's activations, gated layers, experts, RMS norms and loss on nonlin's kernels, in place.
 
     It changes only what it can show to be the same function. The report gives the reason for each module it skips.
+    With `fuse_loss`, a Transformers model's last layer joins its loss, so a training call with labels gives no logits.
     With `recompute`, gated layers keep no tensor of the hidden size, and repeat two products in the backward pass.
 
     >>> import torch, nonlin.torch
@@ -108,7 +120,7 @@ def patch(model: nn.Module, *, recompute: bool = False) -> PatchReport:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a torch.nn.Module, not {type(model).__name__}")
-    patcher = _Patcher(recompute=recompute)
+    patcher = _Patcher(fuse_loss=fuse_loss, recompute=recompute)
     return patcher.changes.report(list(patcher.visit(model, "", ())))
 
 

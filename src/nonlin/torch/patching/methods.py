@@ -78,6 +78,7 @@ class Recognised(StandIn):
             plan = recognise(trace, trace.run(module, self.name), self.original(module), recompute=self.recompute)
         except Refusal:
             plan = None
+        plan = None if trace.uses_a_subclass() else plan
         values, inlined = tuple(trace.guards.values()), [operator.attrgetter(path) for path in trace.inlined]
         return _Variant(operator.attrgetter(*trace.guards), values, tuple(map(type, values)), inlined, plan)
 

@@ -1,12 +1,15 @@
 """How to do with our kernels what a recognised method does. A plan is called as the method would be."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from nonlin.catalogue import norms
 from nonlin.torch import feedforward
 from nonlin.torch.checkpointing import recomputed
 from nonlin.torch.patching.formulas import Formula
@@ -37,11 +40,32 @@ class Activate(Plan):
         if self.is_in_place:
             options["out"] = x
         elif self.dtype is not x.dtype:
-            x = x.to(self.dtype)
+            options["dtype"] = self.dtype
         return self.formula.activation(x, **options)
 
     def __str__(self) -> str:
         return self.formula.activation.__name__
+
+
+@dataclass(frozen=True)
+class Normalise(Plan):
+    axes: tuple[int, ...]
+    eps: float
+    factors: tuple[Term | float, ...]  # of the weight
+
+    def __call__(self, module: nn.Module, x: Tensor) -> Any:
+        options: dict[str, Any] = {} if self.dtype is x.dtype else {"dtype": self.dtype}
+        if self.axes != (-1,):
+            options["axis"] = self.axes
+        if not self.factors:
+            return norms.rms_norm(x, eps=self.eps, **options)
+        weight = reduce(operator.mul, [evaluate(factor, module, {}) for factor in self.factors])
+        if isinstance(weight, Tensor) and weight.shape != x.shape[x.ndim - weight.ndim :] and weight.numel() != 1:
+            return self.original(module, x)
+        return norms.rms_norm(x, weight, eps=self.eps, **options)
+
+    def __str__(self) -> str:
+        return "rms_norm"
 
 
 class _Answered:
@@ -70,7 +94,7 @@ class Gate(Plan):
 
     def __call__(self, module: nn.Module, x: Tensor) -> Any:
         if self.projections and self.layout != "interleaved" and self._is_simple(module, x):
-            weights = feedforward.weights_of([getattr(module, name) for name in self.projections])
+            weights = feedforward.weights_of([module._modules.get(name) for name in self.projections])
             if weights and (len(weights) == 2 or len(weights[0]) % 2 == 0):
                 pair = self._in_order(weights if len(weights) == 2 else weights[0].chunk(2))
                 down = getattr(module, self.down) if self.down else None
@@ -109,12 +133,11 @@ class Gate(Plan):
             return self._finish(module, x, feedforward.project(activation, *pair, down))
         options = _parameters(self.formula, module)
         if not is_simple:
-            parts = [part.to(torch.promote_types(self.dtype, self.projected)) for part in parts]
+            options["dtype"] = self.dtype
         if len(parts) == 2:
             y = activation(*self._in_order(parts), **options)
         else:
             y = activation.packed(parts[0], layout=self.layout, **options)
-        y = y if is_simple else y.to(self.dtype)
         return self._finish(module, x, y if down is None else down(y))
 
     def _finish(self, module: nn.Module, x: Tensor, y: Any) -> Any:

@@ -11,11 +11,54 @@ from nonlin.torch.patching.formulas import (
     gated_formula_of,
     is_elementwise,
     sources,
+    uncast,
 )
 from nonlin.torch.patching.operations import ARITHMETIC, CURVED, NO_GAIN, PIECEWISE, ROWS
 from nonlin.torch.patching.tracing import Refusal, Term, Trace, walk
 
 _LAYOUTS = {("first", "last"): "gate_first", ("last", "first"): "gate_last", ("even", "odd"): "interleaved"}
+
+
+def _is(term: Any, op: str, *constants: Any) -> bool:
+    return isinstance(term, Term) and term.op == op and term.args[1:] == constants and not term.options
+
+
+def _factors(term: Any) -> list[Any]:
+    """Of a product, with (divisor,) for a division."""
+    term = uncast(term) if isinstance(term, Term) and term.varies else term
+    if isinstance(term, Term) and term.varies and not term.options and term.op in ("mul", "div"):
+        left, right = term.args
+        return _factors(left) + (_factors(right) if term.op == "mul" else [(uncast(right),)])
+    return [term]
+
+
+def _under_inverse_root(factor: Any) -> Any:
+    if isinstance(factor, tuple):
+        return uncast(factor[0].args[0]) if _is(factor[0], "sqrt") or _is(factor[0], "pow", 0.5) else None
+    return uncast(factor.args[0]) if _is(factor, "rsqrt") or _is(factor, "pow", -0.5) else None
+
+
+def _axes_of_mean_square(mean: Any, x: Term) -> tuple[int, ...] | None:
+    if not isinstance(mean, Term) or mean.op != "mean":
+        return None
+    square, options = uncast(mean.args[0]), dict(zip(("dim", "keepdim"), mean.args[1:], strict=False), **mean.options)
+    is_power = (_is(square, "pow", 2) or _is(square, "square")) and uncast(square.args[0]) is x
+    if not (is_power or _factors(square) == [x, x]) or not options.pop("keepdim", False) or list(options) != ["dim"]:
+        return None
+    return (options["dim"],) if isinstance(options["dim"], int) else options["dim"]
+
+
+def _norm(trace: Trace, result: Term, original: Callable[..., Any]) -> plans.Plan | None:
+    factors = _factors(result)
+    weights = [x for x in factors if isinstance(x, int | float) or (isinstance(x, Term) and not x.varies)]
+    others = [x for x in factors if x not in weights and x is not trace.input]
+    total = _under_inverse_root(others[0]) if len(others) == 1 and factors.count(trace.input) == 1 else None
+    if isinstance(total, Term) and total.op == "add" and not total.options and not trace.written:
+        mean, eps = total.args
+        if isinstance(eps, int | float) and eps >= 0 and (axes := _axes_of_mean_square(uncast(mean), trace.input)):
+            check_precision([term for term in trace.steps if term.varies], trace.input.dtype, result.dtype)
+            return plans.Normalise(original, result.dtype, axes, float(eps), tuple(weights))
+    return None
 
 
 def _activation(trace: Trace, result: Term, original: Callable[..., Any]) -> plans.Plan | None:
@@ -87,6 +130,8 @@ def recognise(trace: Trace, result: Term, original: Callable[..., Any], *, recom
     try:
         if ops & {"call", "half"}:
             return _gate(trace, result, original, recompute)
+        if "mean" in ops:
+            return _norm(trace, result, original)
         return _activation(trace, result, original) if result.varies and trace.steps[-1:] == [result] else None
     except (TypeError, ValueError, KeyError) as error:
         raise Refusal(f"it calls an operation in a way that has no formula ({error})") from None

@@ -53,11 +53,12 @@ class Changes:
     reasons: dict[nn.Module, str] = field(default_factory=dict)
     undoings: list[Callable[[], None]] = field(default_factory=list)
 
-    def _note(self, module: nn.Module, what: str, undoing: Callable[[], None]) -> None:
-        self.runs.setdefault(module, []).append(what)
+    def _note(self, module: nn.Module, what: str | None, undoing: Callable[[], None]) -> None:
+        if what:
+            self.runs.setdefault(module, []).append(what)
         self.undoings.append(undoing)
 
-    def attach(self, module: nn.Module, stand_in: StandIn, what: str) -> StandIn:
+    def attach(self, module: nn.Module, stand_in: StandIn, what: str | None) -> StandIn:
         """It gives the stand-in that the module has now, which may be one from an earlier `patch`."""
         if earlier := stand_ins(module).get(stand_in.name):
             self.reasons[module] = ALREADY

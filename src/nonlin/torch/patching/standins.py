@@ -89,6 +89,17 @@ class Copy(StandIn):
         return restore_patched, (create, arguments, list(ours.values())), *rest
 
 
+class Guard(StandIn):
+    """For a method that clears the instances below it. Transformers has one, and calls it from `train` and `eval`."""
+
+    def run(self, module: Any, /, *args: Any, **options: Any) -> Any:
+        before = {part: stand_ins(part) for part in module.modules()}
+        result = self.original(module)(module, *args, **options)
+        for part, ours in before.items():
+            _bound_to(part, [stand_in for name, stand_in in ours.items() if name not in vars(part)])
+        return result
+
+
 _COPIERS = ("__reduce_ex__", "_replicate_for_data_parallel")
 
 

@@ -47,17 +47,26 @@ def _names_in_class(kind: Any) -> set[str]:
 def is_never_called(name: str, ancestors: Sequence[nn.Module]) -> bool:
     """Whether no code of the modules above mentions this child, or could reach it without its name."""
     forward = type(ancestors[-1]).forward
+    if is_ligers(ancestors[-1]):
+        return name not in names_in(ancestors[-1].forward)
     if forward is nn.Module.forward or hasattr(ancestors[-1], "__iter__") or names_in(forward) & _INDIRECT:
         return False
     return not any(name in _names_in_class(cast(type, type(module))) for module in ancestors)
 
 
+def _home(module: nn.Module) -> str:
+    return getattr(getattr(module.forward, "__func__", module.forward), "__module__", None) or ""
+
+
+def is_ligers(module: nn.Module) -> bool:
+    return _home(module).startswith("liger_kernel.")
+
+
 def check_is_free(module: nn.Module, name: str) -> None:
     """Refuse a module whose method is the work of a library that patches, this one included."""
-    home = getattr(getattr(module.forward, "__func__", module.forward), "__module__", None) or ""
-    if home.startswith("nonlin.torch."):
+    if _home(module).startswith("nonlin.torch."):
         raise Refusal(ALREADY)
-    if home.startswith("liger_kernel."):
+    if is_ligers(module):
         raise Refusal("it runs on Liger-Kernel")
     if replaced := {name, "forward"} & vars(module).keys() - stand_ins(module).keys():
         raise Refusal(f"its {min(replaced)} was replaced on the instance")

@@ -205,12 +205,12 @@ class Trace(TorchFunctionMode):
         return self._terms[id(x)][1]
 
     def _argument(self, value: Any) -> Any:
-        if _is_constant(value):
-            return value
-        term = self._term(value)
-        if term.op == "attribute" and self.guards[f"{term.function}.__class__"] not in (Tensor, nn.Parameter):
-            raise Refusal(f"its {term.function} is a subclass of Tensor")
-        return term
+        return value if _is_constant(value) else self._term(value)
+
+    def uses_a_subclass(self) -> bool:
+        """Of Tensor. A sharded weight is one, but only between calls."""
+        paths = [term.function for term in walk(self.steps) if term.op == "attribute"]
+        return any(self.guards[f"{path}.__class__"] not in (Tensor, nn.Parameter) for path in paths)
 
     def read(self, target: Any, path: str, name: str) -> Any:
         here = _join(path, name)

@@ -1,0 +1,226 @@
+"""Time and peak memory of patched models, and of the last layer with its loss, beside their peers.
+
+    python benchmarks/models.py CASE [CASE ...] [--device cuda] [--rounds 3]
+
+Each contender has a process of its own. They start together, and then take turns. Liger-Kernel joins on CUDA.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import statistics
+import time
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+import nonlin.torch
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PATCHES = {
+    "patch": {},
+    "fuse_loss": {"fuse_loss": True},
+    "fuse_loss, recompute": {"fuse_loss": True, "recompute": True},
+}
+ROPE = " + Liger's RoPE"
+
+
+def apply(contender, model):
+    if "Liger" in contender:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        others = dict.fromkeys(["fused_linear_cross_entropy", "rms_norm", "swiglu"], contender == "Liger")
+        apply_liger_kernel_to_llama(model=model, **others)
+    if (options := PATCHES.get(contender.removesuffix(ROPE))) is not None:
+        nonlin.torch.patch(model, **options)
+
+
+def training(model, shape):
+    tokens = torch.randint(model.config.vocab_size, shape, device=model.device)
+
+    def step(length=None):
+        loss = model(input_ids=tokens[:, :length], labels=tokens[:, :length], use_cache=False).loss
+        loss.backward()
+        model.zero_grad()
+        return loss.item()
+
+    model.train()
+    step(32)
+    return step
+
+
+def llama(contender, device):
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128_256}
+    config = LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    apply(contender, model)
+    return training(model, (8, 2048))
+
+
+def pretrained(contender, device):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32).to(device)
+    apply(contender, model)
+    return model
+
+
+def smollm2(contender, device):
+    return training(pretrained(contender, device), (1, 2048))
+
+
+def smollm2_with_lora(contender, device):
+    import peft
+
+    model = pretrained(contender, device)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return training(peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")), (1, 2048))
+
+
+def decoding(contender, device):
+    model, prompt = pretrained(contender, device), torch.randint(1000, (1, 4), device=device)
+
+    def step():
+        return (
+            model.generate(prompt, min_new_tokens=16, max_new_tokens=16, do_sample=False, pad_token_id=0).sum().item()
+        )
+
+    step()
+    return step
+
+
+def eager_loss(x, matrix, labels):
+    return F.cross_entropy(F.linear(x, matrix).float(), labels)
+
+
+def last_layer(tokens, width, classes, contender, device):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    x, labels = torch.randn(tokens, width, device=device, dtype=dtype), torch.randint(classes, (tokens,), device=device)
+    matrix = torch.randn(classes, width, device=device, dtype=dtype) / width**0.5
+    if contender == "its three products":
+        matrix = F.pad(matrix, (0, 0, 0, -classes % 64))
+
+        def products():
+            total = torch.zeros_like(matrix)
+            for rows in x.split(2048):
+                logits = rows @ matrix.t()
+                logits @ matrix
+                total.addmm_(logits.t(), rows)
+            return total[0, 0].item() * 0
+
+        return products
+    if contender == "Liger":
+        from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy as function
+    else:
+        function = nonlin.torch.linear_cross_entropy if contender == "nonlin" else eager_loss
+    function = torch.compile(function) if contender == "torch.compile" else function
+
+    def step():
+        loss = function(x.requires_grad_(), matrix.requires_grad_(), labels)
+        torch.autograd.grad(loss, (x, matrix))
+        return loss.item()
+
+    if contender != "eager":
+        step()
+    return step
+
+
+LOSSES = ["eager", "torch.compile", "Liger", "its three products", "nonlin"]
+CASES = {
+    "llama": (llama, ["unpatched", "Liger", "patch", "fuse_loss", "fuse_loss" + ROPE, "fuse_loss, recompute" + ROPE]),
+    "smollm2": (smollm2, ["unpatched", "patch", "fuse_loss", "fuse_loss, recompute"]),
+    "smollm2-lora": (smollm2_with_lora, ["unpatched", "fuse_loss"]),
+    "smollm2-decoding": (decoding, ["unpatched", "patch"]),
+    "llama-loss": (partial(last_layer, 16384, 2048, 128_256), LOSSES),
+    "gpt2-loss": (partial(last_layer, 8192, 768, 50_257), LOSSES),
+    "smollm2-loss": (partial(last_layer, 2048, 576, 49_152), LOSSES),
+}
+
+
+def peak_bytes(step, device):
+    """The most that the step's tensors occupy, above what was there before it."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+
+def timed(step, device):
+    """A median, and the step's result. On CUDA a first step refills the allocator's cache."""
+    seconds, until = [], time.perf_counter() + 0.5
+    while len(seconds) < (4 if device == "cuda" else 1) or time.perf_counter() < until:
+        start = time.perf_counter()
+        result = step()  # which waits for the device
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[device == "cuda" :]), result
+
+
+def serve(case, contender, device, pipe):
+    torch.manual_seed(0)
+    step, answer = CASES[case][0](contender, device), None
+    while True:
+        torch.cuda.empty_cache()
+        pipe.send((answer, torch.cuda.memory_allocated()))
+        answer = pipe.recv()(step, device)
+
+
+class Contender:
+    def __init__(self, case, name, device):
+        context = multiprocessing.get_context("spawn")
+        self.name, (self.pipe, theirs) = name, context.Pipe()
+        self.process = context.Process(target=serve, args=(case, name, device, theirs), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def ask(self, measure):
+        self.pipe.send(measure)
+        answer, self.resident = self.pipe.recv()
+        return answer
+
+
+def compare(case, contenders, rounds):
+    peaks = [contender.ask(peak_bytes) for contender in contenders]
+    answers = [[contender.ask(timed) for contender in contenders] for _ in range(rounds)]
+    print(f"\n| {case} | ms | times as fast | peak GiB, above weights and inputs | with them, on CUDA | result |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for index, (contender, peak) in enumerate(zip(contenders, peaks, strict=True)):
+        seconds = statistics.median(turn[index][0] for turn in answers)
+        ratio = statistics.median(turn[0][0] / turn[index][0] for turn in answers)
+        total = f"{(peak + contender.resident) / 2**30:.2f}" if contender.resident else ""
+        figures = f"{seconds * 1e3:,.1f} | {ratio:.2f} | {peak / 2**30:.2f} | {total} | {answers[0][index][1]:.4f}"
+        print(f"| {contender.name} | {figures} |", flush=True)
+        contender.process.terminate()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="+", choices=CASES)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", metavar="CONTENDER", help="beside the first of each case")
+    options = parser.parse_args()
+    fields = {}
+    for case in options.cases:
+        first, *others = CASES[case][1]
+        names = [name for name in others if name in (options.only or others)]
+        names = [name for name in names if options.device == "cuda" or "Liger" not in name]
+        fields[case] = [Contender(case, name, options.device) for name in (first, *names)]
+    for contender in itertools.chain(*fields.values()):
+        contender.pipe.recv()
+    where = torch.cuda.get_device_name() if options.device == "cuda" else f"{torch.get_num_threads()} threads"
+    print(f"torch {torch.__version__}, {where}")
+    for case, contenders in fields.items():
+        compare(case, contenders, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Values and gradients that share their work. No public call gives both, so these go beneath the public calls."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nonlin.api.base import Activation
+from nonlin.api.loss import _Loss
+from nonlin.catalogue.losses import cross_entropy
+from nonlin.frontends.pytorch import FRONTEND
+from nonlin.frontends.pytorch.autograd import apply
+from nonlin.frontends.pytorch.launch import launch_for
+from nonlin.frontends.pytorch.operands import NAMES
+from nonlin.frontends.pytorch.pullback import Pullback
+from nonlin.frontends.pytorch.routes import is_ordinary
+from nonlin.graph.program import Program
+from nonlin.runtime.call import Form, run_checks, working_dtype
+
+
+def _apply(program: Program, form: Form, operands: Sequence[Any], spent: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The outputs take the memory of the `spent` operands, where nothing could notice."""
+    if not spent or torch.is_grad_enabled() or not is_ordinary(operands):
+        return apply(program, form, operands)
+    launch_for(program, form, operands).run_into(operands, spent)
+    return spent
+
+
+def gradients_and_value(
+    activation: Activation, dy: Tensor, gate: Tensor, up: Tensor, *, are_spent: bool = False
+) -> Sequence[Tensor]:
+    """In one kernel: the backward pass reads gate and up anyway, and has most of the value on hand."""
+    request, (_, _, *numbers) = activation.resolve((gate, up), {})
+    program, dtype = request.program, NAMES[gate.dtype]
+
+    def build() -> Program:
+        backward = program.vjp((0, 1))
+        return Program(backward.name, backward.inputs, backward.outputs + program.outputs, short=backward.short)
+
+    both, form = program.cached("gradients and value", build), Form((), (dtype,) * 3, dtype)
+    return _apply(both, form, (dy, gate, up, *map(float, numbers)), (gate, up, dy) if are_spent else ())
+
+
+def losses_leaving_gradient(dy: Tensor, logits: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
+    """The loss of each row of a matrix, which is then overwritten with its gradient. Each row is summed only once."""
+    loss = _Loss(cross_entropy, logits, labels, None, options)
+    request, values = loss.rows.resolve(loss.args, {**loss.options, "dtype": working_dtype(loss.own_dtype)})
+    operands = FRONTEND.prepare(request, values)
+    call = FRONTEND.analyse(request, operands)
+    run_checks(request.checks, values, FRONTEND.readable)
+    aligned = call.aligned(operands)
+    pullback = Pullback(call.program, call.form, aligned, (0,), may_save=True)
+    losses, *saved = apply(*pullback.forward, aligned)
+    backward = pullback.saving.backward if pullback.saving else pullback.program
+    (gradient,) = _apply(backward, pullback.form, (dy[:, None], *aligned, *saved), [logits])
+    if gradient is not logits:
+        logits.copy_(gradient)
+    return losses[:, 0]

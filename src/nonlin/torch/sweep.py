@@ -1,0 +1,117 @@
+"""One sweep of the last layer and its loss over the tokens, a chunk at a time. Nothing here knows of autograd."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nonlin.catalogue.losses import cross_entropy
+from nonlin.torch.kernels import losses_leaving_gradient
+
+# The least tokens in a chunk, which keep the products at full speed, and the logits that a chunk may have beyond that.
+_CHUNKS = {"cuda": (2048, 1 << 28), "cpu": (256, 1 << 20)}
+_ALIGNMENT = 64  # cuBLAS needs rows that start on 16 bytes for its fast kernels, and gains a little more from 128
+_ROWS_AT_ONCE = 4096  # of a product that must be rounded before it is added
+NEUTRAL = {"scale": 1.0, "softcap": math.inf, "label_smoothing": 0.0, "z_loss": 0.0}
+
+
+def options_of(numbers: Sequence[float], weight: Tensor | None, ignore_index: int) -> dict[str, Any]:
+    """What is left out is not compiled into the kernels."""
+    given = {name: n for (name, neutral), n in zip(NEUTRAL.items(), numbers, strict=True) if n != neutral}
+    return {**given, "weight": weight, "ignore_index": ignore_index}
+
+
+def chunk_size(classes: int, device: torch.device) -> int:
+    least, logits = _CHUNKS.get(device.type, _CHUNKS["cuda"])
+    return max(least, logits // max(classes, 1) // least * least)
+
+
+def _padded_size(matrix: Tensor) -> int:
+    classes = matrix.shape[0]
+    return classes + -classes % _ALIGNMENT if matrix.is_cuda and classes % 8 else classes
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, *, is_first: bool) -> None:
+    """total += a @ b, where `total` may have more digits than the others. The first product overwrites it."""
+    if total.dtype == a.dtype:
+        total.addmm_(a, b, beta=int(not is_first))
+    elif a.is_cuda:
+        torch.addmm(total, a, b, total.dtype, beta=int(not is_first), out=total)
+    else:
+        for part, rows in zip(total.split(_ROWS_AT_ONCE), a.split(_ROWS_AT_ONCE), strict=True):  # type: ignore[no-untyped-call]
+            (part.copy_ if is_first else part.add_)(rows @ b)
+
+
+def _allocate(x: Tensor, matrix: Tensor, wanted: Sequence[bool], dtype: torch.dtype) -> list[Tensor]:
+    """For the losses, and for the gradients by x, matrix and bias. The last two have a row for each padded class."""
+    wide, rows = torch.promote_types(dtype, torch.float32), _padded_size(matrix)
+    layouts = [(x.shape[:1], wide), (x.shape, dtype), ((rows, x.shape[1]), wide), ((rows,), wide)]
+    return [
+        x.new_empty(shape if is_wanted else (0,), dtype=own)
+        for (shape, own), is_wanted in zip(layouts, [True, *wanted], strict=True)
+    ]
+
+
+def _sweep(
+    x: Tensor,
+    matrix: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    weight: Tensor | None,
+    dy: Tensor | None,
+    numbers: list[float],
+    ignore_index: int,
+    wanted: list[bool],
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    classes, padded, options = len(matrix), _padded_size(matrix), options_of(numbers, weight, ignore_index)
+    losses, dx, dmatrix, dbias = results = _allocate(x, matrix, wanted, dtype)
+    x, matrix, bias = x.to(dtype), matrix.to(dtype), None if bias is None else bias.to(dtype)
+    if padded > classes:  # the logits of the added classes are zeros, which then serve as their gradients
+        matrix = functional.pad(matrix, (0, 0, 0, padded - classes))
+        bias = None if bias is None else functional.pad(bias, (0, padded - classes))
+    size, dy = chunk_size(classes, x.device), torch.ones_like(losses) if dy is None else dy
+    room = x.new_empty(min(size, len(x)), padded)
+    dbias.zero_()
+    for start in range(0, len(x), size):
+        chunk, whole = slice(start, start + size), room[: len(x) - start]
+        if bias is None:
+            torch.mm(x[chunk], matrix.t(), out=whole)
+        else:
+            torch.addmm(bias, x[chunk], matrix.t(), out=whole)
+        if any(wanted):
+            losses[chunk] = losses_leaving_gradient(dy[chunk], whole[:, :classes], labels[chunk], options)
+        else:
+            losses[chunk] = cross_entropy(whole[:, :classes], labels[chunk], reduction="none", **options)
+        if wanted[0]:
+            torch.mm(whole, matrix, out=dx[chunk])
+        if wanted[1]:
+            _add_product(dmatrix, whole.t(), x[chunk], is_first=start == 0)
+        if wanted[2]:
+            dbias += whole.sum(0, dtype=dbias.dtype)
+    return results
+
+
+def _kernel(x: Tensor, *args: Any) -> list[Tensor]:
+    with torch.autocast(x.device.type, enabled=False), torch.no_grad():
+        return _sweep(x, *args)
+
+
+def _fake_kernel(x: Tensor, matrix: Tensor, *args: Any) -> list[Tensor]:
+    return _allocate(x, matrix, *args[-2:])
+
+
+# A compiler would unroll the chunks, and be free to hold them all at once.
+_LIBRARY: Any = torch.library.Library("nonlin", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY.define("linear_cross_entropy" + torch.library.infer_schema(_sweep, mutates_args=()))
+_LIBRARY.impl("linear_cross_entropy", _kernel, "CompositeExplicitAutograd")
+_OPERATOR = torch.ops.nonlin.linear_cross_entropy.default
+torch.library.register_fake(_OPERATOR, _fake_kernel, lib=_LIBRARY)
+
+
+def sweep(*args: Any) -> list[Tensor]:
+    """Each token's loss, and the wanted gradients of their sum, weighted by `dy`. The arguments are `_sweep`'s."""
+    return _OPERATOR(*args) if torch.compiler.is_compiling() else _kernel(*args)

@@ -1,0 +1,228 @@
+"""The loss of a patched Transformers model, by default and joined to the last layer."""
+
+import copy
+import io
+import sys
+
+import peft
+import pytest
+import torch
+import transformers
+from tiny_models import (
+    VOCABULARY,
+    assert_alike,
+    batch,
+    loss_and_gradients,
+    our_nodes,
+    small_chunks,  # noqa: F401
+    tiny,
+)
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.llama import modeling_llama
+
+from nonlin.torch import patch
+
+both_ways = pytest.mark.parametrize("fuse_loss", [False, True])
+
+
+def check(model, fuse_loss, *, is_fused=None, **inputs):
+    want, report = loss_and_gradients(model, **inputs), patch(model, fuse_loss=fuse_loss)
+    assert_alike(loss_and_gradients(model, **inputs), want)
+    assert (model(**batch() | inputs).logits is None) == (fuse_loss if is_fused is None else is_fused)
+    return report
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"num_items_in_batch": 31},
+        {"num_items_in_batch": torch.tensor(31)},
+        {"shift_labels": batch()["labels"].flip(1)},
+        {"ignore_index": int(batch()["input_ids"][0, 3]), "labels": batch()["input_ids"]},
+    ],
+    ids=lambda inputs: next(iter(inputs)),
+)
+def test_options_of_the_loss(inputs, fuse_loss):
+    check(tiny("gemma2"), fuse_loss, **inputs)
+
+
+@both_ways
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_tied_and_frozen_heads(is_frozen, is_tied, fuse_loss):
+    model = tiny("llama", tie_word_embeddings=is_tied)
+    model.lm_head.requires_grad_(not is_frozen)
+    check(model, fuse_loss)
+
+
+@both_ways
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_a_head_with_lora(patch_first, fuse_loss):
+    def adapted(model):
+        torch.manual_seed(2)
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
+
+    want, model = loss_and_gradients(adapted(tiny("llama"))), tiny("llama")
+    model = model if patch_first else adapted(model)
+    report = patch(model, fuse_loss=fuse_loss)
+    model = adapted(model) if patch_first else model
+    assert_alike(loss_and_gradients(model), want)
+    output = model(**batch())
+    assert our_nodes(output.loss) > our_nodes(output.logits)
+    assert patch_first or not fuse_loss or "lora" in report.skipped["base_model.model.lm_head"]
+
+
+class Sizes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        for y in result if isinstance(result, list | tuple) else [result]:
+            self.seen |= {(y.dtype, y.numel())} if isinstance(y, torch.Tensor) else set()
+        return result
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_half_precision_logits_are_not_copied_and_stay_in_the_output(family):
+    model = tiny(family).bfloat16().eval()
+    want = model(**batch())
+    patch(model)
+    with Sizes() as sizes:
+        (got := model(**batch())).loss.backward()
+    assert (torch.float32, 14 * VOCABULARY) not in sizes.seen and (torch.bfloat16, 14 * VOCABULARY) in sizes.seen
+    assert type(got) is type(want) and list(got) == list(want) and type(got.logits) is torch.Tensor
+    assert_alike([got.loss, got.logits], [want.loss, want.logits], 5e-2)
+
+
+@both_ways
+@pytest.mark.parametrize("family", ["llama", "t5", "mixtral", "bart"])
+def test_autocast(family, fuse_loss, device):
+    model = tiny(family, initializer_range=0.1).to(device)
+    want = loss_and_gradients(model, autocast=True)
+    patch(model, fuse_loss=fuse_loss, recompute=fuse_loss)
+    assert_alike(loss_and_gradients(model, autocast=True), want, 0.1)
+
+
+def test_only_a_training_call_with_labels_goes_without_logits():
+    model, (tokens, labels) = tiny("llama"), batch().values()
+    want = model(tokens).logits
+    patch(model, fuse_loss=True)
+    assert "logits" not in model(tokens, labels=labels)
+    assert model(tokens, labels=labels, return_dict=False)[1] is None
+    assert_close(model(tokens).logits, want)
+    with model.lm_head.register_forward_hook(lambda module, args, y: 2 * y):
+        assert_close(model(tokens, labels=labels).logits, 2 * want)
+    with pytest.raises(ValueError, match="labels"):
+        model(tokens, labels=labels + 500)
+    assert_close(model.lm_head(torch.zeros(16)), torch.zeros(VOCABULARY))
+    assert_close(model.eval()(tokens, labels=labels).logits, want)
+
+
+class Edited(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None):
+        logits = self.edit(self.lm_head(self.model(input_ids).last_hidden_state), input_ids)
+        loss = self.loss_function(logits, labels, self.vocab_size)
+        return transformers.modeling_outputs.CausalLMOutput(loss=loss, logits=logits)
+
+
+def masked(logits, tokens):
+    logits[..., 0] = -1e9
+    return logits
+
+
+@pytest.mark.parametrize(
+    ("edit", "word"),
+    [
+        (masked, "setitem"),
+        (lambda logits, _: logits.clamp(-1, 1), "clamp"),
+        (lambda logits, _: torch.tanh(torch.tanh(logits)), "tanh"),
+        (lambda logits, _: torch.sigmoid(logits) * 3, "sigmoid"),
+        (lambda logits, tokens: masked(logits, tokens) * 2 if tokens.any() else logits, None),
+    ],
+)
+def test_a_model_that_does_something_else_to_its_logits(edit, word):
+    """The last does so only on real tokens, so that `patch` cannot know."""
+    model = Edited(tiny("llama").config)
+    model.edit = edit
+    report = check(model, True, is_fused=False)
+    assert word is None or report.skipped["lm_head"].endswith(f"something else with its logits: {word}")
+    assert our_nodes(model(**batch()).loss) > our_nodes(model(**batch()).logits)
+
+
+def test_a_loss_function_of_the_users_stays():
+    def own(logits, labels, **_):
+        return logits.square().mean()
+
+    before, after = tiny("llama"), tiny("llama")
+    before.loss_function = own
+    assert "its own" in check(before, True, is_fused=False).skipped[""]
+    report = patch(after, fuse_loss=True)
+    after.loss_function = own
+    assert_alike(loss_and_gradients(after), loss_and_gradients(before))
+    report.undo()
+    assert after.loss_function is own
+
+
+def test_the_auxiliary_loss_of_experts():
+    check(tiny("mixtral", output_router_logits=True), True)
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_copying_saving_and_generating(family, tmp_path):
+    model, prompt = tiny(family), batch()["input_ids"]
+    want, tokens = loss_and_gradients(model), model.eval().generate(prompt, max_new_tokens=5, min_new_tokens=5)
+    patch(model, fuse_loss=True, recompute=True)
+    assert model.generate(prompt, max_new_tokens=5, min_new_tokens=5).equal(tokens)
+    torch.save(model, file := io.BytesIO())
+    model.save_pretrained(tmp_path)
+    for twin in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert_alike(loss_and_gradients(twin.train()), want)
+        assert twin(**batch()).logits is None
+    assert_alike(loss_and_gradients(type(model).from_pretrained(tmp_path).train()), want)
+
+
+@both_ways
+def test_the_whole_model_compiles_as_one_graph(fuse_loss):
+    torch.compiler.reset()
+    model = tiny("gemma2", use_cache=False)
+    want = loss_and_gradients(model)
+    patch(model, fuse_loss=fuse_loss, recompute=fuse_loss)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_alike(loss_and_gradients(compiled), want)
+    assert (compiled(**batch()).logits is None) == fuse_loss
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_trainer_with_gradient_accumulation(bf16, tmp_path):
+    examples = [{key: x[index] for key, x in batch(shape=(12, 7)).items()} for index in range(12)]
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 3, "logging_steps": 1}
+    settings |= {"use_cpu": True, "bf16": bf16, "learning_rate": 0.01, "optim": "sgd", "disable_tqdm": True}
+    histories, calls = [], []
+    for options in (None, {}, {"fuse_loss": True}):
+        model = tiny("llama")
+        options is None or patch(model, **options)
+        model.register_forward_hook(lambda module, args, output: calls.append("logits" in output))
+        arguments = transformers.TrainingArguments(tmp_path, **settings)
+        trainer = transformers.Trainer(model, arguments, train_dataset=examples)
+        trainer.train()
+        steps = [[entry["loss"], entry["grad_norm"]] for entry in trainer.state.log_history[:3]]
+        histories.append(torch.tensor([*steps, [trainer.evaluate(examples[:2])["eval_loss"], 0]]))
+    assert_close(histories[1:], histories[:1] * 2, rtol=3e-2 if bf16 else 1e-4, atol=0)
+    assert calls == [True] * 14 + [False] * 6 + [True]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Liger-Kernel needs Triton")
+def test_ligers_modules_are_left_alone(monkeypatch):
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    for name in ("apply_rotary_pos_emb", "LlamaRMSNorm", "LlamaMLP"):
+        monkeypatch.setattr(modeling_llama, name, getattr(modeling_llama, name))
+    apply_liger_kernel_to_llama(model=(changed := tiny("llama")))
+    for model, replaced in ((changed, []), (tiny("llama"), ["", "lm_head"])):  # the second is built of Liger's classes
+        report = patch(model, fuse_loss=True)
+        assert report.replaced == replaced
+        assert report.skipped["model.norm"] == report.skipped["model.layers.0.mlp"] == "it runs on Liger-Kernel"
