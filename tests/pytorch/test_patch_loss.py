@@ -196,6 +196,20 @@ def test_the_whole_model_compiles_as_one_graph(fuse_loss):
     assert (compiled(**batch()).logits is None) == fuse_loss
 
 
+@pytest.mark.parametrize("place", ["model.norm", "loss"])
+def test_a_graph_break_before_or_after_the_last_layer(place):
+    torch.compiler.reset()
+    model = Edited(tiny("llama", use_cache=False, num_hidden_layers=0).config)
+    model.edit = torch.compiler.disable(lambda logits, _: logits / 2) if place == "loss" else lambda logits, _: logits
+    if place != "loss":
+        model.get_submodule(place).register_forward_hook(torch.compiler.disable(lambda *_: None))
+    want = loss_and_gradients(model)
+    patch(model, fuse_loss=True)
+    compiled = torch.compile(model, backend="aot_eager")
+    assert_alike(loss_and_gradients(compiled), want)
+    assert compiled(**batch()).logits is None and type(model.lm_head(torch.ones(16))) is torch.Tensor
+
+
 @pytest.mark.parametrize("bf16", [False, True])
 def test_trainer_with_gradient_accumulation(bf16, tmp_path):
     examples = [{key: x[index] for key, x in batch(shape=(12, 7)).items()} for index in range(12)]

@@ -24,8 +24,9 @@ _PYTORCHS_LOSS = "torch.nn.functional"
 class _Call(threading.local):
     """The last layer of the model that this thread is running with labels, and whether that may skip its product."""
 
-    head: Any = None
-    is_fused = False
+    def __init__(self) -> None:
+        self.head: Any = None
+        self.is_fused = False
 
 
 _CALL = _Call()
