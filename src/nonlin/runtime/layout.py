@@ -64,8 +64,11 @@ def merge(dimensions: Sequence[Dimension]) -> list[Dimension]:
 
 
 def dimensions_of(layout: Layout) -> tuple[list[Dimension], list[Dimension]]:
-    """The merged dimensions outside the row, slowest in the last output first; and those of the row."""
+    """The merged dimensions outside the row, slowest first in the last whole operand; and those of the row."""
     every = [Dimension(*pair) for pair in zip(layout.shape, zip(*layout.strides, strict=True), strict=True)]
-    outside = [dimension for axis, dimension in enumerate(every) if axis not in layout.axes]
-    outside.sort(key=lambda dimension: -abs(dimension.strides[-1]))
+    outside = [each for axis, each in enumerate(every) if axis not in layout.axes and each.size != 1]
+    if len(outside) > 1:
+        broadcasts = [steps.count(0) for steps in zip(*(dimension.strides for dimension in outside), strict=True)][::-1]
+        guide = -1 - broadcasts.index(min(broadcasts))
+        outside.sort(key=lambda dimension: -abs(dimension.strides[guide]))
     return merge(outside), merge([every[axis] for axis in layout.axes])

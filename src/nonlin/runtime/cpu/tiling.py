@@ -84,10 +84,11 @@ class Tiler:
         fewest = _SUMMING_TILES if self.summed else settings[FEWEST_TILES]
         return max(int(min(_LONGEST_TILE, max(self.total * kernel.cost / fewest, 800)) / kernel.cost), 1)
 
-    def _summed_rows(self, wanted: int, inner: Dimension) -> int:
-        """Rows in a tile: enough that its column sums take a sixteenth of the memory of its inputs and outputs."""
+    def _summed_rows(self, wanted: int, inner: Dimension, rows: int) -> int:
+        """Rows in a tile: enough that its column sums take at most a sixteenth of the memory of the operands."""
         columns = sum(inner.strides[index] != 0 for index in self.summed) * self.precision.width // 8
-        return min(max(wanted, 8 * columns // item_size(self.formats[0])), _LONGEST_SUM)
+        fewest = 8 * columns // item_size(self.formats[0])
+        return min(max(wanted, fewest, min(8 * fewest, -(-rows // _SUMMING_TILES))), _LONGEST_SUM)
 
     def elementwise(self, dimensions: list[Dimension]) -> Tiling:
         if len(dimensions) > 1 and dimensions[-1].size < self.lanes:
@@ -105,7 +106,7 @@ class Tiler:
         length = min(inner.size, _TILE_MULTIPLE if crossing else _round_up(elements))
         height = max(elements // length, 1)
         if summing:
-            height = self._summed_rows(height, inner)
+            height = self._summed_rows(height, inner, rows.size)
             length = min(length, _round_up(max(elements // height, 1024)))
         outer = [dimension for dimension in outer if dimension is not rows]
         return Tiling(
@@ -157,7 +158,7 @@ class Tiler:
         height = max(elements // length, 1)
         if any(dimensions[-1].strides[index] == 0 for index in self.summed):
             group = at_once if traversal == "across" else 1
-            height = self._summed_rows(math.ceil(height / group), row) * group
+            height = self._summed_rows(math.ceil(height / group), row, count // group) * group
         tile = min(count, _round_up(height, at_once)), length
         return Tiling(
             kernel,
