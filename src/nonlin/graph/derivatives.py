@@ -1,11 +1,14 @@
 """Symbolic differentiation, done before primitives are expanded into polynomials."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from nonlin.graph.node import COMPARISONS, REDUCTIONS, Node, Operand, const, make, number, walk
-from nonlin.graph.ops import copysign, count, frozen, is_nan, row_sum, where
+from nonlin.graph.ops import copysign, count, frozen, is_nan, rarely, row_sum, where
 from nonlin.graph.primitive import RowPrimitive
+from nonlin.graph.rare import is_rare
 
 ZERO, ONE = const(0), const(1)
 _SATURATING = ("call", "stated", "div")
@@ -57,20 +60,22 @@ def followed(node: Node) -> Sequence[Node]:
 
 
 def selects_zero(node: Node, depth: int = _DEEPEST_SELECT) -> bool:
-    if node.op == "where" and depth:
+    if node.op == "where" and depth and not is_rare(node):
         return any(selects_zero(branch, depth - 1) for branch in node.args[1:])
     return node.equals(0)
 
 
-def chain(a: Node, b: Node, depth: int = _DEEPEST_SELECT) -> Node:
+def chain(
+    a: Node, b: Node, multiply: Callable[[Node, Node], Node] = operator.mul, depth: int = _DEEPEST_SELECT
+) -> Node:
     """a·b, where a slope that is zero by construction stays zero beside an infinity or a NaN."""
     if a.equals(0) or b.equals(0):
         return ZERO
-    for select, other in ((b, a), (a, b)):
-        if selects_zero(select, depth):
-            test, then, otherwise = select.args
-            return where(test, chain(other, then, depth - 1), chain(other, otherwise, depth - 1))
-    return a * b
+    if selects_zero(b, depth):
+        return where(b.args[0], *(chain(a, branch, multiply, depth - 1) for branch in b.args[1:]))
+    if selects_zero(a, depth):
+        return where(a.args[0], *(chain(branch, b, multiply, depth - 1) for branch in a.args[1:]))
+    return multiply(a, b)
 
 
 def total(terms: Sequence[Node]) -> Node:
@@ -93,18 +98,16 @@ def _change(node: Node, changes: Sequence[Node]) -> Node:
         return node.attr.pushforward(node.args[0], changes[0])  # type: ignore[no-any-return]
     if mixes_row(node):
         return row_sum(total(list(map(chain, slopes_of(node), changes))))
-    terms = []
-    for slope, change in zip(slopes_of(node), changes, strict=True):
-        may_overflow = node.op in _SATURATING and change.args and slope.op != "const"
-        terms.append(chain(slope, _absorbed(node, slope, change) if may_overflow else change))
-    return total(terms)
+    multiply = partial(_absorbing, node) if node.op in _SATURATING else operator.mul
+    return total([chain(slope, change, multiply) for slope, change in zip(slopes_of(node), changes, strict=True)])
 
 
-def _absorbed(y: Node, slope: Node, change: Node) -> Node:
-    """A function that has levelled off stays level when its argument overflows, as in tanh(exp(100))."""
-    if change.op == "where" and all(branch.op == "const" for branch in change.args[1:]):
-        return change
-    return where((slope == 0) & (abs(change) == math.inf) & (abs(y) < math.inf), 0, change)
+def _absorbing(y: Node, slope: Node, change: Node) -> Node:
+    """slope·change. A function that has levelled off stays level when its argument overflows, as tanh(exp(100)) does."""
+    is_bounded = not change.args or (change.op == "where" and all(arg.op == "const" for arg in change.args[1:]))
+    if is_bounded or slope.op == "const":
+        return slope * change
+    return slope * rarely(slope == 0, where((abs(change) == math.inf) & (abs(y) < math.inf), 0, change), change)
 
 
 def pushforward(y: Node, tangents: Mapping[Node, Node], is_held: Callable[[Node], bool] = lambda node: False) -> Node:
