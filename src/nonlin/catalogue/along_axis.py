@@ -153,7 +153,7 @@ def _truncated(logits: Node, top_k: Node, top_p: Node, min_p: Node) -> Node:
     floor = at_least(cut, row.level + log((1 - top_p) / length()))  # all below it have under 1 − top_p together
     cut = where(top_p < 1, highest_cut(logits, row.weight, top_p * total, floor, top_p < 1), cut)
     is_out = (logits < frozen(cut)) | ((min_p > 0) & (row.below < frozen(log(min_p))))
-    weight = where(is_out, 0, row.weight)
+    weight = where(~is_out, row.weight, 0)
     return twin(weight * (1 / at_least(row_sum(weight), 1)), rows.softmax(where(is_out, -math.inf, logits)))
 
 

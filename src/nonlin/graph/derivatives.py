@@ -103,7 +103,7 @@ def _change(node: Node, changes: Sequence[Node]) -> Node:
 
 
 def _absorbing(y: Node, slope: Node, change: Node) -> Node:
-    """slope·change. A function that has levelled off stays level when its argument overflows, as tanh(exp(100)) does."""
+    """slope·change. A function that has levelled off stays level when its argument overflows, as in tanh(exp(99))."""
     is_bounded = not change.args or (change.op == "where" and all(arg.op == "const" for arg in change.args[1:]))
     if is_bounded or slope.op == "const":
         return slope * change

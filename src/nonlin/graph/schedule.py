@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nonlin.graph.loops import Iteration, changing, parts_of
 from nonlin.graph.node import REDUCTIONS, Node, walk
+from nonlin.graph.rare import usual_args
 
 _WORTH_STASHING = 8  # operations; a primitive that is not expanded counts as this many
 
@@ -27,6 +28,27 @@ class Pass:
     def work(self) -> list[Node]:
         """What it computes or reads for each entry."""
         return entry_work(self.roots, self.recalled)
+
+    @property
+    def filter(self) -> Node | None:
+        """A test that an entry must pass to make any difference. A target may skip the vectors in which none does."""
+        if self.writes or self.stashed:
+            return None
+        first, *others = [_conditions(node.args[0], REDUCTIONS[node.op].identity) for node in self.reductions]
+        return next((test for test in first if all(test in set(tests) for tests in others)), None)
+
+
+def _conditions(node: Node, identity: float) -> list[Node]:
+    """Tests that hold wherever `node` is not `identity`."""
+    if node.op == "neg":
+        return _conditions(node.args[0], -identity)
+    if node.op == "where" and node.args[2].equals(identity):
+        return _conditions(node.args[0], 0)
+    if node.op == "and":
+        return [test for arg in node.args for test in _conditions(arg, 0)]
+    if node.op == "le" and node.args[0].op == "max":
+        return [node, *_conditions(node.args[0].args[0] <= node.args[1], 0)]
+    return [node] if node.is_logical and node.per_element else []
 
 
 class Loop(NamedTuple):
@@ -97,7 +119,9 @@ def schedule_of(outputs: Sequence[Node], per_row: Sequence[bool], stash_room: in
 
 
 def _cost(node: Node, given: Collection[Node]) -> int:
-    return sum(_WORTH_STASHING if each.op == "call" else bool(each.args) for each in entry_work([node], given))
+    work = walk([node], lambda each: usual_args(each) if each.per_element and each not in given else ())
+    usual = (each for each in work if each.per_element and each not in given)
+    return sum(_WORTH_STASHING if each.op == "call" else bool(each.args) for each in usual)
 
 
 def _choose_stash(schedule: Schedule, room: int) -> None:
@@ -110,10 +134,11 @@ def _choose_stash(schedule: Schedule, room: int) -> None:
             stashed.add(node)
             schedule.stash.append(node)
             maker[node].stashed.append(node)
-        return node.args if node.per_element and node not in stashed else ()
+        return usual_args(node) if node.per_element and node not in stashed else ()
 
     for step in schedule.steps if room else ():
         for each in step.passes if isinstance(step, Loop) else [step]:
             each.recalled = [node for node in walk(each.roots, needs) if node in stashed]
         if isinstance(step, Pass):  # a loop may never turn
-            maker.update({node: step for node in step.work if not node.is_logical and node not in maker})
+            usual = set(walk(step.roots, usual_args)).intersection(step.work)
+            maker.update({node: step for node in usual if not node.is_logical and node not in maker})

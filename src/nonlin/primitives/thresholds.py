@@ -43,9 +43,9 @@ def simplex_threshold(gaps: Node) -> Node:
     """τ for which max(gaps − τ, 0) sums to 1. Newton's method rises to it from −1, and stops on it."""
 
     def step(threshold: Node, _: Node) -> tuple[Node, Node]:
-        depth = where(gaps > threshold, -gaps, 0).named("depth")
-        raised = (-1 - row_sum(depth).named("total")) / count(gaps > threshold).named("support")
-        return at_least(threshold, raised), -row_max(depth).named("deepest")
+        is_in = gaps > threshold
+        raised = (row_sum(where(is_in, gaps, 0)).named("total") - 1) / count(is_in).named("support")
+        return at_least(threshold, raised), row_min(where(is_in, gaps, math.inf)).named("least")
 
     threshold, _ = iterate((-1, -2), lambda threshold, least: least < threshold, step, _MOST_STEPS)
     return frozen(threshold).named("threshold")
@@ -70,10 +70,10 @@ def power_threshold(machine: Machine, gaps: Node, exponent: Node) -> Node:
 
     def step(threshold: Node, _: Node) -> tuple[Node, Node]:
         """Newton's, on the root of that sum, which is convex and nearly straight."""
-        base = at_least(gaps - threshold, 0).named("base")
+        base, is_in = (gaps - threshold).named("base"), gaps > threshold
         slope = positive_power(base, exponent - 1).named("slope")
-        mass = row_sum(slope * base).named("mass")
-        rise = where(mass > 0, -mass * expm1(-log(mass) / exponent) / row_sum(slope), 0).named("rise")
+        mass, steepness = row_sum(where(is_in, slope * base, 0)).named("mass"), row_sum(where(is_in, slope, 0))
+        rise = where(mass > 0, -mass * expm1(-log(mass) / exponent) / steepness, 0).named("rise")
         return threshold + rise, rise
 
     def is_moving(threshold: Node, rise: Node) -> Node:
@@ -105,11 +105,14 @@ def highest_cut(logits: Node, mass: Operand, wanted: Node, low: Node, is_needed:
 
     def step(low: Node, high: Node, failed: Node) -> tuple[Node, Node, Node]:
         inner = (0.75 * low + 0.25 * high, _halfway_in_bits(low, high), 0.25 * low + 0.75 * high)
-        cuts = [where(cut > low, at_most(cut, high), high).named("cut") for cut in inner]
-        high = row_max(where(logits < failed, logits, -math.inf)).named("most")
-        low = row_min(where(logits >= low, logits, math.inf)).named("least")
+        # `at_least` changes nothing, but shows that only entries from `low` up matter: see `Pass.filter`.
+        cuts = [at_least(low, where(cut > low, at_most(cut, high), high)).named("cut") for cut in inner]
+        is_in = logits >= low
+        high = row_max(where(is_in & (logits < failed), logits, -math.inf)).named("most")
+        low = row_min(where(is_in, logits, math.inf)).named("least")
         for cut in cuts:
-            is_enough = row_sum(where(logits >= cut, mass, 0)).named("mass") >= wanted
+            held = row_sum(where(logits >= cut, mass, 0)).named("mass")
+            is_enough, high = held >= wanted, where(held == wanted, -math.inf, high)
             low, failed = where(is_enough, at_least(low, cut), low), where(is_enough, failed, at_most(failed, cut))
         return low, at_most(high, failed), failed
 

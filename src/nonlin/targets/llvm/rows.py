@@ -6,12 +6,13 @@ adds `BLOCK` of its entries plainly, and adds those sums with compensation. The 
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import partial, reduce
+from contextlib import AbstractContextManager, nullcontext
 
 from nonlin.graph.node import Node
 from nonlin.graph.ops import length, position
 from nonlin.graph.schedule import Loop, Pass
 from nonlin.targets.llvm.accumulators import Accumulator, accumulator_for, term_of
+from nonlin.targets.llvm.branches import in_any_lane
 from nonlin.targets.llvm.builder import Slot, Word
 from nonlin.targets.llvm.formats import NUMBER
 from nonlin.targets.llvm.kernel import Kernel
@@ -60,9 +61,7 @@ class _Rows(ABC):
         with self.function.repeat() as leave_if:
             inside = known | {state: [slot.get() for slot in row] for state, row in zip(states, slots, strict=True)}
             vectors.evaluate([test], inside)
-            goes_on = reduce(partial(vectors.apply, "or"), inside[test])
-            lanes = vectors.emit(f"bitcast {vectors.truths} {goes_on} to i{vectors.lanes}")
-            leave_if(self.function.word(f"zext i{vectors.lanes} {lanes} to i64") == 0)
+            leave_if(in_any_lane(vectors, inside[test]) == 0)
             for each in loop.passes:
                 self._pass(each, inside)
             vectors.evaluate(following, inside)
@@ -96,7 +95,7 @@ class _Rows(ABC):
         shift = [each is node for each in stash].index(True) * self.vectors.lanes
         return Stream(self.vectors, access, self.kernel.scratch), [Span(slot * len(stash) + shift) for slot in slots]
 
-    def visit(
+    def recall(
         self,
         each: Pass,
         known: Known,
@@ -104,12 +103,19 @@ class _Rows(ABC):
         spans: list[Span],
         slots: list[Word],
         positions: list[str],
-    ) -> list[list[str]]:
-        """Do a pass at some entries. Gives the term of each reduction at each span."""
-        known, terms = known | {position(): positions}, [term_of(node) for node in each.reductions]
+    ) -> Known:
+        """What a pass starts from at some entries."""
+        known = known | {position(): positions}
         for node in each.recalled:
             stash, places = self._stash(node, streams, spans, slots)
             known[node] = [stash.load(place) for place in places]
+        return known
+
+    def visit(
+        self, each: Pass, known: Known, streams: list[Stream], spans: list[Span], slots: list[Word]
+    ) -> list[list[str]]:
+        """Do a pass at some entries. Gives the term of each reduction at each span."""
+        terms = [term_of(node) for node in each.reductions]
         known = self.kernel.compute([*terms, *each.stashed, *each.writes], known, streams, spans)
         for node in each.stashed:
             stash, places = self._stash(node, streams, spans, slots)
@@ -143,12 +149,18 @@ class Along(_Rows):
         def step(spans: list[Span]) -> None:
             self.prefetch(each, spans[:: 64 // self.kernel.variant.isa.vector_bytes], 1)
             slots, positions = [span.start for span in spans], self.positions_from(spans[0].start, len(spans))
-            terms = self.visit(each, known, self.streams, spans, slots, positions)
-            for accumulator, values in zip(accumulators, terms, strict=True):
-                if (count := spans[0].room) is None:
-                    accumulator.take_block(values)
-                else:
-                    accumulator.take(values[0], live_lanes(self.vectors, count))
+            inside, count = self.recall(each, known, self.streams, spans, slots, positions), spans[0].room
+            skipping: AbstractContextManager[object] = nullcontext()
+            if count is None and (test := each.filter) is not None:
+                inside = self.kernel.compute([test], inside, self.streams, spans)
+                skipping = self.function.when(in_any_lane(self.vectors, inside[test]))
+            with skipping:
+                terms = self.visit(each, inside, self.streams, spans, slots)
+                for accumulator, values in zip(accumulators, terms, strict=True):
+                    if count is None:
+                        accumulator.take_block(values)
+                    else:
+                        accumulator.take(values[0], live_lanes(self.vectors, count))
 
         self.kernel.sweep(self.count, self.unroll, step)
         for accumulator in accumulators:
@@ -168,7 +180,8 @@ class _Abreast(_Rows):
             spans = [origin._replace(start=start, room=room) for origin in self.origins]
             self.prefetch(each, spans, BLOCK)
             slots = [start * BLOCK + copy * lanes for copy in range(BLOCK)]
-            terms = self.visit(each, known, self.streams, spans, slots, self.positions_from(start, 1))
+            inside = self.recall(each, known, self.streams, spans, slots, self.positions_from(start, 1))
+            terms = self.visit(each, inside, self.streams, spans, slots)
             live = None if room is None else live_lanes(self.vectors, room)
             for accumulator, term in zip(every, (term for copies in terms for term in copies), strict=True):
                 accumulator.take(term, live)
@@ -198,7 +211,8 @@ class _Across(_Rows):
         streams = kernel.streams([entry * stride for stride in kernel.strides], kernel.row_strides)
         slots = [(entry * copies + copy) * self.vectors.lanes for copy in range(copies)]
         positions = [self._as_floats(entry)] if "position" in self.uses else []
-        return self.visit(each, known, streams, self.origins, slots, positions)
+        known = self.recall(each, known, streams, self.origins, slots, positions)
+        return self.visit(each, known, streams, self.origins, slots)
 
     def sweep(self, each: Pass, known: Known) -> list[list[str]]:
         function, vectors, lanes, count = self.function, self.vectors, self.vectors.lanes, self.kernel.length
