@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from nonlin.graph.loops import changing
 from nonlin.graph.node import REDUCTIONS, walk
 from nonlin.graph.ops import row_sum
-from nonlin.graph.primitive import Precision
+from nonlin.graph.primitive import Machine, Precision
 from nonlin.graph.program import Program
+from nonlin.graph.rare import usual_args
 from nonlin.runtime.cpu.jit import instruction_set
 from nonlin.runtime.cpu.kernels import Compiled, compiled
 from nonlin.runtime.cpu.plan import Tiled
@@ -19,7 +21,8 @@ from nonlin.targets.llvm.kernel import Stash, Traversal, Variant, scheduled
 from nonlin.targets.llvm.memory import KNOWN_STEPS, Access
 from nonlin.targets.llvm.rows import BLOCK
 
-_SHORT_ROW = 6  # rows up to this long run one to a lane
+_GATHER, _PASS = 2.2, 15  # operations that fetch one element into its lane, and that start a pass
+_TURNS = 4  # of a typical loop
 _FEWEST_ABREAST = 3
 _TILE_MULTIPLE = 64
 _LONGEST_TILE = 25_000  # ns; a thread that loses its core holds up the call by no more than its tile
@@ -56,6 +59,23 @@ def _round_up(count: int, multiple: int = _TILE_MULTIPLE) -> int:
 
 def _put_longest_last(dimensions: list[Dimension]) -> None:
     dimensions.append(dimensions.pop(max(range(len(dimensions)), key=lambda index: dimensions[index].size)))
+
+
+def _short_rows(program: Program, machine: Machine, lanes: int) -> tuple[float, int]:
+    """The longest rows that are quicker with one in each lane, and the longest that are quicker abreast.
+
+    Lanes share the work for a whole row, but must gather. With many reductions, registers run out sooner.
+    """
+    schedule, outputs = scheduled(program, machine), lowered(program, machine)
+    looping, shared = changing(outputs), [node for node in walk(outputs, usual_args) if not node.per_element]
+    for_row, moves = _PASS * len(schedule.passes), 0
+    for node in shared:
+        cost = 2 * lanes.bit_length() if node.op in REDUCTIONS else bool(node.args)
+        for_row += cost * (_TURNS if node in looping else 1)
+    for each in schedule.passes:
+        own = len(each.writes) + sum(node.op == "input" for node in each.work)
+        moves += own * (1 if each in schedule.steps else _TURNS)
+    return for_row / (_GATHER * max(moves, 1)), 280 if sum(node.op in REDUCTIONS for node in shared) <= 3 else 90
 
 
 class Tiler:
@@ -123,12 +143,6 @@ class Tiler:
 
         return program.cached(("with sums", flags), build) if any(flags) else program
 
-    def _longest_abreast(self) -> int:
-        """With many reductions, registers run out sooner."""
-        outputs = lowered(self.program, self.isa.machine(self.precision))
-        count = self.program.cached("reductions", lambda: sum(node.op in REDUCTIONS for node in walk(outputs)))
-        return 280 if count <= 3 else 90
-
     def _stash(self, accesses: Sequence[Access], entries: int) -> tuple[Stash, int]:
         """Where values are stashed, and the scratch bytes for each entry."""
         schedule = scheduled(self.program, self.isa.machine(self.precision))
@@ -148,9 +162,13 @@ class Tiler:
         gathers = [_gathers([x for x, flag in zip(way, varies, strict=True) if flag]) for way in (along, sideways)]
         traversal: Traversal = "along"
         accesses, at_once = along, 1
-        if (row.size <= _SHORT_ROW or gathers[1] < gathers[0]) and count >= self.lanes:
+        longest_across, longest_abreast = self.program.cached(
+            ("short rows", machine := self.isa.machine(self.precision)),
+            lambda: _short_rows(self.program, machine, self.lanes),
+        )
+        if (row.size <= longest_across or gathers[1] < gathers[0]) and count >= self.lanes:
             traversal, accesses, at_once = "across", sideways, BLOCK * self.lanes
-        elif row.size <= self._longest_abreast() and count >= _FEWEST_ABREAST:
+        elif row.size <= longest_abreast and count >= _FEWEST_ABREAST:
             traversal, at_once = "abreast", BLOCK
         stash, scratch = self._stash(accesses, row.size * at_once)
         kernel = compiled(self.program, Variant(self.isa, self.precision, tuple(accesses), traversal, stash))
