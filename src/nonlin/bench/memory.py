@@ -10,5 +10,5 @@ def peak_bytes(step: Callable[[], object]) -> int:
     """The most that is allocated during the step and not yet freed."""
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())  # type: ignore[union-attr]
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return max(itertools.accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
