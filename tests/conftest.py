@@ -1,3 +1,4 @@
+import os
 import sys
 
 import ml_dtypes  # noqa: F401 (registers the name "bfloat16" with NumPy)
@@ -5,6 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import nonlin as nl
+
+os.environ["KERAS_BACKEND"] = "jax"
 
 # Seeded, and untimed: the first example of a test compiles its kernels.
 settings.register_profile(

@@ -10,6 +10,7 @@ from nonlin.graph.float_mode import default_float_mode as _default_float_mode
 with _default_float_mode():  # the catalogue computes its constants as it loads
     from nonlin import webgpu as webgpu
     from nonlin.api.base import Activation
+    from nonlin.api.config import register_with_keras as _register_with_keras
     from nonlin.api.gated import GatedActivation, gated
     from nonlin.api.rows import RowActivation
     from nonlin.catalogue import torch_functions as _torch_functions  # noqa: F401 (gives them their meaning)
@@ -65,6 +66,8 @@ with _default_float_mode():  # the catalogue computes its constants as it loads
     from nonlin.graph.node import FormulaError
     from nonlin.runtime.cpu.threads import get_num_threads, set_num_threads
     from nonlin.scalars.scipy import low_level_callable
+
+_register_with_keras()
 
 __version__ = "0.1.0"
 __all__ = [

@@ -1,13 +1,14 @@
 """`nl.get` beside the installed libraries, by value. Names come from each library, so a new one there is noticed."""
 
-import importlib
-import os
+import pickle
 
 import jax
+import keras
 import numpy as np
 import onnxruntime
 import pytest
 import torch
+from flax import nnx
 from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 from transformers.activations import ACT2FN, XIELUActivation
@@ -20,15 +21,13 @@ X[0] = [0, 1, -0.5, 3]
 
 
 def assert_same(name, source, theirs, *others):
-    f = nl.get(name, source=source)
-    ours = f.packed(X, layout="gate_last") if f is nl.glu else f(X, *others)
+    ours = nl.get(name, source=source)(X, *others)
     np.testing.assert_allclose(ours, np.asarray(theirs), rtol=3e-6, atol=2e-6, strict=True)
 
 
-@pytest.fixture(scope="module")
-def keras():
-    os.environ["KERAS_BACKEND"] = "jax"
-    return importlib.import_module("keras")
+def assert_same_epsilon(name, source, theirs, *others):
+    small = X * 1e-4
+    np.testing.assert_allclose(nl.get(name, source=source)(small, *others), theirs(small), rtol=1e-3, atol=1e-6)
 
 
 TORCH_MODULES = set(torch.nn.modules.activation.__all__) - {"MultiheadAttention", "RReLU", "Softmax2d", "Softmin"}
@@ -56,8 +55,8 @@ def test_hugging_face(name):
     assert_same(name, "hf", module(torch.from_numpy(X)).detach())
 
 
-def test_keras_functions(keras):
-    others = {"get", "serialize", "deserialize", "sparsemax"}
+def test_keras_functions():
+    others = {"get", "serialize", "deserialize"}
     names = [name for name in dir(keras.activations) if not name.startswith("_") and name not in others]
     assert len(names) >= 30
     for name in names:
@@ -66,11 +65,11 @@ def test_keras_functions(keras):
 
 
 @pytest.mark.parametrize("name", ["ELU", "LeakyReLU", "PReLU", "ReLU", "Softmax"])
-def test_keras_layers(keras, name):
+def test_keras_layers(name):
     assert_same(name, "keras", getattr(keras.layers, name)()(X))
 
 
-JAX_OTHERS = ("dot_", "get_", "scaled_", "initializers", "log1mexp", "logmeanexp", "one_hot", "standardize", "_")
+JAX_OTHERS = ("dot_", "get_", "scaled_", "initializers", "logmeanexp", "one_hot", "standardize", "_")
 
 
 @pytest.mark.parametrize("name", [name for name in dir(jax.nn) if not name.startswith(JAX_OTHERS)])
@@ -90,13 +89,56 @@ def onnx_model(operator, inputs, opset):
 @pytest.mark.parametrize(
     "name",
     "Celu Elu Exp Gelu HardSigmoid HardSwish Identity LeakyRelu LogSoftmax Mish PRelu ReduceLogSumExp Relu Selu "  # noqa: SIM905
-    "Shrink Sigmoid Softmax Softplus Softsign Tanh ThresholdedRelu".split(),
+    "Erf Hardmax Shrink Sigmoid Softmax Softplus Softsign Tanh ThresholdedRelu".split(),
 )
 def test_onnx_runtime(name):
     feed = {"x": X, "slope": X[1]} if name == "PRelu" else {"x": X}
     model = onnx_model(name, feed, 21).SerializeToString()
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     assert_same(name, "onnx", session.run(None, feed)[0], *list(feed.values())[1:])
+
+
+def test_the_norms_have_each_librarys_epsilon():
+    def by_torch(module):
+        return lambda x: module(4)(torch.from_numpy(x)).detach()
+
+    def by_onnx(name):
+        return lambda x: ReferenceEvaluator(onnx_model(name, "xw", 23)).run(None, {"x": x, "w": X[1]})[0]
+
+    for kind, function in (("Layer", "layer_normalization"), ("RMS", "rms_normalization")):
+        short, long = f"{kind}Norm", f"{kind}Normalization"
+        assert_same_epsilon(short, "torch", by_torch(getattr(torch.nn, short)))
+        assert_same_epsilon(short, "jax", getattr(nnx, short)(4, rngs=nnx.Rngs(0)))
+        assert_same_epsilon(long, "keras", getattr(keras.layers, long)())
+        assert_same_epsilon(function, "keras", getattr(keras.ops, function))
+        assert_same_epsilon(long, "onnx", by_onnx(long), X[1])
+
+
+def test_the_loss():
+    logits, labels = X.reshape(4, 6, 10), np.arange(40).reshape(4, 10) % 6
+    theirs = torch.nn.CrossEntropyLoss()(torch.from_numpy(logits), torch.from_numpy(labels))
+    assert nl.get("CrossEntropyLoss", source="torch")(logits, labels) == pytest.approx(theirs.item())
+    feed = {"x": logits, "labels": labels}
+    (theirs,) = ReferenceEvaluator(onnx_model("SoftmaxCrossEntropyLoss", feed, 21)).run(None, feed)
+    assert nl.get("SoftmaxCrossEntropyLoss", source="onnx")(logits, labels) == pytest.approx(theirs)
+    for name in ("categorical_crossentropy", "SparseCategoricalCrossentropy"):
+        with pytest.raises(ValueError, match=r"takes \(labels, probabilities\)"):
+            nl.get(name, source="keras")
+    theirs = keras.losses.sparse_categorical_crossentropy(labels[0], logits[0].T, from_logits=True)
+    np.testing.assert_allclose(nl.cross_entropy(logits[0].T, labels[0], reduction="none"), theirs, 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("axis", [-1, 0])
+def test_glu_of_one_array(axis):
+    glu, x = pickle.loads(pickle.dumps(nl.get("glu", source="torch"))), torch.tensor(X, requires_grad=True)
+    want = torch.nn.functional.glu(x, axis)
+    (gradient,) = torch.autograd.grad(want, x, dy := want.detach())
+    torch.testing.assert_close(glu(x, dim=axis), want)
+    torch.testing.assert_close(glu(x.detach(), axis, out=torch.empty_like(dy)), dy)
+    torch.testing.assert_close(glu.vjp(dy, x, axis), gradient)
+    np.testing.assert_allclose(glu.jvp(X, X, axis=axis), jax.jvp(lambda x: jax.nn.glu(x, axis), [X], [X])[1], 0, 1e-5)
+    np.testing.assert_allclose(glu.jacobian(X[0]), jax.jacrev(jax.nn.glu)(X[0]), 0, 1e-6)
+    np.testing.assert_array_equal(glu(X, X), nl.glu(X, X))
 
 
 @pytest.mark.parametrize(("name", "opset"), [("Swish", 24), ("SwiGLU", 28), ("GeGLU", 29)])
@@ -121,7 +163,7 @@ def test_mistakes():
         nl.get(np.tanh)
 
 
-def test_the_other_differences_that_the_manual_lists(keras):
+def test_the_other_differences_that_the_manual_lists():
     tensor, images = torch.from_numpy(X), X.reshape(2, 3, 10, 4)
     weight = np.array([0.1, 0.2, 0.3], np.float32)
     pairs = [
@@ -132,8 +174,7 @@ def test_the_other_differences_that_the_manual_lists(keras):
     ]
     for ours, theirs in pairs:
         np.testing.assert_allclose(ours, np.asarray(theirs), atol=2e-6)
-    assert [jax.grad(f)(0.0) for f in (jax.nn.leaky_relu, nl.leaky_relu)] == [1, np.float32(0.01)]
-    assert [jax.grad(f)(1.0) for f in (jax.nn.hard_tanh, nl.hard_tanh)] == [1, 0]
+    assert (jax.grad(nl.leaky_relu)(0.0), jax.grad(nl.hard_tanh)(1.0)) == (np.float32(0.01), 0)
     nothing = np.full(2, -np.inf, np.float32)
     for row in (nothing, torch.tensor(nothing), jax.numpy.asarray(nothing)):  # where their own softmax gives NaN
         assert nl.softmax(row).tolist() == [0, 0]

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 from numpy import ndarray
 
+from nonlin.api import config
 from nonlin.api.binding import Purpose, check_names, check_type
 from nonlin.api.definition import Definition, keyword
 from nonlin.api.dynamo import capture, is_capturing, one_node
@@ -53,6 +54,16 @@ class Activation:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore_activation, (type(self), self.definition, self.bound)
+
+    def get_config(self) -> dict[str, Any]:
+        """What Keras saves of it."""
+        return config.to_config(self.definition, self.bound)
+
+    @classmethod
+    def from_config(cls, saved: Mapping[str, Any]) -> Activation:
+        definition, bound = config.from_config(saved)
+        activation = restore_activation(cls, definition, {})
+        return activation.bind(**bound) if bound else activation
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         if args and type(args[0]) is ndarray and (y := self._value.quick(args, options)) is not None:
@@ -183,6 +194,6 @@ def _check_bound(definition: Definition, bound: Mapping[str, Any]) -> None:
 def restore_activation(kind: type[Activation], definition: Definition, bound: dict[str, Any]) -> Activation:
     """A built-in comes back as the very same object."""
     published = getattr(sys.modules.get(definition.module), definition.name, None)
-    if isinstance(published, Activation) and published.definition is definition and not bound and not published.bound:
+    if type(published) is kind and published.definition is definition and not bound and not published.bound:
         return published
     return kind(definition, bound)

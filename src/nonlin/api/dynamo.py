@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from nonlin.api.names import FUNCTIONS
+from nonlin.frontends.wrappers import value_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -22,7 +23,8 @@ def capture(name: str, activation: Any, args: tuple[Any, ...], options: dict[str
     """Call a method of the activation, or a function in FUNCTIONS, with arguments that a graph can hold."""
     from nonlin.api.dynamo_node import nonlin_call
 
-    return nonlin_call(name, activation.kind, activation.definition.token, dict(activation.bound), args, options)
+    bound, options = ({key: value_of(x) for key, x in each.items()} for each in (activation.bound, options))
+    return nonlin_call(name, activation.kind, activation.definition.token, bound, tuple(map(value_of, args)), options)
 
 
 def run_while_capturing(function: F) -> F:

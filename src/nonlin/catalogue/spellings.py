@@ -4,7 +4,9 @@ from typing import Any
 
 from nonlin.api.base import Activation
 from nonlin.api.binding import suggestion
+from nonlin.api.halved import HalvedActivation
 from nonlin.catalogue.registry import BUILT_INS
+from nonlin.catalogue.saturating import erf, normal_cdf
 
 # Letter case, underscores and hyphens never matter, so "LeakyReLU" and "hardswish" need no entry.
 ALIASES: dict[str, tuple[str, ...]] = {
@@ -20,38 +22,42 @@ ALIASES: dict[str, tuple[str, ...]] = {
     "hard_swish": ("hard_silu",),
     "hard_shrink": ("shrink",),
     "logsumexp": ("reduce_log_sum_exp",),
-    "entmax": ("entmax15", "entmax_bisect"),
+    "entmax": ("entmax15",),
     "rms_norm": ("rms_normalization",),
     "layer_norm": ("layer_normalization",),
-    "cross_entropy": (
-        "cross_entropy_loss",
-        "categorical_crossentropy",
-        "sparse_categorical_crossentropy",
-        "softmax_cross_entropy_loss",
-    ),
+    "cross_entropy": ("cross_entropy_loss", "softmax_cross_entropy_loss"),
+    "normal_cdf": ("ndtr",),
 }
 
-# Where a library means something else by one of our names: the function, and its defaults there.
-DIFFERENCES: dict[str, dict[str, tuple[str, dict[str, Any]]]] = {
-    "torch": {"prelu": ("prelu", {"slope": 0.25})},
-    "hf": {"prelu": ("prelu", {"slope": 0.25})},
+_ALL_AXES = {"axis": None}
+
+# Where a library's defaults differ from ours.
+DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
+    "torch": {"prelu": {"slope": 0.25}, "rms_norm": {"eps": 2.0**-23}, "cross_entropy": {"axis": 1}},
+    "hf": {"prelu": {"slope": 0.25}},
     "keras": {
-        "leaky_relu": ("leaky_relu", {"slope": 0.2}),
-        "prelu": ("prelu", {"slope": 0.0}),
-        "layer_norm": ("layer_norm", {"eps": 1e-3}),
-        "logsumexp": ("logsumexp", {"axis": None}),
+        "leaky_relu": {"slope": 0.2},
+        "prelu": {"slope": 0.0},
+        "layer_norm": {"eps": 1e-3},
+        "logsumexp": _ALL_AXES,
     },
-    "jax": {"gelu": ("gelu_tanh", {}), "logsumexp": ("logsumexp", {"axis": None})},
+    "jax": {"logsumexp": _ALL_AXES, "layer_norm": {"eps": 1e-6}},  # the norms are Flax's
     "onnx": {
-        "hard_sigmoid": ("hard_sigmoid", {"slope": 0.2}),
-        "rms_norm": ("rms_norm", {"eps": 1e-5}),
-        "cross_entropy": ("cross_entropy", {"axis": 1}),
-        "logsumexp": ("logsumexp", {"axis": None, "keepdims": True}),
+        "hard_sigmoid": {"slope": 0.2},
+        "rms_norm": {"eps": 1e-5},
+        "cross_entropy": {"axis": 1},
+        "logsumexp": {"axis": None, "keepdims": True},
     },
-    "scipy": {name: (name, {"axis": None}) for name in ("softmax", "log_softmax", "logsumexp")},
+    "scipy": dict.fromkeys(("softmax", "log_softmax", "logsumexp"), _ALL_AXES),
 }
 
-KERAS_LAYER_SLOPE = 0.3  # of keras.layers.LeakyReLU; the function leaky_relu has 0.2
+# Keras's layers and functions have different defaults. Only the underscores tell their names apart.
+KERAS_VARIANTS: dict[str, dict[str, Any]] = {
+    "leakyrelu": {"slope": 0.3},
+    "rms_normalization": {"eps": 1e-7},
+    "layer_normalization": {"eps": 1e-7},
+}
+KERAS_LOSSES = ("categoricalcrossentropy", "sparsecategoricalcrossentropy")
 
 
 def _plain(name: str) -> str:
@@ -76,24 +82,30 @@ def get(name: str | Activation, source: str | None = None) -> Activation:
     >>> nl.get("LeakyReLU", source="keras")  # the layer
     <activation leaky_relu(x, slope=0.3, *, out=None, dtype=None)>
     """
-    if source is not None and str(source).lower() not in DIFFERENCES:
-        raise ValueError(f"source must be one of {', '.join(map(repr, DIFFERENCES))}, not {source!r}")
+    if source is not None and str(source).lower() not in DEFAULTS:
+        raise ValueError(f"source must be one of {', '.join(map(repr, DEFAULTS))}, not {source!r}")
     if isinstance(name, Activation):
         return name
     if not isinstance(name, str):
         raise TypeError(f"get takes a name, not {type(name).__name__}: wrap a formula in nl.activation")
-    spellings = {spelling: own for own in BUILT_INS for spelling in (own, *ALIASES.get(own, ()))}
+    known = {**BUILT_INS, "erf": erf, "normal_cdf": normal_cdf}
+    spellings = {spelling: own for own in known for spelling in (own, *ALIASES.get(own, ()))}
     own = {_plain(spelling): own for spelling, own in spellings.items()}.get(_plain(name))
+    if _plain(name) in KERAS_LOSSES:
+        raise UnknownNameError(
+            f"Keras's {name} takes (labels, probabilities), and no function here does. With from_logits=True it is "
+            'nl.cross_entropy(logits, labels, reduction="none")'
+        )
     if own is None:
         raise UnknownNameError(f"no activation is named {name!r}.{suggestion(name.lower(), spellings)} See nl.names().")
-    library = source.lower() if source else None
-    if library == "keras" and name.strip().lower() == "leakyrelu":
-        return BUILT_INS[own].bind(slope=KERAS_LAYER_SLOPE)
-    differences = DIFFERENCES[library] if library else {}
-    if own not in differences or (differences[own][0] != own and _plain(name) != _plain(own)):
-        return BUILT_INS[own]
-    meant, defaults = differences[own]
-    return BUILT_INS[meant].bind(**defaults) if defaults else BUILT_INS[meant]
+    library = source.lower() if source else ""
+    if (library, _plain(name)) == ("jax", "gelu"):
+        return known["gelu_tanh"]
+    if own == "glu" and library in ("torch", "jax", "keras"):
+        return HalvedActivation(known[own].definition)
+    variant = KERAS_VARIANTS.get(name.strip().lower()) if library == "keras" else None
+    defaults = variant or DEFAULTS.get(library, {}).get(own)
+    return known[own].bind(**defaults) if defaults else known[own]
 
 
 class UnknownNameError(ValueError, KeyError):

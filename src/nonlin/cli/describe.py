@@ -10,7 +10,7 @@ from nonlin.accuracy.bounds import FORMATS, allowed_ulps, forgiven_nudge
 from nonlin.api.base import Activation
 from nonlin.api.gated import GatedActivation
 from nonlin.catalogue.registry import BUILT_INS
-from nonlin.catalogue.spellings import ALIASES, DIFFERENCES, get, names
+from nonlin.catalogue.spellings import ALIASES, DEFAULTS, get, names
 from nonlin.cli.lookup import along_first_input, label, other_inputs, runnable
 from nonlin.cli.output import console, print_table
 
@@ -63,7 +63,7 @@ def details(f: Activation) -> dict[str, Any]:
         **summary(f),
         "other_names": ALIASES.get(name, ()) if is_built_in else (),
         "elsewhere": {
-            source: label(get(name, source)) for source in DIFFERENCES if is_built_in and name in DIFFERENCES[source]
+            source: meant for source in DEFAULTS if is_built_in and (meant := label(get(name, source))) != name
         },
         "error_bound": error_bound(f),
         "samples": _samples(runnable(f)),

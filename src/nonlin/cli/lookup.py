@@ -39,7 +39,7 @@ def _built_in(name: str, source: str | None) -> Activation:
     try:
         return get(_PACKAGE.sub("", name), source)
     except UnknownNameError:
-        if isinstance(found := public_object(name), Activation):  # a building block, such as erf
+        if isinstance(found := public_object(name), Activation):  # a building block, such as stop_gradient
             return found
         raise
 

@@ -15,6 +15,8 @@ _BARE = (float, int, bool, complex, str, bytes, bytearray, memoryview, range, ar
 
 def is_variable(value: Any) -> bool:
     """Whether it is a framework's holder of an array, as Keras's and Flax's variables are."""
+    if isinstance(value, np.ndarray):  # torch.compile cannot look into its type
+        return False
     kind = type(value)
     return hasattr(kind, "__jax_array__" if hasattr(kind, "get_value") else "trainable") and hasattr(kind, "value")
 
@@ -63,6 +65,9 @@ _LOSSES: dict[str, Callable[[Any], Any]] = {
     "unit: convert it to a pure number first": _has_unit,
     "mask: pass one numpy.ma.MaskedArray, beside NumPy or Dask arrays": _has_mask,
     "missing values: fill them, or pass a numpy.ma.MaskedArray or a pandas or Polars Series": _has_nulls,
+    "place in the model: use keras.layers.Activation, or call this inside a layer": lambda value: (
+        type(value).__name__ == "KerasTensor"
+    ),
     "uncertainty: pass its data": lambda value: _own(value, "uncertainty") is not None,
     "gradient: pass one PyTorch tensor or JAX array, beside others of its kind": lambda value: (
         is_variable(value) or _own(value, "requires_grad") or _own(value, "trainable")
