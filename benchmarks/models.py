@@ -82,7 +82,7 @@ def smollm2_with_lora(contender, device):
 
 
 def decoding(contender, device):
-    model, prompt = pretrained(contender, device), torch.randint(1000, (1, 4), device=device)
+    model, prompt = pretrained(contender, device), torch.arange(1000, 1004, device=device)[None]
 
     def step():
         return (
