@@ -71,17 +71,18 @@ class Definition:
         *,
         declared: Iterable[Input] = (),
         neutral: Mapping[str, float] | None = None,
+        defer: bool = False,
         **facts: Any,
     ) -> Definition:
         """`neutral` has the value that a default of None stands for."""
         arguments, neutral = plain_signature(formula).parameters, neutral or {}
         inputs = {name: Input(name, "parameter") for name in neutral} | {entry.name: entry for entry in declared}
-        program, drops = trace(formula, name, inputs, short=0 if facts.get("ulp") is None else 2)
+        program, drops = trace(formula, name, inputs, short=0 if facts.get("ulp") is None else 2, defer=defer)
         if taken := [argument for argument in arguments if argument in (*RESERVED, *["keepdims"] * drops)]:
             raise ValueError(f"{name} cannot have an argument named {taken[0]!r}, which its methods use: rename it")
         stated = {name: entry.default for name, entry in arguments.items() if entry.default is not entry.empty}
         defaults = {name: float(value) for name, value in {**stated, **neutral}.items() if name != "axis"}
-        added = [keyword("axis", -1)] * (program.spans_rows and "axis" not in arguments)
+        added = [keyword("axis", -1)] * (not defer and program.spans_rows and "axis" not in arguments)
         signature = inspect.Signature([*arguments.values(), *added, *[keyword("keepdims", False)] * drops])
         facts = {"doc": inspect.getdoc(formula) or "", "module": getattr(formula, "__module__", None) or "", **facts}
         return cls(program, signature, defaults, **facts)

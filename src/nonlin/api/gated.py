@@ -12,8 +12,8 @@ from nonlin.frontends import frontend_for
 from nonlin.frontends.base import PackedLayout
 from nonlin.frontends.wrappers import is_masked, value_of
 from nonlin.graph.full_range import gated_product
-from nonlin.graph.node import placeholder, substitute
-from nonlin.graph.program import Program
+from nonlin.graph.node import Node, placeholder, substitute
+from nonlin.graph.program import Deferred
 
 
 class GatedActivation(Activation):
@@ -73,9 +73,11 @@ def gated_definition(inner: Definition, name: str, doc: str, module: str, *, may
     if clash := {"gate", "up"} & set(inner.program.names[1:]):
         raise ValueError(f"{inner.name} cannot be gated, since it has a parameter named {clash.pop()!r}: rename it")
     gate, up = placeholder("gate"), placeholder("up")
-    (activated,) = substitute(inner.program.outputs, {x: gate})
-    product = gated_product(activated, gate, up, may_overflow=may_overflow)
-    program = Program(name, [gate, up, *parameters], [product], short=inner.program.short)
+
+    def product() -> Node:
+        return gated_product(substitute(inner.program.outputs, {x: gate})[0], gate, up, may_overflow=may_overflow)
+
+    program = Deferred(name, [gate, up, *parameters], product, short=inner.program.short)
     inputs = [inspect.Parameter(argument, inspect.Parameter.POSITIONAL_OR_KEYWORD) for argument in ("gate", "up")]
     others = [entry for entry in inner.signature.parameters.values() if entry.name != x.attr.name]
     signature = inspect.Signature(inputs + [entry.replace(kind=max(entry.kind, inputs[0].kind)) for entry in others])

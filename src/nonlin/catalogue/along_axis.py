@@ -84,7 +84,8 @@ def log_softmax(x: Node, axis: Any = -1, *, scale: Operand = 1, bias: Any = None
     RowBound(  # the peak and the logarithm may cancel
         "8 + 2·(the largest entry's lead) ULP + 4ε·|max|",
         lambda x, y: (8 + 2 * _lead(x), 4 * x.max(axis=-1, keepdims=True)),
-    )
+    ),
+    defer=False,
 )
 def logsumexp(x: Node, axis: Any = -1, *, scale: Operand = 1, bias: Any = None, where: Any = None) -> Node:
     """Smooth maximum: log(sum(exp(x))) along an axis.

@@ -43,6 +43,7 @@ clamped_swiglu = register(
             requires=("limit >= 0",),
             unbounded=("limit",),
             module=PACKAGE,
+            defer=True,
         )
     )
 )

@@ -40,7 +40,7 @@ def built_in(
             "module": PACKAGE,
         }
         declared = [Input(name, "parameter") for name in parameters]
-        return register(Activation(Definition.of(formula, formula.__name__, declared=declared, **facts)))
+        return register(Activation(Definition.of(formula, formula.__name__, declared=declared, defer=True, **facts)))
 
     return decorate
 
@@ -50,11 +50,8 @@ def built_in_row(bound: RowBound, *, notes: str = "", **facts: Any) -> Callable[
 
     def decorate(formula: Callable[..., Any]) -> RowActivation:
         doc = f"{inspect.getdoc(formula)}\n\n{notes}".strip()
-        return register(
-            RowActivation(
-                Definition.of(formula, formula.__name__, bound=bound, ulp=8, doc=doc, module=PACKAGE, **facts)
-            )
-        )
+        stated: dict[str, Any] = {"bound": bound, "ulp": 8, "doc": doc, "module": PACKAGE, "defer": True, **facts}
+        return register(RowActivation(Definition.of(formula, formula.__name__, **stated)))
 
     return decorate
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 from nonlin.graph.derivatives import chain, mixes_row, pushforward, slope, total
@@ -67,9 +68,7 @@ class Program(Memo):
         reduces = self.spans_rows and not any(y.per_element for y in self.outputs)
         self._stated_per_row = None if per_row is None else tuple(per_row)
         self.per_row = self._stated_per_row or (reduces,) * len(self.outputs)
-        if not self.spans_rows and not all(
-            x.per_element for x in self.inputs
-        ):  # with no rows, a kernel may run any way
+        if not (self.spans_rows or all(x.per_element for x in inputs)):  # with no rows, a kernel may run any way
             free = {x: placeholder(x.attr.name, x.attr.role) for x in self.inputs if not x.per_element}
             self.inputs, self.outputs = tuple(substitute(self.inputs, free)), tuple(substitute(self.outputs, free))
 
@@ -161,6 +160,23 @@ class Program(Memo):
         nodes = [(node.op, node.attr, [position[arg] for arg in node.args]) for node in position]
         outputs = [position[y] for y in self.outputs]
         return restore_program, (self.name, nodes, len(self.inputs), outputs, self.short, self._stated_per_row)
+
+
+class Deferred(Program):
+    """A program whose graph is built at its first use. Building all the built-ins would slow the import."""
+
+    def __init__(self, name: str, inputs: Sequence[Node], build: Callable[[], Node], *, short: int) -> None:
+        super().__init__(name, [], [], short=short)
+        self.inputs, self._build = tuple(inputs), build
+        self.roles, self.names = tuple(x.attr.role for x in inputs), tuple(x.attr.name for x in inputs)
+        del self.outputs, self.spans_rows, self.per_row
+
+    def _built(self) -> Program:
+        return self.cached("built", lambda: self.rewritten(self.inputs, [self._build()]))
+
+    outputs = cached_property(lambda self: self._built().outputs)
+    spans_rows = cached_property(lambda self: self._built().spans_rows)
+    per_row = cached_property(lambda self: self._built().per_row)
 
 
 def restore_program(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from nonlin.graph.axes import settle
 from nonlin.graph.float_mode import default_float_mode
 from nonlin.graph.node import FormulaError, Input, Node, make, node_budget, number, walk
-from nonlin.graph.program import Program
+from nonlin.graph.program import Deferred, Program
 
 MAX_NODES = 100_000
 
@@ -19,8 +19,13 @@ class Traced(NamedTuple):
 
 
 @default_float_mode()
-def trace(formula: Callable[..., Any], name: str, declared: Mapping[str, Input], *, short: int = 0) -> Traced:
-    """Arguments without defaults are data and the rest are parameters, unless they are declared. `axis` is −1."""
+def trace(
+    formula: Callable[..., Any], name: str, declared: Mapping[str, Input], *, short: int = 0, defer: bool = False
+) -> Traced:
+    """Arguments without defaults are data and the rest are parameters, unless they are declared. `axis` is −1.
+
+    `defer` is for a formula that is known to be sound, and to keep the row's axis.
+    """
     arguments = inspect.signature(formula).parameters.values()
     values: dict[str, Any] = {
         argument.name: -1 if argument.name == "axis" else make("input", attr=_input(argument, declared))
@@ -31,6 +36,8 @@ def trace(formula: Callable[..., Any], name: str, declared: Mapping[str, Input],
         raise FormulaError(f"{name} needs an input: give it an argument without a default, as in `lambda x: x * x`")
     positional = [values[argument.name] for argument in arguments if argument.kind != argument.KEYWORD_ONLY]
     keywords = {entry.name: values[entry.name] for entry in arguments if entry.kind == entry.KEYWORD_ONLY}
+    if defer:
+        return Traced(Deferred(name, inputs, lambda: number(formula(*positional, **keywords)), short=short), False)
     too_large = ValueError(f"{name} has more than {MAX_NODES:,} nodes, the limit for a formula")
     # Scaffolding that is built and dropped does not count, so the budget only stops a runaway early.
     with node_budget(3 * MAX_NODES, too_large):
