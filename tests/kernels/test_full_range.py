@@ -9,6 +9,9 @@ from numpy.testing import assert_allclose
 import nonlin as nl
 from nonlin import accuracy
 from nonlin.accuracy.bounds import FORMATS
+from nonlin.graph.lowering import lower
+from nonlin.graph.node import walk
+from nonlin.graph.primitive import SINGLE, Machine
 
 TELU = nl.activation(lambda x: x * np.tanh(np.exp(x)), name="telu")
 BUILT_IN = [nl.glu, nl.reglu, nl.swiglu, nl.geglu, nl.geglu_tanh, nl.quick_geglu]
@@ -93,6 +96,15 @@ def test_a_rare_element_changes_no_neighbour(f):
     usual = f(gate, up)
     gate[::7], up[::7] = -105, 1e30
     assert np.delete(f(gate, up), np.s_[::7]).tobytes() == np.delete(usual, np.s_[::7]).tobytes()
+
+
+@pytest.mark.parametrize("branches", ["never", "by block"])
+@pytest.mark.parametrize("f", [nl.quick_gelu, nl.selu, nl.laplace, nl.softplus, nl.xielu], ids=lambda f: f.__name__)
+def test_default_parameters_pay_for_no_guard(f, branches):
+    program = f.definition.specialised(())
+    machine = Machine(SINGLE, branches=branches, native=frozenset({"scaled"}))
+    nodes = walk(lower([*program.outputs, *program.derivative().outputs], machine))
+    assert not any(node.op == "call" for node in nodes)
 
 
 def test_the_measure_sees_an_early_underflow():

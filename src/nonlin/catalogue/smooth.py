@@ -10,12 +10,7 @@ from nonlin.graph.ops import at_least, at_most, clip, fma, sqrt, times, twin, wh
 from nonlin.primitives.arithmetic import finite, plain_sqrt, squared_plus
 from nonlin.primitives.exponential import DECAY_LIMIT, bounded_exp, decay, exp_floor
 from nonlin.primitives.logarithm import bounded_log1p, log1p_exp
-from nonlin.primitives.logistic import (
-    logistic,
-    logistic_gate_slope,
-    logistic_slope,
-    tanh,
-)
+from nonlin.primitives.logistic import logistic, logistic_gate_slope, logistic_slope, tanh
 from nonlin.primitives.mish import mish_factor, mish_slope
 from nonlin.primitives.normal import normal_gate
 

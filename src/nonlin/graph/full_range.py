@@ -114,6 +114,9 @@ def branching(machine: Machine) -> Node:
 @Primitive
 def amplification(machine: Machine, gain: Node) -> Node:
     """|gain|, or the largest number on a machine that cannot branch on it."""
+    if gain.op in ("mul", "div") and all(arg.op == "const" for arg in gain.args):  # too inexact to have been folded
+        a, b = (arg.attr for arg in gain.args)
+        gain = const(a * b if gain.op == "mul" else a / b if b else math.inf)
     return abs(gain) if machine.branches != "never" or gain.op == "const" else const(machine.precision.largest)
 
 

@@ -2,6 +2,8 @@
 
 With a = |x|, Φ(−a) = exp(−a²/2)·P(t) / (a + c), where t = a / (a + c). Φ is the primitive, not erfc: rounding x/√2
 would cost over 100 ULP in the tail. For the same reason a² is never rounded before it is reduced.
+
+A machine that holds tables in registers reads x·Φ(x) and its slope from a polynomial for each of 32 intervals instead.
 """
 
 import math
