@@ -107,6 +107,12 @@ def test_a_loss_scale_keeps_small_float16_gradients(device):
     assert matrix.grad[1].item() == pytest.approx(2**20 * 2.0612e-9, 2e-3)
 
 
+def test_a_loss_that_has_diverged_gives_nan_and_no_error():
+    x, matrix, _, labels = inputs()
+    (linear_cross_entropy(x, matrix, labels) * torch.nan).backward()
+    assert matrix.grad.isnan().all()
+
+
 def test_learned_options_and_probabilities():
     x, matrix, bias, labels = inputs()
     options = {"scale": torch.rand(2, 1, 1).double().requires_grad_(), "softcap": x.new_tensor(2).requires_grad_()}

@@ -172,6 +172,7 @@ DOUBTFUL = {
     "by shape": lambda self, x: self.c(F.silu(self.a(x)) * self.b(x)) if x.shape[0] == 2 else x * 2,
     "by value": lambda self, x: self.c(F.silu(self.a(x)) * self.b(x)) if x.min() > 0 else x * 2,
     "by chance": lambda self, x: self.c(F.silu(self.a(x)) * self.b(x)) * torch.rand(()),
+    "a side effect": lambda self, x: torch.manual_seed(1) and self.c(F.silu(self.a(x)) * self.b(x)),
     "a global list": lambda self, x: calls.append(1) or self.c(F.silu(self.a(x)) * self.b(x)),
     "its own list": lambda self, x: self.log.append(1) or self.c(F.silu(self.a(x)) * self.b(x)),
     "rounded on purpose": lambda self, x: self.c(F.silu(self.a(x).bfloat16().float()) * self.b(x)),
@@ -271,6 +272,14 @@ def test_the_loss_module_of_torch_nn(dtype):
         got, want = ((y := module(x, labels), *torch.autograd.grad(y, x)) for module in (ours, theirs))
         assert_alike(got, want, 1e-12 if dtype == torch.float64 else 3e-2)
         assert bool(our_nodes(got[0])) == (x.ndim == 2)
+
+
+def test_weights_that_have_diverged_give_nan_and_no_error():
+    for module in (Snake(), nn.RMSNorm(16), LlamaMLP(LlamaConfig(**SMALL, hidden_act="xielu"))):
+        for weight in module.parameters():
+            nn.init.constant_(weight, math.nan)
+        assert patch(module).replaced == [""]
+        assert results(module, torch.ones(2, 16))[1].isnan().all()
 
 
 def test_attributes_and_children_that_change_later_are_followed():

@@ -20,7 +20,7 @@ _FEW_LOGITS = 1 << 18  # a megabyte, which is not worth the fixed cost of a swee
 
 
 @registry.activation
-def scaled(x: Any, factor: Any = 1.0) -> Any:
+def scaled(x: Any, factor: Any) -> Any:
     return x * factor
 
 

@@ -18,7 +18,8 @@ from nonlin.torch.patching.plans import Gate, Plan
 from nonlin.torch.patching.recognition import recognise
 from nonlin.torch.patching.report import Changes, PatchReport
 from nonlin.torch.patching.standins import Guard, attach
-from nonlin.torch.patching.tracing import Refusal, Trace
+from nonlin.torch.patching.terms import Refusal
+from nonlin.torch.patching.tracing import Trace
 from nonlin.torch.state import FLOATS
 
 __all__ = ["PatchReport", "patch"]

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from nonlin.api.base import Activation
+from nonlin.api.definition import Definition
 from nonlin.api.gated import GatedActivation, gated
-from nonlin.catalogue import rectifiers, registry, saturating, smooth
+from nonlin.catalogue import rectifiers, saturating, smooth
 from nonlin.torch.patching.operations import ACTIVATIONS, ARITHMETIC, ELEMENTWISE, FUNCTIONS, KINKS, PIECEWISE
-from nonlin.torch.patching.tracing import Refusal, Term, walk
+from nonlin.torch.patching.terms import Refusal, Term, walk
 
 # Code spells these out in ways that cancel in the tails, as the built-ins do not.
 _SPELLED_OUT = (smooth.gelu_tanh, smooth.gelu, smooth.silu, smooth.quick_gelu, smooth.mish, smooth.sqrt_softplus)
@@ -89,9 +90,10 @@ def _compiled(steps: tuple[Any, ...], inputs: int, parameters: int) -> Activatio
 
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     arguments = [inspect.Parameter(name, kind) for name in (["x"] if inputs == 1 else ["gate", "up"])]
-    arguments += [inspect.Parameter(f"p{index}", kind, default=1.0) for index in range(parameters)]
+    names = tuple(f"p{index}" for index in range(parameters))  # like a norm's weight, they may hold NaN
+    arguments += [inspect.Parameter(name, kind, default=1.0) for name in names]
     vars(formula)["__signature__"] = inspect.Signature(arguments)
-    activation = registry.activation(formula, name="compiled_formula")
+    activation = Activation(Definition.of(formula, "compiled_formula", per_entry=names))
     is_smooth = not any(op in KINKS or op in PIECEWISE or not isinstance(op, str) for op, _, _ in steps)
     return _built_in_like(activation) if is_smooth and len(arguments) == 1 else activation
 
@@ -136,6 +138,7 @@ def gated_formula_of(result: Term) -> tuple[Formula, Term, Term]:
         others = [term for term in product.operands if uncast(term) is not up]
         if product.op == "mul" and len(product.operands) == 2 and [sources(term) for term in others] == [[gate]]:
             activation, parameters = (rectifiers.identity, {}) if uncast(others[0]) is gate else formula_of(others[0])
-            return Formula(gated(activation), parameters), gate, up
+            if not activation.definition.per_entry:  # which its gated form would check for NaN
+                return Formula(gated(activation), parameters), gate, up
     activation, parameters = _formula(result, pair)
     return Formula(GatedActivation(activation.definition), parameters), pair[0], pair[1]

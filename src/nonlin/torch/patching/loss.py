@@ -13,7 +13,7 @@ from nonlin.torch.patching.logits import Logits, Source
 from nonlin.torch.patching.rehearsal import rehearse
 from nonlin.torch.patching.report import Changes
 from nonlin.torch.patching.standins import Method, StandIn
-from nonlin.torch.patching.tracing import Refusal
+from nonlin.torch.patching.terms import Refusal
 from nonlin.torch.state import has_hooks, is_compiled, is_eager, is_plain
 
 _LOSS_FUNCTION = "_loss_function"  # where Transformers keeps one that was set on a model
@@ -151,6 +151,8 @@ def _defer_logits(model: Any, head: nn.Module, changes: Changes, *, fuse_loss: b
 
 def patch_loss(model: Any, changes: Changes, *, fuse_loss: bool) -> None:
     head = model.get_output_embeddings()
+    if head is None and "loss" not in " ".join(survey.names_in(type(model).forward)).lower():
+        return  # it only passes the labels on
     try:
         if head is None:
             raise Refusal("its loss is not over a vocabulary, so there is little to gain")

@@ -11,7 +11,8 @@ from nonlin.torch.checkpointing import as_first_time, recomputed
 from nonlin.torch.patching.plans import Plan
 from nonlin.torch.patching.recognition import recognise
 from nonlin.torch.patching.standins import StandIn
-from nonlin.torch.patching.tracing import Refusal, Trace, runs_its_own_forward
+from nonlin.torch.patching.terms import Refusal
+from nonlin.torch.patching.tracing import Trace, runs_its_own_forward
 from nonlin.torch.state import autocast_dtype, has_hooks, is_eager, is_plain
 
 _MOST_VARIANTS = 16  # beyond these, some attribute changes all the time, and each new value would compile a kernel

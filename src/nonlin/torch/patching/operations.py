@@ -83,3 +83,4 @@ KINKS: dict[str, Callable[..., Any]] = {
 }
 ELEMENTWISE = {*ACTIVATIONS, *ARITHMETIC, *FUNCTIONS, *KINKS, "to", "nonlin"}
 CASTS = ("to", "float", "double", "half", "bfloat16", "type_as")
+TRACED = {*ELEMENTWISE, *ROWS, *CASTS, "mean", "chunk", "glu", "rms_norm", "dropout"}

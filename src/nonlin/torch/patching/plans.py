@@ -13,7 +13,7 @@ from nonlin.catalogue import norms
 from nonlin.torch import feedforward
 from nonlin.torch.checkpointing import recomputed
 from nonlin.torch.patching.formulas import Formula
-from nonlin.torch.patching.tracing import Term, evaluate
+from nonlin.torch.patching.terms import Term, evaluate
 from nonlin.torch.state import autocast_dtype, is_plain, is_plain_linear
 
 

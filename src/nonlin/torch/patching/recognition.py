@@ -14,7 +14,8 @@ from nonlin.torch.patching.formulas import (
     uncast,
 )
 from nonlin.torch.patching.operations import ARITHMETIC, CURVED, NO_GAIN, PIECEWISE, ROWS
-from nonlin.torch.patching.tracing import Refusal, Term, Trace, walk
+from nonlin.torch.patching.terms import Refusal, Term, walk
+from nonlin.torch.patching.tracing import Trace
 
 _LAYOUTS = {("first", "last"): "gate_first", ("last", "first"): "gate_last", ("even", "odd"): "interleaved"}
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nonlin.torch.patching.logits import Logits, Source
-from nonlin.torch.patching.tracing import Refusal
+from nonlin.torch.patching.terms import Refusal
 
 
 class _Output(Tensor):

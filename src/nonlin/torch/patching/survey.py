@@ -12,7 +12,7 @@ from torch import nn
 from nonlin.torch.patching.operations import ACTIVATIONS, ROWS
 from nonlin.torch.patching.report import ALREADY
 from nonlin.torch.patching.standins import stand_ins
-from nonlin.torch.patching.tracing import Refusal
+from nonlin.torch.patching.terms import Refusal
 
 _CLASS_NAMES = re.compile(r"elu|silu|swish|mish|glu|activation$|rms_?norm|softmax|experts$", re.IGNORECASE)
 _FUNCTIONS = {*ACTIVATIONS, *ROWS, "glu", "rms_norm", "rsqrt", "cross_entropy"} - {"threshold"}

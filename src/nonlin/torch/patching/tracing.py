@@ -4,12 +4,9 @@ The record stands for the method while those attributes keep their values. Whate
 course, or be changed by it, stops the trace: a tensor's shape or values, an unknown operation, global state.
 """
 
-import builtins
 import functools
-import operator
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from collections.abc import Iterable
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NoReturn
 
 import torch
@@ -20,110 +17,17 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from nonlin.api.base import Activation
 from nonlin.torch.modules import COUNTERPARTS
-from nonlin.torch.patching.operations import CASTS, ELEMENTWISE, LEFT, ROWS
+from nonlin.torch.patching.confinement import admitted, confined, is_constant, library_of
+from nonlin.torch.patching.operations import CASTS, ROWS, TRACED
 from nonlin.torch.patching.standins import Method
+from nonlin.torch.patching.terms import Refusal, Term, walk
 from nonlin.torch.state import FLOATS, product_dtype
 
-_KNOWN = {*ELEMENTWISE, *ROWS, *CASTS, "mean", "dropout"}
 _FACTS = ("dtype", "device", "is_cuda", "is_cpu", "ndim", "dim")  # each is fixed for one trace
-_BUILT_INS = ("isinstance", "getattr", "len", "range", "tuple", "float", "int", "abs", "min", "max")
-_CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
+_CALLABLES = (type, Activation, FunctionType, BuiltinFunctionType, functools.partial)
 _STRIDED_HALVES = {(0, None, 2): "even", (None, None, 2): "even", (1, None, 2): "odd"}
 _PYTORCHS = {ours: theirs for theirs, ours in COUNTERPARTS.items()}
 _MOST_STEPS = 100
-
-
-class Refusal(BaseException):
-    """Why some code is left as it is. It is no Exception, so that the code on trial cannot catch it."""
-
-
-@dataclass(eq=False)
-class Term:
-    """A tensor, and how it was made. Beside PyTorch's operations there are input, attribute, call, half and nonlin."""
-
-    op: str
-    dtype: torch.dtype
-    args: tuple[Any, ...] = ()
-    options: dict[str, Any] = field(default_factory=dict)
-    function: Any = None  # for an attribute or a call its path, and for a half which one
-
-    def __post_init__(self) -> None:
-        self.operands = [value for value in (*self.args, *self.options.values()) if isinstance(value, Term)]
-        self.varies: bool = self.op in ("input", "call") or any(term.varies for term in self.operands)
-
-
-def walk(roots: Iterable[Term], within: Callable[[Term], bool] = lambda term: True) -> list[Term]:
-    """The roots and what they are made of, operands first. It does not look into terms that are not `within`."""
-    seen: dict[Term, None] = {}
-
-    def visit(term: Term) -> None:
-        if term not in seen:
-            for operand in term.operands if within(term) else ():
-                visit(operand)
-            seen[term] = None
-
-    for root in roots:
-        visit(root)
-    return list(seen)
-
-
-def evaluate(term: Any, module: nn.Module, known: dict[Term, Any]) -> Any:
-    """Do on real tensors what the method did."""
-    if not isinstance(term, Term):
-        return term
-    if term.op == "attribute":
-        return operator.attrgetter(term.function)(module)
-    if term not in known:
-        function = operator.attrgetter(term.function)(module) if term.op == "call" else term.function
-        options = {name: evaluate(value, module, known) for name, value in term.options.items()}
-        known[term] = function(*[evaluate(value, module, known) for value in term.args], **options)
-    return known[term]
-
-
-def _is_constant(value: Any) -> bool:
-    return all(map(_is_constant, value)) if isinstance(value, tuple) else isinstance(value, _CONSTANTS)
-
-
-def _is_of_pytorch(value: Any) -> bool:
-    home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or ""
-    is_code = isinstance(value, ModuleType | FunctionType | BuiltinFunctionType | type)
-    return is_code and home.partition(".")[0] in ("torch", "math")
-
-
-class _Globals(dict[str, Any]):
-    """Of its module's globals, code on trial sees PyTorch, constants, and functions that go on trial too."""
-
-    def __init__(self, real: dict[str, Any]) -> None:
-        super().__init__(__builtins__={})
-        self.real = real
-
-    def __missing__(self, name: str) -> Any:
-        value = self.real.get(name, getattr(builtins, name, None))
-        if _is_of_pytorch(value) or (name.isupper() and _is_constant(value)):
-            return value
-        if name in _BUILT_INS and name not in self.real:
-            return value
-        if isinstance(value, FunctionType):
-            return _confined(value)
-        if isinstance(value, nn.Module) and not value.state_dict():  # as Transformers keeps its `gelu`
-            return functools.partial(_confined(type(value).forward), value)
-        raise Refusal(f"it uses {name}, which is not an operation of PyTorch")
-
-
-def _confined(function: Any) -> Callable[..., Any]:
-    if not isinstance(function, FunctionType) or set(function.__code__.co_freevars) - {"__class__"}:
-        raise Refusal("its code is wrapped, or uses variables of an enclosing function")
-
-    def call(*args: Any, **options: Any) -> Any:
-        names = _Globals(function.__globals__)
-        twin = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
-        twin.__kwdefaults__ = function.__kwdefaults__
-        result = twin(*args, **options)
-        if len(names) > 1:
-            raise Refusal("it sets a global variable")
-        return result
-
-    return call
 
 
 class _Spy:
@@ -180,7 +84,7 @@ class Trace(TorchFunctionMode):
         self.guards[_join(path, "__class__")] = kind
         self.guards[_join(path, f"__class__.{name}")] = getattr(kind, name)
         try:
-            return _confined(getattr(_PYTORCHS.get(kind, kind), name))(_Spy(self, module, path), *args, **options)
+            return confined(getattr(_PYTORCHS.get(kind, kind), name))(_Spy(self, module, path), *args, **options)
         except Exception as error:
             raise Refusal(f"it could not be followed ({type(error).__name__}: {error})") from None
 
@@ -205,7 +109,7 @@ class Trace(TorchFunctionMode):
         return self._terms[id(x)][1]
 
     def _argument(self, value: Any) -> Any:
-        return value if _is_constant(value) else self._term(value)
+        return value if is_constant(value) else self._term(value)
 
     def uses_a_subclass(self) -> bool:
         """Of Tensor. A sharded weight is one, but only between calls."""
@@ -226,24 +130,17 @@ class Trace(TorchFunctionMode):
                 return self._note(sample, Term("attribute", value.dtype, function=here))
         if isinstance(value, MethodType) and value.__self__ is target:
             self.guards[f"{here}.__func__"] = value.__func__
-            return lambda *args, **options: _confined(value.__func__)(_Spy(self, target, path), *args, **options)
-        is_partial = isinstance(value, functools.partial) and _is_of_pytorch(value.func)
-        if (
-            is_partial
-            or _is_constant(value)
-            or isinstance(value, type | Activation | FunctionType | BuiltinFunctionType)
-        ):
+            return lambda *args, **options: confined(value.__func__)(_Spy(self, target, path), *args, **options)
+        if is_constant(value) or isinstance(value, _CALLABLES):
             self.guards[here] = value
             if isinstance(value, Activation):
                 return functools.partial(self._call_activation, value)
-            if not callable(value) or is_partial or _is_of_pytorch(value) or name == "__class__":
-                return value
-            return _confined(value)
+            return value if is_constant(value) or name == "__class__" else admitted(name, value)
         self.guards[f"{here}.__class__"] = type(value)
         return _Spy(self, value, here)
 
     def _call_activation(self, activation: Activation, /, *args: Any, **options: Any) -> Tensor:
-        if activation.definition.program.spans_rows or not _is_constant(tuple(activation.bound.values())):
+        if activation.definition.program.spans_rows or not is_constant(tuple(activation.bound.values())):
             raise Refusal(f"its {activation.__name__} is not elementwise, or is bound to an array")
         with torch._C.DisableTorchFunction():
             y = functools.reduce(torch.add, args, torch.zeros_like(args[0]))
@@ -281,8 +178,8 @@ class Trace(TorchFunctionMode):
             raise Refusal("it works outside autograd")
         if name in ("chunk", "getitem", "glu", "rms_norm", "dropout"):
             return getattr(self, f"_{name}")(*args, **options)
-        if name not in _KNOWN or not _is_of_pytorch(getattr(func, "__objclass__", func)):
-            raise Refusal(LEFT.get(name, f"it uses {name}"))
+        if name not in TRACED or library_of(getattr(func, "__objclass__", func)) != "torch":
+            raise Refusal(f"it uses {name}")
         y = func(*args, **options)
         if name in CASTS:
             self.dtypes_read += [self._term(x) for x in args[1:] if isinstance(x, Tensor)]
