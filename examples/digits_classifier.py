@@ -18,13 +18,13 @@ def train() -> float:
     for epoch in range(1, EPOCHS + 1):
         losses = []
         for batch in np.array_split(random.permutation(training), len(training) // BATCH):
-            x, targets = images[batch], np.eye(10, dtype=np.float32)[labels[batch]]
+            x, targets = images[batch], labels[batch]
             packed = x @ w_in
             hidden = nl.swiglu.packed(packed, layout="gate_first")
             logits = hidden @ w_out
-            losses.append(-(targets * nl.log_softmax(logits)).sum() / len(batch))
+            losses.append(nl.cross_entropy(logits, targets))
 
-            dlogits = nl.log_softmax.vjp(-targets / len(batch), logits)
+            dlogits = nl.cross_entropy.vjp(1.0, logits, targets)
             dpacked = nl.swiglu.packed.vjp(dlogits @ w_out.T, packed, layout="gate_first")
             w_out -= LEARNING_RATE * hidden.T @ dlogits
             w_in -= LEARNING_RATE * x.T @ dpacked

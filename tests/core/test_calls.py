@@ -197,7 +197,7 @@ def test_signatures_and_help():
     assert str(inspect.signature(nl.elu.bind(alpha=2))) == "(x, alpha=2, *, out=None, dtype=None)"
     assert str(inspect.signature(nl.swiglu)) == "(gate, up, beta=1, *, out=None, dtype=None)"
     text = pydoc.render_doc(nl.softplus, renderer=pydoc.plaintext)
-    assert "softplus(x, beta=1, *, out=None)" in text and "no cut-off" in text
+    assert "softplus(x, beta=1, *, out=None, dtype=None)" in text and "no cut-off" in text
     assert all(nl.get(name).__doc__ and nl.get(name) is getattr(nl, name) for name in nl.names())
 
 

@@ -17,6 +17,11 @@ def test_gpt2_in_numpy_gives_the_tokens_of_transformers():
     for prompt in prompts:
         want = theirs.generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False)[0, len(prompt) :].tolist()
         assert ours.generate(prompt, 20, example["Activations"](*example["CONTENDERS"]["nonlin"])) == want
+    sampled = [
+        ours.generate(prompts[0], 20, example["Activations"](*functions), top_k=50, top_p=0.9, temperature=0.8)
+        for functions in example["CONTENDERS"].values()
+    ]
+    assert sampled[0] == sampled[1] and len(set(sampled[0])) > 10
 
 
 def test_the_digits_classifier_learns():
