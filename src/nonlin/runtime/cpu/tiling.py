@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nonlin.graph.loops import changing
-from nonlin.graph.node import REDUCTIONS, walk
+from nonlin.graph.node import walk
 from nonlin.graph.ops import row_sum
 from nonlin.graph.primitive import Machine, Precision
 from nonlin.graph.program import Program
@@ -23,7 +23,7 @@ from nonlin.targets.llvm.rows import BLOCK
 
 _GATHER, _PASS = 2.2, 15  # operations that fetch one element into its lane, and that start a pass
 _TURNS = 4  # of a typical loop
-_FEWEST_ABREAST = 3
+_FEWEST_ABREAST, _LONGEST_ABREAST = 3, 280
 _TILE_MULTIPLE = 64
 _LONGEST_TILE = 25_000  # ns; a thread that loses its core holds up the call by no more than its tile
 _BEYOND_CACHE = 24 << 20  # bytes of one output
@@ -61,21 +61,20 @@ def _put_longest_last(dimensions: list[Dimension]) -> None:
     dimensions.append(dimensions.pop(max(range(len(dimensions)), key=lambda index: dimensions[index].size)))
 
 
-def _short_rows(program: Program, machine: Machine, lanes: int) -> tuple[float, int]:
-    """The longest rows that are quicker with one in each lane, and the longest that are quicker abreast.
+def _longest_across(program: Program, machine: Machine) -> float:
+    """Contiguous rows up to this long are quicker with one in each lane, which shares the work for whole rows."""
 
-    Lanes share the work for a whole row, but must gather. With many reductions, registers run out sooner.
-    """
-    schedule, outputs = scheduled(program, machine), lowered(program, machine)
-    looping, shared = changing(outputs), [node for node in walk(outputs, usual_args) if not node.per_element]
-    for_row, moves = _PASS * len(schedule.passes), 0
-    for node in shared:
-        cost = 2 * lanes.bit_length() if node.op in REDUCTIONS else bool(node.args)
-        for_row += cost * (_TURNS if node in looping else 1)
-    for each in schedule.passes:
-        own = len(each.writes) + sum(node.op == "input" for node in each.work)
-        moves += own * (1 if each in schedule.steps else _TURNS)
-    return for_row / (_GATHER * max(moves, 1)), 280 if sum(node.op in REDUCTIONS for node in shared) <= 3 else 90
+    def estimate() -> float:
+        schedule, outputs = scheduled(program, machine), lowered(program, machine)
+        looping, for_row, moves = changing(outputs), _PASS * len(schedule.passes), 0
+        for node in walk(outputs, usual_args):
+            for_row += (_TURNS if node in looping else 1) * (bool(node.args) and not node.per_element)
+        for each in schedule.passes:
+            own = len(each.writes) + sum(node.op == "input" for node in each.work)
+            moves += own * (1 if each in schedule.steps else _TURNS)
+        return for_row / (_GATHER * max(moves, 1))
+
+    return program.cached(("longest across", machine), estimate)
 
 
 class Tiler:
@@ -162,13 +161,10 @@ class Tiler:
         gathers = [_gathers([x for x, flag in zip(way, varies, strict=True) if flag]) for way in (along, sideways)]
         traversal: Traversal = "along"
         accesses, at_once = along, 1
-        longest_across, longest_abreast = self.program.cached(
-            ("short rows", machine := self.isa.machine(self.precision)),
-            lambda: _short_rows(self.program, machine, self.lanes),
-        )
+        longest_across = _longest_across(self.program, self.isa.machine(self.precision))
         if (row.size <= longest_across or gathers[1] < gathers[0]) and count >= self.lanes:
             traversal, accesses, at_once = "across", sideways, BLOCK * self.lanes
-        elif row.size <= longest_abreast and count >= _FEWEST_ABREAST:
+        elif row.size <= _LONGEST_ABREAST and count >= _FEWEST_ABREAST:
             traversal, at_once = "abreast", BLOCK
         stash, scratch = self._stash(accesses, row.size * at_once)
         kernel = compiled(self.program, Variant(self.isa, self.precision, tuple(accesses), traversal, stash))

@@ -42,6 +42,10 @@ class Accumulator:
             self.error.set(apply("add", self.error.get(), apply("sub", block, apply("sub", rounded, total))))
         self.block.set(self.neutral)
 
+    def first_block(self) -> str:
+        """The result, if no block has ended."""
+        return self.block.get()
+
     def result(self) -> str:
         vectors, total, error = self.vectors, self.total.get(), self.error.get()
         if self.op != "add":
@@ -80,6 +84,9 @@ class _Counter(Accumulator):
 
     def end_block(self) -> None:
         pass
+
+    def first_block(self) -> str:
+        return self.result()
 
     def result(self) -> str:
         vectors = self.vectors

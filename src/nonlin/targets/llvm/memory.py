@@ -34,9 +34,9 @@ def live_lanes(vectors: Vectors, count: Word) -> str:
     return vectors.emit(f"icmp slt {vectors.integers} {vectors.sequence(integer, range(vectors.lanes))}, {limit}")
 
 
-def fold_lanes(vectors: Vectors, op: str, value: str) -> str:
-    """All lanes combined in halves, in every lane."""
-    distance = vectors.lanes
+def fold_lanes(vectors: Vectors, op: str, value: str, group: int = 0) -> str:
+    """All lanes, or those of each group, combined in halves, in every lane."""
+    distance = group or vectors.lanes
     while distance := distance // 2:
         partners = [lane ^ distance for lane in range(vectors.lanes)]
         value = vectors.apply(op, value, vectors.shuffle(vectors.element, value, "poison", partners))

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from nonlin.graph.node import Node
+from nonlin.graph.node import REDUCTIONS, Node, walk
 from nonlin.graph.ops import length, position
 from nonlin.graph.schedule import Loop, Pass
 from nonlin.targets.llvm.accumulators import Accumulator, accumulator_for, term_of
@@ -16,41 +16,51 @@ from nonlin.targets.llvm.branches import in_any_lane
 from nonlin.targets.llvm.builder import Slot, Word
 from nonlin.targets.llvm.formats import NUMBER
 from nonlin.targets.llvm.kernel import Kernel
-from nonlin.targets.llvm.memory import Access, Span, Stream, live_lanes
+from nonlin.targets.llvm.memory import Access, Span, Stream, fold_lanes, live_lanes
 from nonlin.targets.llvm.vectors import Known
 
 BLOCK = 4  # also the number of vectors in an unrolled step
 
 
 class _Rows(ABC):
-    """Some rows that are worked on together. Each value of a row takes as many registers as there are `origins`."""
+    """Some rows that are worked on together. `origins` has a span for each, or for each vector of them."""
 
     def __init__(self, kernel: Kernel, streams: list[Stream], origins: list[Span]) -> None:
         self.kernel, self.vectors, self.function = kernel, kernel.vectors, kernel.function
         self.streams, self.origins, self.schedule = streams, origins, kernel.schedule
         self.uses = {node.op for node in kernel.nodes}
+        self.registers = len(origins)  # that hold one value of every row
 
     @abstractmethod
     def sweep(self, each: Pass, known: Known) -> list[list[str]]:
         """Visit every entry. Gives the result of each reduction."""
 
+    def packed(self, known: Known) -> Known:
+        """Values of rows, from a register for each origin to the form in which they are worked on."""
+        return known
+
+    def unpacked(self, roots: Sequence[Node], known: Known) -> Known:
+        """The reverse, for those that `roots` need."""
+        return known
+
     def run(self, known: Known) -> None:
-        kernel, known = self.kernel, dict(known)
+        kernel = self.kernel
         shared = [node for node in kernel.nodes if node.op in ("input", "leftover") and not node.per_element]
-        known = kernel.compute(shared, known, self.streams, self.origins)
+        known = self.packed(kernel.compute(shared, known, self.streams, self.origins))
         if "length" in self.uses:
             known[length()] = [self._as_floats(kernel.length)]
         for step in self.schedule.steps:
             self._repeat(step, known) if isinstance(step, Loop) else self._pass(step, known)
-        self.vectors.evaluate([y for y, flag in zip(kernel.outputs, kernel.per_row, strict=True) if flag], known)
-        kernel.write(known, self.streams, self.origins, per_row=True)
+        outputs = [y for y, flag in zip(kernel.outputs, kernel.per_row, strict=True) if flag]
+        self.vectors.evaluate(outputs, known)
+        kernel.write(self.unpacked(outputs, known), self.streams, self.origins, per_row=True)
 
     def _hoist(self, each: Pass, known: Known) -> None:
         self.vectors.evaluate([*map(term_of, each.reductions), *each.writes], known)
 
     def _pass(self, each: Pass, known: Known) -> None:
         self._hoist(each, known)
-        known.update(zip(each.reductions, self.sweep(each, known), strict=True))
+        known.update(zip(each.reductions, self.sweep(each, self.unpacked(each.roots, known)), strict=True))
 
     def _repeat(self, loop: Loop, known: Known) -> None:
         vectors, (states, first, following, test, results) = self.vectors, loop.parts
@@ -71,7 +81,7 @@ class _Rows(ABC):
         known |= {result: [slot.get() for slot in row] for result, row in zip(results, slots, strict=True)}
 
     def _each(self, values: list[str], count: int = 0) -> list[str]:
-        return values * ((count or len(self.origins)) // len(values))
+        return values * ((count or self.registers) // len(values))
 
     def _as_floats(self, count: Word) -> str:
         vectors = self.vectors
@@ -169,7 +179,43 @@ class Along(_Rows):
 
 
 class _Abreast(_Rows):
-    """In a short row each step waits for the last, so BLOCK rows take their steps together."""
+    """In a short row each step waits for the last, so BLOCK rows take their steps together.
+
+    Between passes they share a register, in which each has a group of lanes.
+    """
+
+    def __init__(self, kernel: Kernel, streams: list[Stream], origins: list[Span]) -> None:
+        super().__init__(kernel, streams, origins)
+        self.registers, self.group = max(BLOCK // self.vectors.lanes, 1), max(self.vectors.lanes // BLOCK, 1)
+        self.varying = {node for node in kernel.nodes if node.op in (*REDUCTIONS, "state", "result")}
+
+    def _joined(self, values: list[str], op: str = "", element: str = "") -> list[str]:
+        """Each row's lanes are folded in halves by `op`. With none, half are dropped."""
+        vectors, distance = self.vectors, self.vectors.lanes
+        while (distance := distance // 2) >= self.group:
+            picks = [[lane for lane in range(2 * vectors.lanes) if lane & distance == half] for half in (0, distance)]
+            pairs = zip(values[::2], values[1::2], strict=True)
+            halves = [[vectors.shuffle(element or vectors.element, *pair, half) for half in picks] for pair in pairs]
+            values = [vectors.apply(op, low, high) if op else low for low, high in halves]
+        return [fold_lanes(vectors, op, value, self.group) for value in values] if op else values
+
+    def packed(self, known: Known) -> Known:
+        own = {node: self._joined(x, element="i1" * node.is_logical) for node, x in known.items() if len(x) == BLOCK}
+        for node in self.kernel.nodes:
+            if node in own or not self.varying.isdisjoint(node.args):
+                self.varying.add(node)
+        return known | own
+
+    def unpacked(self, roots: Sequence[Node], known: Known) -> Known:
+        vectors, spread = self.vectors, dict(known)
+        for node in walk(roots, lambda node: () if node in known else node.args):
+            if node in known and node in self.varying:
+                spread[node] = [
+                    vectors.shuffle("i1" if node.is_logical else vectors.element, x, "poison", [lane] * vectors.lanes)
+                    for x in self._each(known[node])
+                    for lane in range(0, vectors.lanes, self.group)
+                ]
+        return spread
 
     def sweep(self, each: Pass, known: Known) -> list[list[str]]:
         function, lanes, count = self.function, self.vectors.lanes, self.kernel.length
@@ -198,8 +244,12 @@ class _Abreast(_Rows):
                     end_block()
         with function.when(whole < count):
             step(whole, count - whole)
-        end_block()
-        return [[accumulator.fold_lanes() for accumulator in copies] for copies in accumulators]
+        results = {accumulator: Slot(function, self.vectors.floats, accumulator.first_block()) for accumulator in every}
+        with function.when(count >= BLOCK * lanes):
+            end_block()
+            for accumulator, result in results.items():
+                result.set(accumulator.result())
+        return [self._joined([results[own].get() for own in copies], copies[0].op) for copies in accumulators]
 
 
 class _Across(_Rows):
