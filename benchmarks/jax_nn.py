@@ -60,13 +60,15 @@ def worst_errors(f: nl.Activation, function: Callable) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", type=int, nargs=2, default=(256, 1024))
-    shape = tuple(parser.parse_args().shape)
+    parser.add_argument("names", nargs="*", default=list(PEERS), metavar="NAME")
+    options = parser.parse_args()
+    shape = tuple(options.shape)
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}, float32, shape {shape}\n")
     print("| function | speed, forward | with backward | value, ULP | `jax.nn` | gradient, ULP | `jax.nn` |")
     print("|---|" + "--:|" * 6)
     ratios = []
-    for name, peer in PEERS.items():
-        f = nl.get(name)
+    for name in options.names:
+        f, peer = nl.get(name), PEERS[name]
         ratios.append(speedups(f, peer, shape))
         errors = [error for pair in zip(worst_errors(f, f), worst_errors(f, peer), strict=True) for error in pair]
         cells = [f"{ratio:.2f}" for ratio in ratios[-1]] + [f"{e:.1f}" if e < 100 else f"{e:,.0f}" for e in errors]

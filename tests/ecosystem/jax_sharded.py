@@ -11,7 +11,13 @@ beta = np.linspace(0.5, 2, 8, dtype=np.float32)
 
 
 def layer(x, beta):
-    return nl.log_softmax(nl.swish(x, beta), 0) + nl.logsumexp(x, 0, keepdims=True)
+    return (
+        nl.log_softmax(nl.swish(x, beta), 0) + nl.truncated_softmax(x, 0, top_k=2) + nl.logsumexp(x, 0, keepdims=True)
+    )
+
+
+def model(x):
+    return nl.cross_entropy(nl.sparsemax(nl.layer_norm(x, beta)) + nl.swiglu(x, x), np.arange(4))
 
 
 def gradients(f):
@@ -31,6 +37,7 @@ for kind in (AxisType.Auto, AxisType.Explicit):
         check(f(sharded), f(x))
     with jax.set_mesh(mesh):
         check(gradients(layer)(sharded, beta), want)
+        check(jax.jit(jax.value_and_grad(model))(sharded), jax.value_and_grad(model)(x))
         check(jax.vmap(jax.grad(lambda x: nl.logsumexp(x)))(sharded), nl.softmax(x))
 
 columns, whole = PartitionSpec(None, "columns"), PartitionSpec()

@@ -62,6 +62,18 @@ def test_second_derivatives_hold_their_tails():
     assert jax.jacfwd(jax.grad(nl.gelu))(-8.0) == pytest.approx(nl.gelu.derivative(-8.0, order=2), rel=1e-5, abs=0)
 
 
+def test_work_lifted_out_of_a_loop_keeps_our_derivatives():
+    def curvature(f):
+        def looped(w):
+            return jax.lax.scan(lambda c, _: (c + jnp.sin(f(wide * w) + c), None), wide, length=2)[0].sum()
+
+        return jax.jit(jax.grad(jax.grad(looped)))(1.5)
+
+    wide, rounded = jnp.tile(X, (2, 2)), nl.activation(lambda x: nl.straight_through(np.round(x), x))
+    theirs = curvature(lambda x: jax.nn.softmax(x + jax.lax.stop_gradient(jnp.round(x) - x)))
+    assert_trees_close(curvature(lambda x: nl.softmax(rounded(x))), theirs)
+
+
 def test_linearize_and_transpose_without_jit():
     _, push = jax.linearize(nl.softmax, X)
     assert_trees_close(push(X), nl.softmax.jvp(np.asarray(X), np.asarray(X)))

@@ -1,3 +1,5 @@
+"""JAX as it runs on a GPU or a TPU, where every call becomes XLA's own operations."""
+
 import warnings
 from types import SimpleNamespace
 
@@ -9,11 +11,17 @@ import pytest
 
 import nonlin as nl
 from nonlin import accuracy
+from nonlin.frontends.jax import kernels
 
 ROWS = ("softmax", "log_softmax", "logsumexp")
 UNARY = [name for name in nl.names() if type(nl.get(name)) is nl.Activation and name != "prelu"]
 GATED = [name for name in nl.names() if isinstance(nl.get(name), nl.GatedActivation)]
 INF, NAN = np.inf, np.nan
+
+
+@pytest.fixture(autouse=True)
+def without_our_kernels(monkeypatch):
+    monkeypatch.setattr(kernels, "_gains_by_a_kernel", lambda _: False)
 
 
 def assert_close_where_not_flushed(got, want, tolerance, slack=0.0):
@@ -165,3 +173,25 @@ def test_a_users_formula():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(jnp.ones(3))
+
+
+@pytest.mark.parametrize("is_eager", [False, True])
+@pytest.mark.parametrize("f", [nl.logsumexp, nl.elu, nl.sparsemax])
+def test_debug_nans_reports_only_a_true_nan(f, is_eager):
+    x = jnp.zeros(2).at[0].set(100 * (f is nl.elu))
+    poisoned = x * NAN
+    with jax.debug_nans(True), jax.debug_infs(True), jax.disable_jit(is_eager):
+        np.testing.assert_allclose(f(x), f(np.asarray(x)), rtol=1e-6)
+        assert np.isfinite(jax.grad(lambda x: f(x).sum())(x)).all()
+        with pytest.raises(FloatingPointError, match="nan"):
+            f(poisoned)
+
+
+def test_the_result_of_python_numbers_stays_weak():
+    half = jnp.ones(3, jnp.bfloat16)
+    for f in (nl.sigmoid, nl.logsumexp, nl.tanh.derivative, jax.grad(nl.tanh), lambda s: nl.reglu.vjp(s, s, 2)[0]):
+        assert jax.jit(lambda s, h, f=f: f(s) * h)(1.0, half).dtype == half.dtype
+    assert jax.jit(nl.reglu)(1.0, half).dtype == half.dtype
+    assert jax.jit(lambda s, h: nl.sigmoid(s) * h)(1, half).dtype == half.dtype
+    assert (nl.sigmoid(jnp.float32(1)) * half).dtype == (nl.sigmoid(jnp.asarray(1.0), dtype="float32") * half).dtype
+    assert (nl.sigmoid(jnp.float32(1)) * half).dtype == np.float32

@@ -5,16 +5,18 @@ Every primitive is expanded by our own recipe: on a CPU even our exp runs faster
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from nonlin.graph.lowering import lower
 from nonlin.graph.node import REDUCTIONS, Node, walk
-from nonlin.graph.primitive import Machine
+from nonlin.graph.primitive import Machine, Primitive
 from nonlin.graph.program import Program
+from nonlin.graph.rare import is_rare
 from nonlin.graph.schedule import entry_work
 from nonlin.targets.emitter import BIT_STEPS, ArrayEmitter, array_operations, lowered
 
@@ -27,6 +29,7 @@ class Static(NamedTuple):
     program: Program
     dtype: str  # which decides the precision
     axes: tuple[int, ...]  # counted from the end, so that vmap may add axes in front
+    results: tuple[str, ...]  # the dtype of each output
 
     def __repr__(self) -> str:
         return self.program.name
@@ -35,13 +38,35 @@ class Static(NamedTuple):
     def working(self) -> np.dtype[Any]:
         return np.dtype(f"float{self.program.precision(self.dtype).width}")
 
-    def spread(self, value: Any, operands: Sequence[Any], *, per_row: bool = False) -> Any:
-        """`value` in the working type, with the shape and the sharding of the operands together, or of their rows."""
-        value = value.astype(self.working)
+    @property
+    def machine(self) -> Machine:
+        return Machine(self.program.precision(self.dtype), fused=False, reorders=True)
+
+    def spread(self, value: Any, operands: Sequence[Any], *, per_row: bool = False, dtype: Any = None) -> Any:
+        """`value` with the shape and the sharding of the operands together, or of their rows."""
+        value = value.astype(self.working if dtype is None else dtype)
         for operand in operands:  # XLA drops the subtraction and keeps the broadcast
-            zeros = jnp.zeros_like(operand, self.working)
+            zeros = jnp.zeros_like(operand, value.dtype)
             value = value - (zeros.sum(self.axes, keepdims=True) if per_row and zeros.ndim else zeros)
         return value
+
+    def outputs(self, values: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+        """Those with a value for each row keep the row's axes, with length 1."""
+        described = zip(values, self.program.per_row, self.results, strict=True)
+        return [self.spread(y, operands, per_row=flag, dtype=dtype) for y, flag, dtype in described]
+
+
+def does_rare_work(call: Static) -> bool:
+    """Whether the formula has a slow side that a machine without branches always takes."""
+
+    def find() -> bool:
+        outputs = lower(call.program.outputs, replace(call.machine, native=frozenset(Primitive.by_name)))
+        rare = list(filter(is_rare, walk(outputs)))
+        tests = lower([node.args[0] for node in rare], call.machine)
+        taken = {node: test.attr for node, test in zip(rare, tests, strict=True) if test.op == "truth"}
+        return any(map(taken.get, walk(outputs, lambda node: node.args[2:] if taken.get(node) is False else node.args)))
+
+    return call.program.cached(("does rare work", call.machine), find)
 
 
 def padded(x: Any, rank: int) -> Any:
@@ -57,7 +82,7 @@ def _pinned(x: Any) -> Any:
 class _Emitter(ArrayEmitter):
     def __init__(self, call: Static, operands: Sequence[Any]) -> None:
         self.call, self.operands, self.operations = call, operands, array_operations(jnp)
-        self.machine = Machine(call.program.precision(call.dtype), fused=False, reorders=True)
+        self.machine = call.machine
         self.outputs = lowered(call.program, self.machine)
         # XLA computes these again in each pass, and the largest less their maximum must be exactly zero.
         self.compared = set(entry_work([node.args[0] for node in walk(self.outputs) if node.op == "row_max"]))
@@ -101,9 +126,7 @@ class _Emitter(ArrayEmitter):
 
 
 def compute(call: Static, *operands: Any) -> list[Any]:
-    """The outputs in the working type. Those with a value for each row keep the row's axes, with length 1."""
     program, emitter = call.program, _Emitter(call, operands)
     inputs = [x if role == "mask" else x.astype(call.working) for x, role in zip(operands, program.roles, strict=True)]
-    with jax.debug_nans(False), jax.debug_infs(False):  # a branch that is not taken may hold either
-        outputs = emitter.evaluate(emitter.outputs, dict(zip(program.inputs, inputs, strict=True)))
-    return [call.spread(y, operands, per_row=flag) for y, flag in zip(outputs, program.per_row, strict=True)]
+    outputs = emitter.evaluate(emitter.outputs, dict(zip(program.inputs, inputs, strict=True)))
+    return call.outputs(outputs, operands)

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from nonlin.frontends.base import Array, Frontend
-from nonlin.frontends.jax.autodiff import differentiable
+from nonlin.frontends.jax import autodiff, kernels  # noqa: F401 (autodiff registers the rules)
 from nonlin.frontends.numpy.operands import dtype_format, to_array
 from nonlin.graph.node import to_single
 from nonlin.graph.program import Program
-from nonlin.runtime.call import FLOATS, NUMBER, Form, Request, run_checks
+from nonlin.runtime.call import FLOATS, NUMBER, Form, Request, run_checks, working_dtype
 from nonlin.targets.jax import Static, padded
 
 
@@ -74,7 +74,9 @@ class JaxFrontend(Frontend):
             )
         operands = list(map(jnp.asarray, operands))
         rank, sums = max(x.ndim for x in operands), form.sums or [()] * len(form.dtypes)
-        outputs = differentiable(Static(program, form.widest, form.axes), *(padded(x, rank) for x in operands))
+        results = [working_dtype(form.widest) if axes else dtype for axes, dtype in zip(sums, form.dtypes, strict=True)]
+        call = Static(program, form.widest, form.axes, tuple(results))
+        outputs = kernels.run(call, *(padded(x, rank) for x in operands))
         return [
             (y.sum(axes, keepdims=True) if axes else y).astype(dtype)
             for y, axes, dtype in zip(outputs, sums, form.dtypes, strict=True)

@@ -51,7 +51,7 @@ def _worker_address() -> int:
     return worker
 
 
-def _prepare(members: int) -> None:
+def prepare(members: int) -> None:
     """Compile the team, and start the workers that it lacks. Those who do start take the share of any that cannot."""
     if sys.is_finalizing() or (members > 1 and (members := min(members, get_num_threads())) == 1):
         return
@@ -69,8 +69,8 @@ def _prepare(members: int) -> None:
         pool[SEATS] = max(pool[SEATS], members)
 
 
-def print_team() -> list[Function]:
-    """The last function is `run_plan(plan, addresses, openmp_threads)`, to be called with the GIL.
+def print_team(*, holds_gil: bool = True) -> list[Function]:
+    """The last function is `run_plan(plan, addresses, openmp_threads)`. Without the GIL it cannot `prepare` a team.
 
     With `openmp_threads` at zero it uses our workers, and otherwise the OpenMP team named in `settings`.
     """
@@ -88,11 +88,12 @@ def print_team() -> list[Function]:
     members = function.variable(count_members())
     seats = function.choose(openmp_threads, 1, members.word)
     with function.when((members.word > 1) & (seats > shared[SEATS])):
-        call_back(function, _prepare, seats)
-        members.set(function.choose(shared[SEATS], count_members(), 1))
+        if holds_gil:
+            call_back(function, prepare, seats)
+        members.set(function.choose(shared[SEATS], count_members(), 1) if holds_gil else shared[SEATS])
 
     thread_state = function.variable(0)
-    with function.when(cost > _WORTH_RELEASING_GIL):
+    with function.when((cost > _WORTH_RELEASING_GIL) & int(holds_gil)):
         thread_state.set(function.call(python_api("PyEval_SaveThread")))
     was_shared = function.variable(0)
     with function.when(members.word > 1):
