@@ -1,4 +1,4 @@
-"""Compile the kernels of a call for a GPU that is not there, and read the machine code."""
+"""Plan and compile the kernels of a call for a GPU that is not there, and read the machine code."""
 
 import re
 import subprocess
@@ -10,58 +10,126 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from nonlin.frontends import frontend_for
+from nonlin.graph.saving import saving
+from nonlin.runtime.call import Form
 from nonlin.runtime.cuda.kernels import compile_for
-from nonlin.runtime.cuda.launch import layout_of
 from nonlin.runtime.cuda.planner import plan
+from nonlin.runtime.cuda.tiling import Chip
+from nonlin.runtime.layout import View, broadcast, layout_of
 from nonlin.targets.triton.printer import print_kernel
-from nonlin.targets.triton.variant import WARP, Variant
+from nonlin.targets.triton.variant import NUMBER, WARP, Variant
+
+H100 = Chip()
+# Limits so low that rows of some hundreds take the methods for long rows.
+SMALL = {"on_chip": 512, "chunk": 256, "seats": 8, "few_blocks": 4, "shortest_ragged": 64, "processors": 8}
+SMALL_CHIP = Chip(**SMALL)
 
 
 class Binary(NamedTuple):
     variant: Variant
     ptx: str
-    instructions: Counter  # by full name, such as LDG.E.128
+    sass: str
     registers: int
     local_bytes: int
     shared_bytes: int
 
     def count(self, pattern):
-        return sum(count for name, count in self.instructions.items() if re.match(pattern, name))
+        """Instructions are matched by their full names, such as LDG.E.128."""
+        names = Counter(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([\w.]+)", self.sass))
+        return sum(count for name, count in names.items() if re.match(pattern, name))
+
+    @property
+    def usual_path(self):
+        """The instructions on the shortest way to the end. It takes no rare branch, and never works alone."""
+        lines = re.findall(r"^(\.L\w+):|/\*[0-9a-f]{4,}\*/\s+(@!?\w+\s+)?(\w+)([^;]*);", self.sass, re.MULTILINE)
+        places = {label: place for place, (label, *_) in enumerate(lines)}
+        paths, queue = {0: ()}, [0]
+        for place in queue:
+            _, guard, name, rest = lines[place]
+            if name == "EXIT" and not guard:
+                return [name for name in paths[place] if name]
+            targets = [places[label] for label in re.findall(r"\.L\w+", rest)] if name == "BRA" else []
+            for target in {*targets, *[place + 1] * bool(guard or not targets)} - paths.keys():
+                paths[target] = (*paths[place], name)
+                queue.append(target)
+        raise AssertionError("the kernel has no end")
 
     @property
     def per_value(self):
-        """Instructions in the text, for each value that a thread handles."""
-        values = self.variant.rows * self.variant.columns / (self.variant.warps * WARP)
-        return self.count("(?!NOP)") / values
+        """Instructions on that path, for each value that a thread handles."""
+        return len(self.usual_path) / (self.variant.rows * self.variant.width / (self.variant.warps * WARP))
 
 
 def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def steps_of(program, inputs, axes=(), outputs=None):
-    """The plan for tensors without memory. Their storage counts as aligned, and as far from any other."""
-    data = next(x for x in inputs if torch.is_tensor(x))
-    shape = layout_of(inputs, axes).shape
-    shape = [1 if program.reduces and axis in axes else size for axis, size in enumerate(shape)]
-    operands = [*inputs, *(outputs or [empty(*shape, dtype=data.dtype) for _ in program.outputs])]
-    addresses = [x.storage_offset() * x.element_size() if torch.is_tensor(x) else x for x in operands]
-    precision = program.precision(str(data.dtype).removeprefix("torch."))
-    return plan(program, precision, layout_of(operands, axes), addresses).steps
+def name_of(x):
+    return str(x.dtype).removeprefix("torch.")
 
 
-def binary(program, variant, capability):
-    compiled = compile_for(GPUTarget("cuda", capability, WARP), print_kernel(program, variant), variant.warps)
+class Case(NamedTuple):
+    """A launch on tensors without memory. Their storage counts as aligned, and as far from any other."""
+
+    program: object
+    form: Form
+    inputs: list
+    given: list | None = None  # outputs that are not simply allocated
+
+    @property
+    def shape(self):
+        return broadcast([x.shape for x in self.inputs if torch.is_tensor(x)])
+
+    @property
+    def outputs(self):
+        shapes = zip(self.form.shapes(self.program, self.shape), self.form.dtypes, strict=True)
+        return self.given or [empty(*shape, dtype=getattr(torch, dtype)) for shape, dtype in shapes]
+
+    def plan(self, chip=H100):
+        operands = [*self.inputs, *self.outputs]
+        views = [View(name_of(x), x.shape, x.stride()) if torch.is_tensor(x) else View(NUMBER) for x in operands]
+        storages = [id(x if x._base is None else x._base) if torch.is_tensor(x) else 0 for x in operands]
+        offsets = [x.storage_offset() * x.itemsize if torch.is_tensor(x) else 0 for x in operands]
+        addresses = [(storage << 40) + offset for storage, offset in zip(storages, offsets, strict=True)]
+        return plan(chip, self.program, self.form, layout_of(views, self.form.axes), addresses)
+
+    def methods(self, chip=H100):
+        return " ".join(step.variant.method for step in self.plan(chip).steps)
+
+    def binaries(self, capability=90, chip=H100):
+        steps = self.plan(chip).steps
+        return [binary(print_kernel(step.program, step.variant), step.variant, capability) for step in steps]
+
+
+def forward(f, *inputs, **options):
+    request, operands = f.resolve(inputs, options)
+    frontend = frontend_for(operands)
+    operands = frontend.prepare(request, operands)
+    call = frontend.analyse(request, operands)
+    return Case(call.program, call.form, list(call.aligned(operands)))
+
+
+def backward(f, *inputs, saved=False, **options):
+    """By each input of floats. With `saved`, it is the pass that autograd runs."""
+    case = forward(f, *inputs, **options)
+    by = tuple(i for i, x in enumerate(case.inputs) if torch.is_tensor(x) and x.is_floating_point())
+    program, operands, sources = case.program.vjp(by), [*case.outputs, *case.inputs], [case.inputs[i] for i in by]
+    form = case.form.of_gradients(program, [x.shape for x in sources], case.shape, list(map(name_of, sources)))
+    if saved:
+        _, program, extra = saving(case.program, by, form.precision(case.program))
+        shape = [1 if axis in form.axes else size for axis, size in enumerate(case.shape, -len(case.shape))]
+        operands += [empty(*shape, dtype=torch.float32) for _ in range(extra)]
+    return Case(program, form, operands)
+
+
+def binary(printed, variant=None, capability=90):
+    compiled = compile_for(GPUTarget("cuda", capability, WARP), printed)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
         sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
-    names = Counter(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([\w.]+)", sass))
     used = {name: int(size) for name, size in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
     local_bytes = used["STACK"] + used["LOCAL"]
-    return Binary(variant, compiled.asm["ptx"], names, used["REG"], local_bytes, compiled.metadata.shared)
-
-
-def binaries(program, inputs, axes=(), outputs=None, capability=90):
-    return [binary(program, step.variant, capability) for step in steps_of(program, inputs, axes, outputs)]
+    return Binary(variant, compiled.asm["ptx"], sass, used["REG"], local_bytes, compiled.metadata.shared)

@@ -1,8 +1,13 @@
+from dataclasses import replace
+from functools import cache
+
 import pytest
 import torch
 
-from nonlin.runtime.cuda import planner
+from nonlin.frontends.pytorch import threads
+from nonlin.runtime.cuda import kernels
 
+from .compiling import SMALL
 from .interpreting import route_through_interpreter
 
 
@@ -28,8 +33,23 @@ def device(request):
     return request.getfixturevalue("interpreter") if request.param == "interpreter" else "cuda"
 
 
+@cache
+def _changed(chip, **limits):
+    return replace(chip, **limits)
+
+
 @pytest.fixture
-def small_chip(monkeypatch):
-    """Limits so low that rows of some hundreds take the methods for long rows."""
-    for name, value in {"ON_CHIP": 512, "SPLIT_TILE": 256, "SEATS": 8, "ACROSS_SEATS": 4, "FEW_ROWS": 3}.items():
-        monkeypatch.setattr(planner, name, value)
+def limit_chip(monkeypatch):
+    """Changes the limits that plans keep to."""
+
+    def limit(**limits):
+        chip_of = kernels.chip_of
+        monkeypatch.setattr(kernels, "chip_of", lambda device: _changed(chip_of(device), **limits))
+        monkeypatch.setattr(threads, "team_size", lambda count=threads.team_size: count())  # forgets earlier launches
+
+    return limit
+
+
+@pytest.fixture
+def small_chip(limit_chip):
+    limit_chip(**SMALL)

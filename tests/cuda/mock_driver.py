@@ -22,7 +22,10 @@ CUresult cuCtxGetCurrent(CUcontext *context) { *context = (CUcontext)1; return 0
 CUresult cuModuleLoadData(CUmodule *module, const void *code) { *module = (CUmodule)++loads; return 0; }
 CUresult cuModuleGetFunction(CUfunction *f, CUmodule module, const char *name) { *f = (CUfunction)module; return 0; }
 CUresult cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction f) { *value = 1024; return 0; }
-CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) { *value = 49152; return 0; }
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) {
+    *value = which == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? 132 : 232448;
+    return 0;
+}
 """
 
 
@@ -32,9 +35,13 @@ class OnDevice:
     def __init__(self, tensor, index=0):
         self.tensor, self.index, self.device = tensor, index, sys.modules["torch"].device("cuda", index)
         self.dtype, self.shape, self.stride, self.data_ptr = tensor.dtype, tensor.shape, tensor.stride, tensor.data_ptr
+        self.ndim = tensor.ndim
 
     def get_device(self):
         return self.index
+
+    def new_zeros(self, *args, **options):
+        return OnDevice(self.tensor.new_zeros(*args, **options), self.index)
 
     def new_empty(self, *args, **options):
         return OnDevice(self.tensor.new_empty(*args, **options), self.index)
@@ -97,7 +104,7 @@ def main():
         request, operands = f.resolve([x], options)
         machine.launches.clear()
         name = str(dtype).removeprefix("torch.")
-        cuda.launch(request.program, Form((-1,), (name,), name), operands, [y])
+        cuda.filler(request.program, Form((-1,), (name,), name), operands, index)(operands, [y])
         assert machine.launches[-1]["operand0"] == struct.pack("Q", x.data_ptr())
         assert machine.launches[-1][f"operand{len(operands)}"] == struct.pack("Q", y.data_ptr())
         return machine.launches
@@ -122,6 +129,9 @@ def main():
     assert (first["name"], second["name"]) == ("nonlin_softmax_reduce", "nonlin_softmax_finish")
     assert first["workspace"] == second["workspace"] != bytes(8)
     assert first["blocks"] == second["blocks"] == 2 * struct.unpack("i", second["count"])[0]
+
+    (launch,) = call(nl.softmax, 100, 128_256, dtype=torch.bfloat16)
+    assert (launch["name"], launch["patience"]) == ("nonlin_softmax_met", struct.pack("i", 2000))
 
     count = len(machine.loaded)
     for _ in range(3):

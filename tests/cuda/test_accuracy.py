@@ -7,7 +7,6 @@ from triton.runtime.interpreter import InterpreterBuilder
 import nonlin as nl
 from nonlin import accuracy
 from nonlin.accuracy.inputs import numpy_dtype
-from nonlin.runtime.cuda import planner
 
 from .interpreting import to_numpy, to_torch
 
@@ -28,9 +27,9 @@ def rough_hardware(monkeypatch):
 
 
 @pytest.fixture
-def one_block(monkeypatch, device):
+def one_block(limit_chip, device):
     if device == "cpu":  # the interpreter's time goes by the block
-        monkeypatch.setattr(planner, "BLOCK_BYTES", 1 << 17)
+        limit_chip(block_bytes=1 << 17)
 
 
 @pytest.mark.usefixtures("rough_hardware", "one_block")
@@ -71,9 +70,9 @@ def test_rows(device, f, dtype):
 
 @pytest.mark.usefixtures("rough_hardware")
 @pytest.mark.parametrize("f", ROWS)
-@pytest.mark.parametrize("few_rows", [1, 100], ids=["looped", "split"])
+@pytest.mark.parametrize("few_blocks", [1, 100], ids=["met", "split"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_long_rows(device, monkeypatch, f, few_rows, dtype):
-    monkeypatch.setattr(planner, "FEW_ROWS", few_rows)
-    x = hard_rows(32_776 + 8 * few_rows, dtype)[1:]
+def test_long_rows(device, limit_chip, f, few_blocks, dtype):
+    limit_chip(few_blocks=few_blocks)
+    x = hard_rows(32_784, dtype)[1:]
     assert accuracy.measure_rows(f, x, got=to_numpy(f(to_torch(x, device)))).passes

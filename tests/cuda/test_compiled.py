@@ -7,23 +7,12 @@ import pytest
 import torch
 
 import nonlin as nl
-from nonlin.graph.primitive import HALF
 from nonlin.targets.triton.printer import print_kernel
 
-from .compiling import binaries, empty, steps_of
+from .compiling import SMALL_CHIP, backward, empty, forward
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 BIG = (8192, 14336)
-
-
-def forward(f, *inputs, axis=None, **options):
-    request, operands = f.resolve(inputs, options)
-    return request.program, operands, () if axis is None else (axis,)
-
-
-def backward(f, *inputs, **options):
-    program, operands, axes = forward(f, *inputs, **options)
-    return program.vjp(tuple(range(len(inputs)))), (empty(*inputs[0].shape, dtype=inputs[0].dtype), *operands), axes
 
 
 def interleaved():
@@ -36,17 +25,17 @@ WIDE = {
     "gelu_float64": forward(nl.gelu, empty(*BIG, dtype=F64)),
     "swiglu_backward": backward(nl.swiglu, empty(*BIG, dtype=F32), empty(*BIG, dtype=F32), beta=1.5),
     "halves": forward(nl.geglu_tanh, *empty(8192, 28672, dtype=F16).chunk(2, -1)),
-    "interleaved_backward": (*backward(nl.clamped_swiglu, *interleaved(), offset=0.1), interleaved()),
+    "interleaved_backward": backward(nl.clamped_swiglu, *interleaved(), offset=0.1)._replace(given=interleaved()),
     "broadcast": forward(nl.prelu, empty(*BIG), empty(14336)),
     "far": forward(nl.silu, empty(524_416, 4096)),
     "short_rows": forward(nl.softmax, empty(4096, 128), axis=1),
     "row_on_chip": forward(nl.softmax, empty(4096, 32_000, dtype=F32), axis=1),
-    "long_rows": forward(nl.softmax, empty(4096, 131_072), axis=1),
     "backward_on_chip": backward(nl.log_softmax, empty(4096, 8192, dtype=F32), axis=1),
 }
 WIDE_BUT_FOR_ENDS = {
     "tail": forward(nl.mish, empty(100_001)),
-    "ragged_rows": forward(nl.softmax, empty(4096, 50_257), axis=1),
+    "sums": backward(nl.rms_norm, empty(4096, 4096), empty(4096), saved=True),
+    "ragged_rows": forward(nl.softmax, empty(4096, 8191), axis=1),
     "masked": forward(nl.softmax, empty(64, 512, 512), axis=2, scale=0.1, where=empty(512, 512, dtype=torch.bool)),
     "few_rows": forward(nl.softmax, empty(4, 128_256), axis=1),
     "across": forward(nl.logsumexp, empty(10_000, 4096, dtype=F32), axis=0),
@@ -58,7 +47,7 @@ each_gpu = pytest.mark.parametrize("capability", [80, 90])
 @each_gpu
 @pytest.mark.parametrize("case", WIDE)
 def test_every_access_is_16_bytes(case, capability):
-    (binary,) = binaries(*WIDE[case], capability=capability)
+    (binary,) = WIDE[case].binaries(capability)
     assert binary.count(r"LDG.*\.128") == binary.count("LDG") > 0
     assert binary.count(r"STG.*\.128") == binary.count("STG") > 0
     assert binary.local_bytes == 0
@@ -67,43 +56,52 @@ def test_every_access_is_16_bytes(case, capability):
 @each_gpu
 @pytest.mark.parametrize("case", WIDE_BUT_FOR_ENDS)
 def test_the_bulk_moves_16_bytes_at_a_time(case, capability):
-    program, *_ = WIDE_BUT_FOR_ENDS[case]
-    found = binaries(*WIDE_BUT_FOR_ENDS[case], capability=capability)
+    found = WIDE_BUT_FOR_ENDS[case].binaries(capability)
     assert found[0].count(r"LDG.*\.128")
-    assert program.reduces or found[-1].count(r"STG.*\.128")
+    assert WIDE_BUT_FOR_ENDS[case].program.reduces or any(binary.count(r"STG.*\.128") for binary in found)
     assert not any(binary.local_bytes for binary in found)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [forward(nl.softmax, empty(2048, 50_257)), backward(nl.softmax, empty(1024, 151_936), saved=True)],
+    ids=["forward", "backward"],
+)
+def test_blocks_that_meet_read_once_and_spill_nothing_in_under_40_instructions_a_value(case):
+    (binary,) = case.binaries()
+    assert binary.variant.method == "met" and binary.per_value < 40 and not {"STL", "LDL"} & set(binary.usual_path)
+    assert binary.usual_path.count("LDG") <= binary.usual_path.count("STG") * len(case.inputs[:2]) + 2
 
 
 @pytest.mark.parametrize("f", [nl.silu, nl.gelu, nl.gelu_tanh, nl.tanh, nl.mish, nl.softplus], ids=lambda f: f.__name__)
 def test_bfloat16_takes_under_40_instructions_a_value(f):
-    (binary,) = binaries(*forward(f, empty(*BIG)))
+    (binary,) = forward(f, empty(*BIG)).binaries()
     assert binary.per_value < 40
 
 
 def test_only_16_bit_results_use_approximate_instructions():
-    (half,) = binaries(*forward(nl.silu, empty(*BIG)))
+    (half,) = forward(nl.silu, empty(*BIG)).binaries()
     assert "ex2.approx" in half.ptx and "rcp.approx" in half.ptx
     for dtype in (F32, F64):
-        (full,) = binaries(*forward(nl.sqrt_softplus, empty(*BIG, dtype=dtype)))
+        (full,) = forward(nl.sqrt_softplus, empty(*BIG, dtype=dtype)).binaries()
         assert not re.search(r"approx|\.ftz|div\.full", full.ptx)
         assert not re.search(r"\b(mul|add|sub)\.f(32|64)", full.ptx)  # without .rn, ptxas may fuse them
 
 
-@pytest.mark.usefixtures("small_chip")
-def test_a_long_row_with_several_stages_compiles():
-    program, operands, axes = backward(nl.softmax, empty(512, 136, dtype=F64), axis=1)
-    (binary,) = binaries(program.vjp((0, 1)), (operands[0], *operands), axes)
-    assert binary.variant.method == "looped"
+@pytest.mark.parametrize("dtype", [F32, F64], ids=["met", "looped"])
+def test_a_search_of_a_long_row_compiles(dtype):
+    (binary,) = forward(nl.sparsemax, empty(512, 520, dtype=dtype)).binaries(80, SMALL_CHIP)
+    assert binary.variant.method == ("met" if dtype is F32 else "looped")
 
 
 def test_parameters_are_float32():
-    (binary,) = binaries(*forward(nl.soft_shrink, empty(*BIG, dtype=F32), lambd=0.1))
+    (binary,) = forward(nl.soft_shrink, empty(*BIG, dtype=F32), lambd=0.1).binaries()
     assert "f64" not in binary.ptx
 
 
 def test_sizes_fall_into_few_classes():
     def variants(calls):
-        return {step.variant for call in calls for step in steps_of(*call)}
+        return {step.variant for call in calls for step in call.plan().steps}
 
     sizes = [int(1.3**power) for power in range(3, 50)]
     assert len(variants(forward(nl.swiglu, empty(n, 14336), empty(n, 14336)) for n in [1, *sizes[:40]])) == 1
@@ -124,6 +122,5 @@ def test_sizes_fall_into_few_classes():
     ],
 )
 def test_the_reciprocal_needs_a_divisor_in_the_normal_range(formula, is_safe):
-    program, operands, _ = forward(nl.activation(formula), empty(64))
-    (step,) = steps_of(program, operands)
-    assert ("rcp.approx" in print_kernel(program, step.variant._replace(precision=HALF)).text) == is_safe
+    (step,) = forward(nl.activation(formula), empty(64)).plan().steps
+    assert ("rcp.approx" in print_kernel(step.program, step.variant).text) == is_safe

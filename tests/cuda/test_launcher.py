@@ -12,9 +12,11 @@ import triton
 
 import nonlin as nl
 from nonlin.runtime.call import Form
+from nonlin.runtime.cuda import kernels
 from nonlin.runtime.cuda import launch as cuda
 
 from . import mock_driver
+from .compiling import H100
 
 
 def run_python(*arguments, **environment):
@@ -47,7 +49,7 @@ from nonlin.runtime.cuda import launch as cuda
 x, y = torch.randn(3, 100), torch.empty(3, 100)
 from nonlin.runtime.call import Form
 request, operands = nl.softmax.resolve([x], {"scale": 0.5})
-cuda.launch(request.program, Form((-1,), ("float32",), "float32"), operands, [y])
+cuda.filler(request.program, Form((-1,), ("float32",), "float32"), operands, -1)(operands, [y])
 torch.testing.assert_close(y, (0.5 * x).softmax(1))
 print("llvmlite" in sys.modules)
 """
@@ -55,10 +57,11 @@ print("llvmlite" in sys.modules)
 
 
 def launch_relu(x, y):
-    cuda.launch(nl.relu.resolve([x], {})[0].program, Form((), ("float32",), "float32"), [x], [y])
+    cuda.filler(nl.relu.resolve([x], {})[0].program, Form((), ("float32",), "float32"), [x], x.get_device())([x], [y])
 
 
-def test_addresses_that_a_gpu_cannot_reach_are_refused():
+def test_addresses_that_a_gpu_cannot_reach_are_refused(monkeypatch):
+    monkeypatch.setattr(kernels, "_gpu", lambda device: H100)
     x, y = torch.zeros(11, 13), torch.zeros(11, 13)
     with pytest.raises(ValueError, match="one CUDA device, not cpu"):
         launch_relu(x, y)

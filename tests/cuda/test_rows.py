@@ -1,18 +1,14 @@
 """Every method for rows, against the CPU."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 import nonlin as nl
-from nonlin.graph.node import placeholder
-from nonlin.graph.ops import row_max, row_sum
-from nonlin.graph.program import Program
-from nonlin.runtime.call import Form
-from nonlin.runtime.cuda import launch as cuda
 
-from .compiling import empty, steps_of
+from .compiling import SMALL_CHIP, backward, empty, forward
 from .interpreting import assert_close, check, widened
 
 pytestmark = pytest.mark.usefixtures("small_chip")
@@ -20,12 +16,13 @@ each_function = pytest.mark.parametrize("f", [nl.softmax, nl.log_softmax, nl.log
 
 # A shape and its axes; then the methods of softmax in float32, and whether its accesses are ragged, and run across.
 CASES = {
-    "short": ((40, 5), (1,), "whole", False, False),
+    "short": ((9, 5), (1,), "whole", False, False),
     "aligned": ((5, 64), (1,), "whole", False, False),
     "ragged": ((9, 101), (1,), "whole", True, False),
-    "looped": ((3, 520), (1,), "looped", False, False),
-    "looped_ragged": ((3, 259), (1,), "looped", True, False),
-    "split": ((2, 516), (1,), "reduce finish", False, False),
+    "in_pieces": ((3, 37), (1,), "whole", False, False),
+    "met": ((2, 516), (1,), "met", False, False),
+    "met_ragged": ((2, 259), (1,), "met", True, False),
+    "split": ((1, 516), (1,), "reduce finish", False, False),
     "folded": ((1, 2051), (1,), "reduce fold finish", True, False),
     "across": ((2, 6, 20), (1,), "whole", False, True),
     "across_split": ((2, 33, 7), (1,), "reduce finish", False, True),
@@ -38,8 +35,8 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_cases_cover_each_method(case):
     shape, axes, methods, ragged, across = CASES[case]
-    request, operands = nl.softmax.resolve([empty(*shape, dtype=torch.float32)], {})
-    variants = [step.variant for step in steps_of(request.program, operands, axes)]
+    steps = forward(nl.softmax, empty(*shape, dtype=torch.float32), axis=axes).plan(SMALL_CHIP).steps
+    variants = [step.variant for step in steps]
     assert [variant.method for variant in variants] == methods.split()
     assert (variants[0].ragged, variants[0].across) == (ragged, across)
 
@@ -76,7 +73,7 @@ def test_the_whole_of_a_transposed_tensor(device):
 
 
 @each_function
-@pytest.mark.parametrize(("length", "together"), [(40, 7), (300, 7), (520, 2)], ids=["whole", "looped", "split"])
+@pytest.mark.parametrize(("length", "together"), [(40, 7), (300, 7), (520, 1)], ids=["whole", "met", "split"])
 def test_special_rows(device, f, length, together):
     x = torch.randn(7, length, device=device)
     x[0] = -math.inf
@@ -92,7 +89,7 @@ def test_special_rows(device, f, length, together):
         check(f.vjp, torch.randn(f(widened(rows)).shape, device=device), rows)
 
 
-@pytest.mark.parametrize("rows", [1, 3], ids=["split", "looped"])
+@pytest.mark.parametrize("rows", [1, 2], ids=["split", "met"])
 def test_a_dominant_entry_keeps_its_tiny_gradient(device, rows):
     x, dy = torch.full((rows, 600), -25.0, device=device), torch.zeros(rows, 600, device=device)
     x[:, 400], dy[:, 400] = 0, 1
@@ -103,7 +100,7 @@ def test_a_dominant_entry_keeps_its_tiny_gradient(device, rows):
 
 
 @each_function
-@pytest.mark.parametrize("shape", [(2, 9), (3, 136), (1, 300)], ids=["whole", "looped", "split"])
+@pytest.mark.parametrize("shape", [(2, 9), (1, 300)], ids=["whole", "split"])
 def test_second_derivatives_take_more_stages(device, f, shape):
     def curvature(function, x):
         (gradient,) = torch.autograd.grad((function(x).view(len(x), -1) + shift).sin().sum(), x, create_graph=True)
@@ -117,15 +114,10 @@ def test_second_derivatives_take_more_stages(device, f, shape):
 @each_function
 def test_long_rows_are_read_once_for_all_their_sums(f):
     x = empty(1, 1024, dtype=torch.float32)
-    request, operands = f.resolve([x], {"scale": 0.5, "bias": x})
-    program = request.program
-    for each, inputs in ((program, operands), (program.vjp((0,)), (x, *operands))):
-        assert [step.variant.method for step in steps_of(each, inputs, (1,))] == ["reduce", "finish"]
+    for case in (forward(f, x, scale=0.5, bias=x), backward(f, x, scale=0.5)):
+        assert case.methods(replace(SMALL_CHIP, few_blocks=100)) == "reduce finish"
 
 
-def test_a_sum_of_another_form_waits_for_the_peak(interpreter):
-    node, x = placeholder("x"), torch.randn(2, 600)
-    program = Program("spread", [node], [node / row_sum(abs(node - row_max(node)))])
-    cuda.launch(program, Form((-1,), ("float32",), "float32"), [x], [y := torch.empty_like(x)])
-    assert_close(y, widened(x / (x - x.amax(1, True)).abs().sum(1, True)))
-    check(nl.softmax, x)
+def test_a_sum_of_another_form_waits_for_the_peak(device):
+    spread = nl.activation(lambda x: x / abs(x - x.max(-1, keepdims=True)).sum(-1, keepdims=True))
+    check(spread, torch.randn(2, 600, device=device))

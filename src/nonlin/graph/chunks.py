@@ -28,7 +28,7 @@ class Divided(NamedTuple):
     outputs: list[Node]
 
 
-def _plain(reduction: Node) -> Partial:
+def plain(reduction: Node) -> Partial:
     slot = placeholder("partial")
     return Partial(reduction, slot, make(reduction.op, slot))
 
@@ -111,7 +111,7 @@ def _online(peak: Partial, total: Node, partials: dict[Node, Partial]) -> None:
 def divide(outputs: Sequence[Node], precision: Precision) -> Divided:
     """For a graph with no loops, in which the row primitives are expanded and no others."""
     first, second, *_ = [*_passes(outputs), list[Node](), list[Node]()]
-    partials = {node: _plain(node) for node in first}
+    partials = {node: plain(node) for node in first}
     sums = [node for node in second if node.op == "row_sum"]
     for peak in (node for node in first if node.op == "row_max"):
         levelled = {total: _levelled(total, peak, precision) for total in sums}
@@ -120,5 +120,5 @@ def divide(outputs: Sequence[Node], precision: Precision) -> Divided:
         for total in sums:
             _online(partials[peak], total, partials)
     later = levels(outputs, {node for node in walk(outputs) if node.op in REDUCTIONS and node not in partials})
-    stages = [list(partials.values()), *(list(map(_plain, group)) for group in later)]
+    stages = [list(partials.values()), *(list(map(plain, group)) for group in later)]
     return Divided([stage for stage in stages if stage], list(outputs))

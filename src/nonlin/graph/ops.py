@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nonlin.graph.node import Node, Operand, condition, make, number
 
 # Operations that only a recipe may use, and only on a machine that has them.
-OPTIONAL = frozenset({"round", "lookup", "inverse_root"})
+OPTIONAL = frozenset({"round", "lookup", "inverse_root", "exp2"})
 
 
 def where(test: Operand, then: Operand, otherwise: Operand) -> Node:
@@ -28,6 +28,11 @@ def sqrt(x: Operand) -> Node:
 def inverse_root(x: Node) -> Node:
     """1/√x, to 14 bits."""
     return make("inverse_root", x)
+
+
+def hardware_exp2(x: Node) -> Node:
+    """2ˣ within 2 ULP, or zero where that is subnormal."""
+    return make("exp2", x)
 
 
 def copysign(magnitude: Operand, sign: Operand) -> Node:

@@ -8,7 +8,7 @@ import math
 
 from nonlin.graph.exponents import power_of_two, round_product, scaled, times_power
 from nonlin.graph.node import Node, const
-from nonlin.graph.ops import at_least, clip, fma, where
+from nonlin.graph.ops import at_least, clip, fma, hardware_exp2, where
 from nonlin.graph.primitive import HALF, SINGLE, Machine, Primitive
 from nonlin.primitives.arithmetic import calm, calmly, fitted, linear_near_zero, polynomial, split_constant
 from nonlin.primitives.coefficients import LN2_TAIL
@@ -93,6 +93,10 @@ def summed_decay(machine: Machine, x: Node) -> Node:
     if not _shortens_sums(machine):
         return decay(x)
     held = calm(machine, at_least(x, exp_floor()))
+    if machine.has("exp2"):  # what rounding its argument loses is put back
+        exponent = fma(held, 1 / LN2, headroom(machine))
+        power = hardware_exp2(exponent)
+        return fma(power, fma(exponent - headroom(machine), -LN2, held), power)
     n, shifted = round_product(machine, held, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
     series = exp_series(machine, fma(n, -LN2, held), fit="summed_exp")
     return series * power_of_two(machine, shifted)

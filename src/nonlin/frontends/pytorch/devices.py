@@ -10,11 +10,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from nonlin.frontends.pytorch.operands import Operand, shape_of
+from nonlin.frontends.pytorch.operands import Operand, shape_of, tensors_in
 from nonlin.frontends.pytorch.results import Results
-from nonlin.graph.lowering import expand_rows
-from nonlin.graph.node import walk
-from nonlin.graph.primitive import SINGLE, Machine
 from nonlin.graph.program import Program
 from nonlin.runtime.call import Form, common_shape
 from nonlin.targets import aten
@@ -35,15 +32,16 @@ def runs_kernels(device: torch.device) -> bool:
 
 def filler(program: Program, form: Form, operands: Sequence[Operand], results: Results) -> Fill:
     """The result serves any operands of this class of layouts, whatever their sizes."""
-    searches = any(node.op == "iterate" for node in walk(expand_rows(program.outputs, Machine(SINGLE))))
-    if not runs_kernels(results.device) or 0 in results.shape or searches:
+    device = results.device
+    if not runs_kernels(device) or 0 in results.shape:
         return partial(fill_by_operations, program, form)
     from nonlin.runtime.cuda import launch as cuda
 
-    fill = partial(cuda.launch, program, form)
-    if any(isinstance(x, Tensor) and x.device != results.device for x in operands):
-        return lambda operands, outputs: fill(_as_arguments(program, operands, results.device), outputs)
-    return fill
+    index = -1 if device.index is None else device.index
+    if any(x.device != device for x in tensors_in(operands)):
+        fill = cuda.filler(program, form, _as_arguments(program, operands, device), index)
+        return lambda operands, outputs: fill(_as_arguments(program, operands, device), outputs)
+    return cuda.filler(program, form, operands, index)
 
 
 def _as_arguments(program: Program, operands: Sequence[Operand], device: torch.device) -> list[Operand]:

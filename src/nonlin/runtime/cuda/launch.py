@@ -1,120 +1,164 @@
-"""Run a program on CUDA tensors: on their device and its current stream, with no synchronisation."""
+"""Run a program on CUDA tensors: on their device and its current stream, with no synchronisation.
+
+A plan is made once for a class of layouts, and printed as a Python function. That checks the plan's guards, works out
+its integers from the sizes at hand, and launches.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import torch
 import triton
 
 from nonlin.graph.node import to_single
-from nonlin.graph.primitive import Precision
 from nonlin.graph.program import Program
-from nonlin.runtime import layout
-from nonlin.runtime.call import Form, working_dtype
-from nonlin.runtime.cuda.kernels import loaded
+from nonlin.runtime.call import Form
+from nonlin.runtime.cuda import kernels
 from nonlin.runtime.cuda.planner import plan
-from nonlin.runtime.layout import Layout, View
-from nonlin.targets.triton.variant import NUMBER, WIDEST_ACCESS
+from nonlin.runtime.cuda.plans import Place, Plan, Step
+from nonlin.runtime.cuda.symbols import Trace
+from nonlin.runtime.cuda.tiling import Chip
+from nonlin.runtime.layout import View, layout_of
+from nonlin.targets.triton.printer import print_kernel
+from nonlin.targets.triton.variant import NUMBER, Variant
+
+Fill: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Any]
+Launcher: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], bool]  # False if it declines
+
+_CLASSES_KEPT = 64
 
 
-class _Launch(NamedTuple):
-    run: Callable[..., None]
-    blocks: int
-    handles: tuple[Any, ...]
-    leftovers: list[int]
-    integers: tuple[int, ...]
-
-
-class _Call(NamedTuple):
-    """All that calls with one layout have in common."""
-
-    launches: list[_Launch]
-    workspace: int
-    driver: Any  # None in the interpreter
-
-
-def layout_of(operands: Sequence[Any], axes: tuple[int, ...]) -> Layout:
-    """With strides that count elements."""
-    views = [
-        View(NUMBER) if isinstance(x, float) else View(str(x.dtype).removeprefix("torch."), x.shape, x.stride())
-        for x in operands
-    ]
-    return layout.layout_of(views, axes)
-
-
-def _prepare(
-    program: Program, precision: Precision, operands: Sequence[Any], axes: tuple[int, ...], addresses: Sequence[Any]
-) -> _Call:
-    device, interpreted = operands[-1].device, bool(triton.knobs.runtime.interpret)
-    # A kernel is given bare addresses, so this is the only check that it can reach them.
-    devices = {operand.device for operand in operands if not isinstance(operand, float)}
-    if len(devices) > 1 or not (interpreted or device.type == "cuda"):
-        raise ValueError(
-            f"a CUDA kernel needs tensors on one CUDA device, not {' and '.join(sorted(map(str, devices)))}"
-        )
-    steps, workspace = plan(program, precision, layout_of(operands, axes), addresses, interpreted=interpreted)
-    launches = []
-    with torch.cuda.device(-1 if interpreted else device.index):
-        for variant, blocks, integers in steps:
-            printed, run, handles = loaded(program, variant, device.index)
-            arguments = tuple(integers[name] for name in printed.integers)
-            launches.append(_Launch(run, blocks, handles, printed.leftovers, arguments))
-    return _Call(launches, workspace, None if interpreted else triton.runtime.driver.active)
-
-
-def _leftover(value: float) -> float:
+def leftover(value: float) -> float:
     return value - rounded if math.isfinite(rounded := to_single(value)) else 0.0
 
 
-def _enqueue(call: _Call, stream: int | None, arguments: list[Any]) -> None:
-    for run, blocks, handles, leftovers, integers in call.launches:
-        lost = [_leftover(arguments[operand]) for operand in leftovers] if leftovers else ()
-        run(blocks, 1, 1, stream, *handles, *arguments, *lost, *integers)
+def _traced(chip: Chip, program: Program, form: Form, operands: Sequence[Any], trace: Trace) -> Plan:
+    views, addresses = [], []
+    for index, x in enumerate(operands):
+        if isinstance(x, float):
+            views.append(View(NUMBER))
+            addresses.append(0)
+            continue
+        shape = [trace.leaf(f"n{index}_{axis}", size) for axis, size in enumerate(x.shape)]
+        strides = [trace.leaf(f"s{index}_{axis}", stride) for axis, stride in enumerate(x.stride())]
+        views.append(View(str(x.dtype).removeprefix("torch."), shape, strides))
+        addresses.append(trace.leaf(f"a{index}", x.data_ptr()))
+        if not addresses[-1] > 0:
+            raise RuntimeError("a tensor has no memory: its storage was freed or never allocated")
+    return plan(chip, program, form, layout_of(views, form.axes * program.spans_rows), addresses)
 
 
-def launch(program: Program, form: Form, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-    """Write the outputs of `program`. Under TRITON_INTERPRET=1 the tensors may be on the CPU.
+class _Writer:
+    """The source of a `Launcher`."""
 
-    Inputs are Python floats, or tensors that broadcast against one another. Outputs have the shapes that the form
-    gives. They are not empty, and overlap an input only exactly.
-    """
-    if any(form.sums):
-        whole, working = layout_of([*inputs, *outputs], ()).shape, getattr(torch, working_dtype(form.widest))
-        shapes = form._replace(sums=()).shapes(program, whole)
-        terms = [
-            y.new_empty(own, dtype=working) if axes else y
-            for y, own, axes in zip(outputs, shapes, form.sums, strict=True)
+    def __init__(self, chip: Chip, device: int, operands: Sequence[Any], inputs: int) -> None:
+        self.chip, self.device, self.inputs = chip, device, inputs
+        self.names = [f"x{index}" for index in range(len(operands))]
+        self.ranks = {index: len(x.shape) for index, x in enumerate(operands) if not isinstance(x, float)}
+        self.scope: dict[str, Any] = {"torch": torch, "leftover": leftover}
+        self.wanted: list[Any] = []
+
+    def _integer(self, value: Any) -> str:
+        self.wanted.append(value)
+        return str(value)
+
+    def _pointer(self, place: Place, kind: str) -> str:
+        """The interpreter takes tensors."""
+        if place.operand is not None:
+            return f"{'a' if place.operand in self.ranks and not self.chip.interpreted else 'x'}{place.operand}"
+        if self.chip.interpreted:
+            dtype = kind.replace("*fp", "float").replace("*i", "int")
+            return f"workspace[{self._integer(place.offset)}:].view(torch.{dtype})"
+        return f"base + {self._integer(place.offset)}"
+
+    def _argument(self, step: Step, name: str, kind: str) -> str:
+        if name.startswith("operand"):
+            return self._pointer(step.places[int(name.removeprefix("operand"))], kind)
+        if name.startswith("leftover"):
+            return f"leftover(x{step.places[int(name.removeprefix('leftover'))].operand})"
+        value = step.integers[name]
+        return self._pointer(Place(None, value), kind) if name == "workspace" else self._integer(value)
+
+    def _launches(self, found: Plan) -> list[str]:
+        lines = []
+        if found.workspace is not None:  # PyTorch's allocator hands it out again only to later work on the same stream
+            allocate = f"{self.names[-1]}.new_{'zeros' if found.is_zeroed else 'empty'}"
+            lines += [f"workspace = {allocate}({self._integer(found.workspace)}, dtype=torch.uint8)"]
+            lines += ["base = workspace.data_ptr()"]
+        for number, step in enumerate(found.steps):
+            printed, run, handles = _loaded(step.program, step.variant, self.chip, self.device)
+            names = {f"run{number}": run} | {f"handle{number}_{index}": each for index, each in enumerate(handles)}
+            self.scope |= names
+            arguments = [*list(names)[1:], *(self._argument(step, *entry) for entry in printed.signature.items())]
+            lines.append(f"run{number}({self._integer(step.blocks)}, 1, 1, stream, {', '.join(arguments)})")
+        return lines
+
+    def _on_stream(self, launches: list[str]) -> list[str]:
+        if self.chip.interpreted:
+            return ["stream = None", *launches]
+        driver = triton.runtime.driver.active
+        self.scope |= {"current_device": driver.get_current_device, "current_stream": driver.get_current_stream}
+        switch = [
+            f"if current_device() != {self.device}:",
+            f"    with torch.cuda.device({self.device}):",
+            "        return launch(inputs, outputs)",
         ]
-        launch(program, form._replace(sums=()), inputs, terms)
-        for y, term, summed in zip(outputs, terms, form.sums, strict=True):
-            if summed:
-                y.copy_(term.sum(summed, keepdim=True))
-        return
-    operands, precision, axes = [*inputs, *outputs], form.precision(program), form.axes * program.spans_rows
-    key: list[Any] = [precision.name, axes]
-    arguments: list[Any] = []
-    previous = 0
-    for operand in operands:
-        if isinstance(operand, float):
-            key.append(None)
-            arguments.append(operand)
+        return [*switch * (torch.cuda.device_count() != 1), f"stream = current_stream({self.device})", *launches]
+
+    def launcher(self, found: Plan, trace: Trace) -> Launcher:
+        launches = self._on_stream(self._launches(found))
+        statements, guards = trace.source(self.wanted)
+        lines = [
+            f"[{', '.join(self.names[: self.inputs])}] = inputs",
+            f"[{', '.join(self.names[self.inputs :])}] = outputs",
+        ]
+        for index, rank in self.ranks.items():
+            for letter, field in (("n", "shape"), ("s", "stride()")):
+                lines.append(f"[{', '.join(f'{letter}{index}_{axis}' for axis in range(rank))}] = x{index}.{field}")
+            lines.append(f"a{index} = x{index}.data_ptr()")
+        lines += [*statements, f"if not ({' and '.join(guards)}): return False", *launches, "return True"]
+        text = "\n    ".join(["def launch(inputs, outputs):", *lines])
+        exec(text, self.scope)
+        launcher: Launcher = self.scope["launch"]
+        return launcher
+
+
+def _loaded(program: Program, variant: Variant, chip: Chip, device: int) -> kernels.Kernel:
+    return program.cached((variant, device), lambda: kernels.loaded(print_kernel(program, variant), chip, device))
+
+
+def _launcher(chip: Chip, program: Program, form: Form, inputs: Sequence[Any], outputs: Sequence[Any]) -> Launcher:
+    operands, trace = [*inputs, *outputs], Trace()
+    # A kernel is given bare addresses, so this is the only check that it can reach them.
+    if len(devices := {x.device for x in operands if not isinstance(x, float)}) > 1:
+        raise ValueError(
+            f"a CUDA kernel needs tensors on one CUDA device, not {' and '.join(sorted(map(str, devices)))}"
+        )
+    found = _traced(chip, program, form, operands, trace)
+    return _Writer(chip, outputs[0].get_device(), operands, len(inputs)).launcher(found, trace)
+
+
+def filler(program: Program, form: Form, operands: Sequence[Any], device: int) -> Fill:
+    """Gives `fill(inputs, outputs)`, for inputs with the dtypes, ranks and devices of `operands`.
+
+    Those are Python floats, or tensors that broadcast against one another. Outputs have the shapes and dtypes that the
+    form gives. They are not empty, and overlap an input only exactly.
+    """
+    chip = kernels.chip_of(device)
+    kinds = [None if type(x) is float else (x.dtype, x.ndim, x.get_device()) for x in operands]
+    classes: list[Launcher] = program.cached((chip, form, device, *kinds), lambda: [lambda inputs, outputs: False])
+
+    def fill(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        if classes[0](inputs, outputs):  # the latest
+            return
+        for launch in classes.copy():
+            if launch(inputs, outputs):
+                break
         else:
-            if not (address := operand.data_ptr()):
-                raise RuntimeError("a tensor has no memory: its storage was freed or never allocated")
-            gap = address - previous if 0 < address - previous < WIDEST_ACCESS else 0
-            key += (operand.dtype, operand.shape, operand.stride(), operand.get_device(), address % WIDEST_ACCESS, gap)
-            arguments.append(previous := address)
-    call = program.recent(tuple(key), lambda: _prepare(program, precision, operands, axes, arguments))
-    last, driver = operands[-1], call.driver
-    if call.workspace:  # PyTorch's allocator hands it out again only to later work on the same stream
-        workspace = last.new_empty(call.workspace, dtype=torch.float64 if precision.width == 64 else torch.float32)
-        operands.append(workspace)
-        arguments.append(workspace.data_ptr())
-    if driver is None:
-        _enqueue(call, None, operands)
-    elif (device := last.get_device()) == driver.get_current_device():
-        _enqueue(call, driver.get_current_stream(device), arguments)
-    else:
-        with torch.cuda.device(device):
-            _enqueue(call, driver.get_current_stream(device), arguments)
+            launch = _launcher(chip, program, form, inputs, outputs)
+            if not launch(inputs, outputs):
+                raise RuntimeError(f"the plan for {program.name} refuses the layout that it was made for")
+        classes[:] = [launch, *(other for other in classes[:_CLASSES_KEPT] if other is not launch)]
+
+    return fill

@@ -34,7 +34,7 @@ class InstructionSet(NamedTuple):
         return self.vector_bytes * 8 // precision.width
 
 
-AVX512 = InstructionSet("avx512", 64, True, True, "v", instructions=OPTIONAL)
+AVX512 = InstructionSet("avx512", 64, True, True, "v", instructions=OPTIONAL - {"exp2"})
 AVX2 = InstructionSet("avx2", 32, True, True, "x")
 NEON = InstructionSet("neon", 16, True, True, "w", "aarch64")
 BASELINE = InstructionSet("baseline", 16, False, False, "", instructions=frozenset())

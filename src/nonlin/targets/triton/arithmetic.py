@@ -1,13 +1,11 @@
 """Print the operations of a lowered graph, steering round those that Triton does inexactly by default."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import TypeAlias
 
-from nonlin.graph.lowering import lower
-from nonlin.graph.node import COMPARISONS, REDUCTIONS, Node, make, placeholder
-from nonlin.graph.primitive import HALF, Machine, Precision
+from nonlin.graph.node import COMPARISONS, Node
+from nonlin.graph.primitive import HALF, Machine
 from nonlin.graph.rare import is_rare, usual_work
 from nonlin.targets.emitter import pending
 from nonlin.targets.triton.branches import print_rarely
@@ -18,16 +16,25 @@ from nonlin.targets.triton.variant import Variant
 Known: TypeAlias = dict[Node, str]  # the variable that holds each node
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&", "or": "|"}
-_RECIPROCAL = 'tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [{}], tl.float32, True, 1)'
 
 
-def machine_of(precision: Precision, *, interpreted: bool) -> Machine:
-    """Exponentials are left to the hardware for 16-bit results.
+def _assembly(ptx: str, *operands: str) -> str:
+    return (
+        f'tl.inline_asm_elementwise("{ptx}", "=f{",f" * len(operands)}", [{", ".join(operands)}], tl.float32, True, 1)'
+    )
 
-    Otherwise `decay` is expanded only as it is printed, so that the online method can find it in the graph.
-    """
-    native = frozenset(EXPONENTIALS if precision is HALF else {"decay"})
-    return Machine(precision, fused=not interpreted, wide_scalars=True, native=native, branches="by block")
+
+def machine_of(variant: Variant) -> Machine:
+    """Exponentials are left to the hardware for 16-bit results."""
+    native = frozenset(EXPONENTIALS if variant.rough else ())
+    return Machine(
+        variant.precision,
+        fused=not variant.interpreted,
+        wide_scalars=True,
+        native=native,
+        branches="by block",
+        instructions=frozenset({"exp2"}),
+    )
 
 
 class Arithmetic:
@@ -35,8 +42,9 @@ class Arithmetic:
 
     def __init__(self, source: Source, variant: Variant) -> None:
         self.source, self.precision, self.interpreted = source, variant.precision, variant.interpreted
-        self.machine = machine_of(variant.precision, interpreted=variant.interpreted)
+        self.machine = machine_of(variant)
         self.float, self.integer = f"tl.float{self.precision.width}", f"tl.uint{self.precision.width}"
+        self._is_rough = variant.rough
         self._sign = 1 << (self.precision.width - 1)
         self._ranges, self._turns = Ranges(), max(variant.lanes, 4)
 
@@ -61,12 +69,13 @@ class Arithmetic:
         return self.from_bits(f"({size}) | ({self.to_bits(sign)} & {self._pattern(self._sign)})")
 
     def _divide(self, node: Node, a: str, b: str) -> str:
-        if self.precision is not HALF:
+        if self.precision is not HALF and not (self._is_rough and node.per_element):
             return f"tl.div_rn({a}, {b})" if self.precision.width == 32 else f"{a} / {b}"
         divisor = node.args[1]
         if divisor.op == "const" or not self._ranges.has_normal_reciprocal(divisor):
             return f"{a} / {b}"  # within 2 ULP over the full range
-        return f"{a} * {f'({self.constant(1)} / {b})' if self.interpreted else _RECIPROCAL.format(b)}"
+        reciprocal = f"({self.constant(1)} / {b})" if self.interpreted else _assembly("rcp.approx.ftz.f32 $0, $1;", b)
+        return f"{a} * {reciprocal}"
 
     def _extreme(self, node: Node, a: str, b: str) -> str:
         bound = node.args[1]
@@ -75,14 +84,25 @@ class Arithmetic:
         return f"tl.where({a} {'<' if node.op == 'max' else '>'} {b}, {b}, {a})"
 
     def _exponential(self, node: Node, x: str) -> str:
-        if self.precision is not HALF:
-            argument = placeholder("x")
-            recipe = lower([make("call", argument, attr=node.attr)], replace(self.machine, native=frozenset()))
-            return self.evaluate(recipe, {argument: x})[0]
         rate, power = EXPONENTIALS[node.attr.name]
+        product = " * ".join([x] * power)
+        if self.precision is not HALF and node.attr.name == "exp":  # a user's, which may cancel
+            exponent = f"{product} * {self.constant(rate / math.log(2))}"
+            return f"tl.exp2({exponent})" if self.interpreted else _assembly("ex2.approx.f32 $0, $1;", exponent)
         # The square root of the result is never subnormal where the result is above zero, so it is not flushed.
-        root = self.source.let(f"tl.exp2({' * '.join([x] * power)} * {self.constant(rate / math.log(4))})")
+        root = self.source.let(f"tl.exp2({product} * {self.constant(rate / math.log(4))})")
         return f"{root} * {root}"
+
+    def _selection(self, node: Node, known: Known) -> str | None:
+        """LLVM would make all the comparisons of a thread first, and there are only seven registers to hold them."""
+        test = node.args[0] if node.op == "where" and node.per_element else node
+        if test is node or test.op not in COMPARISONS or self.interpreted or self.precision.width != 32:
+            return None
+        if not all(arg in known for arg in test.args):  # inside a rare branch
+            return None
+        compare = f"setp.{test.op.replace('ne', 'neu')}.f32 p, $1, $2;"
+        operands = [known[arg] for arg in (*test.args, *node.args[1:])]
+        return _assembly(f"{{ .reg .pred p; {compare} selp.f32 $0, $3, $4, p; }}", *operands)
 
     def _print(self, node: Node, *args: str) -> str:
         if node.op in _INFIX:
@@ -95,7 +115,7 @@ class Arithmetic:
                 return self.constant(node.attr)
             case "truth":
                 return f"tl.full([1, 1], {int(node.attr)}, tl.int32) != 0"
-            case "abs" | "fma" | "where":
+            case "abs" | "exp2" | "fma" | "where":
                 return f"tl.{node.op}({', '.join(args)})"
             case "neg":  # Triton 3.6 reads -x as 0 - x, which loses the sign of a zero
                 return f"{args[0]} * {self.constant(-1)}"
@@ -118,25 +138,19 @@ class Arithmetic:
                 return self._exponential(node, *args)
         raise NotImplementedError(f"the Triton target cannot print {node.op}")
 
-    def evaluate(
-        self, roots: Sequence[Node], known: Known, reduce: Callable[[Node, str], str] | None = None
-    ) -> list[str]:
-        """The variables of `roots`. `known` must hold their inputs, and gains all that is computed."""
+    def evaluate(self, roots: Sequence[Node], known: Known) -> list[str]:
+        """The variables of `roots`. `known` must hold their inputs and reductions, and gains all that is computed."""
         for step in usual_work(roots, known.__contains__):
-            if not is_rare(step[0]):
-                self.evaluate_all(step, known, reduce)
-                continue
-            self.evaluate([node for node in pending(step, known) if node.op in REDUCTIONS], known, reduce)
-            known.update(zip(step, print_rarely(self, step, known, self._turns), strict=True))
+            if is_rare(step[0]):
+                known.update(zip(step, print_rarely(self, step, known, self._turns), strict=True))
+            else:
+                self.evaluate_all(step, known)
         return [known[root] for root in roots]
 
-    def evaluate_all(
-        self, roots: Sequence[Node], known: Known, reduce: Callable[[Node, str], str] | None = None
-    ) -> list[str]:
+    def evaluate_all(self, roots: Sequence[Node], known: Known) -> list[str]:
         """`evaluate`, with no branch."""
         for node in pending(roots, known):
-            args = [known[arg] for arg in node.args]
-            expression = reduce(node, *args) if reduce and node.op in REDUCTIONS else self._print(node, *args)
+            expression = self._selection(node, known) or self._print(node, *(known[arg] for arg in node.args))
             known[node] = expression if expression.isidentifier() else self.source.let(expression)
         return [known[root] for root in roots]
 

@@ -17,7 +17,7 @@ def _given(test: Node, slow: Sequence[Node], known: Known) -> list[Node]:
     shared = {node for node in walk(slow, lambda node: () if node in known else node.args) if node in known}
 
     def is_read(node: Node) -> bool:
-        return node in shared or not node.args or node.op in ("leftover", *REDUCTIONS)
+        return node in shared or not node.args or node.op in ("leftover", "result", *REDUCTIONS)
 
     under = walk([test, *slow], lambda node: () if is_read(node) else node.args)
     return [node for node in under if is_read(node) and node.op not in ("const", "truth")]

@@ -1,218 +1,201 @@
 """From a program to the text of a Triton kernel."""
 
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
-from nonlin.graph.chunks import Divided, Partial, divide
-from nonlin.graph.lowering import expand_rows, lower
-from nonlin.graph.node import REDUCTIONS, Node
-from nonlin.graph.ops import length, position
-from nonlin.graph.primitive import HALF, Machine
+from nonlin.graph.node import REDUCTIONS, Node, make, substitute, walk
+from nonlin.graph.ops import position
 from nonlin.graph.program import Program
-from nonlin.targets.emitter import lowered, pending
-from nonlin.targets.triton.arithmetic import Arithmetic, Known
-from nonlin.targets.triton.source import Source
-from nonlin.targets.triton.tiles import Rows, Tile, all_of
-from nonlin.targets.triton.variant import FORMATS, NUMBER, WARP, Variant, alignment
-
-
-class Printed(NamedTuple):
-    """The arguments are the operands; the workspace, if the method has one; the leftovers; and the integers."""
-
-    name: str
-    text: str
-    signature: dict[str, str]
-    alignments: dict[str, int]  # in bytes, of the pointers that the plan has found to be aligned
-    leftovers: list[int]  # the Python numbers whose rounding errors are passed too
-    integers: list[str]
-
-
-def divided(program: Program, machine: Machine) -> Divided:
-    def build() -> Divided:
-        stages, outputs = divide(expand_rows(program.outputs, machine), machine.precision)
-        return Divided(
-            [[Partial(*lower(each, machine)) for each in stage] for stage in stages], lower(outputs, machine)
-        )
-
-    return program.cached(("divided", machine), build)
+from nonlin.targets.emitter import pending
+from nonlin.targets.triton.arithmetic import Known
+from nonlin.targets.triton.meeting import Meetings
+from nonlin.targets.triton.outputs import Outputs
+from nonlin.targets.triton.source import Printed
+from nonlin.targets.triton.steps import Stage, chunks_of, follow, steps_of
+from nonlin.targets.triton.tiles import Rows, Tile, all_of, tiles_of
+from nonlin.targets.triton.values import Block, Span, Values, spans_of
+from nonlin.targets.triton.variant import FORMATS, NUMBER, Variant, alignment
 
 
 class _Kernel:
+    """It has a method for each `Method`."""
+
     def __init__(self, program: Program, variant: Variant) -> None:
-        self.program, self.variant, self.source = program, variant, Source()
-        self.arithmetic = Arithmetic(self.source, variant)
-        machine = self.arithmetic.machine
-        self.stages, self.outputs = (
-            ([], lowered(program, machine)) if variant.method == "whole" else divided(program, machine)
-        )
-        self.scalar = f"fp{variant.precision.width}"
-        self.rows = Rows(self.source, variant, chunked=not program.spans_rows or self.has_workspace)
-        self.known: Known = {}  # the reductions that are complete
+        self.program, self.variant, self.block = program, variant, Block(program.inputs, variant)
+        self.source, self.let = self.block.source, self.block.let
+        for operand, (format, *_) in enumerate(variant.operands):
+            if format != NUMBER:
+                self.source.argument(f"operand{operand}", f"*{FORMATS[format][0]}")
+        self.work = steps_of(program, self.block.arithmetic.machine, chunked=variant.chunked)
+        self.block.sums_in_double &= not program.reduces  # the loss keeps its dominant term apart
+        self.needed = set(walk(self.work.outputs))
+        self.group = Rows(self.source, variant)
+        self.outputs = Outputs(self.block, self.group, program.per_row)
+        self.rows = self.group.at(self.group.group)
+        operands = zip(program.inputs, variant.operands, strict=False)
+        self.shared = {x for x, access in operands if x.per_element and access.steps[variant.outer - 1] == 0}
+        # In each piece, what all the rows of a walk share.
+        self.held: list[Known] = [{} for _ in range(variant.pieces + variant.ragged)]
 
-    @property
-    def has_workspace(self) -> bool:
-        return self.variant.method not in ("whole", "looped")
+    def _of_rows(self) -> Values:
+        return Values(self.block, [self.block.of_rows(self.rows, self.needed)], [Span(1)])
 
-    def _leftover(self, operand: int, raw: str, rounded: str) -> str:
-        format = self.variant.operands[operand].format
-        if format == NUMBER:
-            return self.source.let(f"tl.full([], {self.source.argument(f'leftover{operand}', 'fp32')}, tl.float32)")
-        lost = f"({raw} - {rounded}.to(tl.float64)).to(tl.float32)"
-        return self.source.let(lost if format == "float64" else self.arithmetic.constant(0))
+    def _read(self, tiles: Sequence[Tile], roots: Sequence[Node], known: Known, eviction: str = "") -> Values:
+        values = Values(self.block, [known | held for held in self.held], spans_of(tiles))
+        return self._read_more(values, tiles, roots, eviction)
 
-    def _inputs(self, roots: Sequence[Node], tile: Tile, eviction: str) -> Known:
-        """`known`, with the inputs that `roots` need."""
-        known, needed, arithmetic = dict(self.known), set(pending(roots, self.known)), self.arithmetic
-        leftovers = {node.args[0]: node for node in needed if node.op == "leftover"}
-        raws: dict[int, str] = {}
-        if position() in needed:
-            known[position()] = self.source.let(f"{tile.column}.to({arithmetic.float})")
-        if length() in needed:
-            known[length()] = self.source.let(f"tl.full([], {self.rows.integer('length')}, {arithmetic.float})")
-        for operand, (node, access) in enumerate(zip(self.program.inputs, self.variant.operands, strict=False)):
-            if access.pair == "even":
-                raws[operand], raws[operand + 1] = tile.load_pair(operand)
-            if node not in needed:
-                continue
-            if access.format == NUMBER:
-                raw = self.source.let(f"tl.full([], operand{operand}, {arithmetic.float})")
-            else:
-                raw = raws.get(operand) or tile.load(operand, eviction)
-            value = arithmetic.decode(raw, access.format)
-            known[node] = value
-            if node.is_logical:
-                known[node] = self.source.let(raw if access.format == "bool" else f"{value} != 0")
-            if node in leftovers:
-                known[leftovers[node]] = self._leftover(operand, raw, value)
-        return known
+    def _read_more(self, values: Values, tiles: Sequence[Tile], roots: Sequence[Node], eviction: str = "") -> Values:
+        needed = set(pending(roots, values.pieces[0]))
+        for known, tile in zip(values.pieces, tiles, strict=True):
+            known |= self.block.of_tile(tile, needed, eviction)
+        return values
 
-    def _reducer(self, live: str, width: int) -> Callable[[Node, str], str]:
-        variant = self.variant
+    def _first_read(self) -> list[Node]:
+        """What all rows share is in the cache. So it is read last, unless a reduction needs it."""
+        nodes = walk(self.work.outputs)
+        own = [x for x in nodes if (x.args[0] if x.op == "leftover" else x) in set(self.program.inputs) - self.shared]
+        return [*own, *(x for x in nodes if x.op in REDUCTIONS)] if self.work.steps else self.work.outputs
 
-        def reduce(node: Node, term: str) -> str:
-            neutral = self.arithmetic.constant(REDUCTIONS[node.op].identity)
-            terms = self.source.let(f"tl.broadcast_to(tl.where({live}, {term}, {neutral}), [{variant.rows}, {width}])")
-            # Threads add up in a tree, but each adds its own terms in a chain, which would drop many small terms after
-            # a large one. So those are first added in pairs, which moves no data.
-            left, rows_a_layer = width, variant.rows if variant.across else 1
-            while left > 1 and left * rows_a_layer > variant.warps * WARP * variant.lanes:
-                left //= 2
-                if node.op == "row_sum" and variant.precision is not HALF:
-                    terms = self.source.let(f"tl.sum(tl.reshape({terms}, [{variant.rows}, 2, {left}]), 1)")
-            return f"tl.{node.op.removeprefix('row_')}({terms}, 1, keep_dims=True)"
-
-        return reduce
-
-    def _compute(self, roots: Sequence[Node], tile: Tile, eviction: str = "") -> list[str]:
-        known = self._inputs(roots, tile, eviction)
-        return self.arithmetic.evaluate(roots, known, self._reducer(tile.live, self.variant.columns))
-
-    def _write(self, chunk: str, eviction: str = "") -> None:
-        tile, first = Tile(self.rows, chunk), len(self.program.inputs)
-        values = self._compute(self.outputs, tile, eviction)
-        accesses = self.variant.operands[first:]
-        encoded = [self.arithmetic.encode(value, access.format) for value, access in zip(values, accesses, strict=True)]
-        for index, access in enumerate(accesses):
-            if access.pair == "even":
-                tile.store_pair(first + index, *encoded[index : index + 2])
-            elif not access.pair:
-                tile.store(first + index, encoded[index])
-
-    def _merge(self, stage: list[Partial], seated: list[str], live: str) -> list[str]:
-        slots = {partial.slot: values for partial, values in zip(stage, seated, strict=True)}
-        merged = [partial.merged for partial in stage]
-        return self.arithmetic.evaluate(merged, slots, self._reducer(live, self.variant.seats))
-
-    def _complete(self, stage: list[Partial], values: list[str]) -> None:
-        self.known.update(zip([partial.chunk for partial in stage], values, strict=True))
+    def _write(self, chunk: str, known: Known, eviction: str = "") -> None:
+        tiles, roots = tiles_of(self.rows, chunk), self.work.outputs
+        self.outputs.write(self._read(tiles, roots, known, eviction).compute(roots), self.rows, chunk, tiles)
 
     @contextmanager
-    def _each_chunk(self, *, backwards: bool) -> Iterator[str]:
-        chunks = self.rows.integer("chunks")
-        done = self.source.let(f"tl.full([], 0, {self.rows.index_type})", "done")
-        with self.source.block(f"while {done} < {chunks}"):  # the interpreter of Triton 3.6 fails on `range`
-            yield self.source.let(f"{chunks} - 1 - {done}", "chunk") if backwards else done
-            self.source.do(f"{done} = {done} + 1")
+    def _each_turn(self) -> Iterator[None]:
+        variant, group = self.variant, self.group
+        if not variant.walks:
+            yield
+            return
+        needed = {x for x in self.needed if (x.args[0] if x.op == "leftover" else x) in self.shared}
+        self.held = [self.block.of_tile(tile, needed) for tile in tiles_of(self.rows, group.chunk)]
+        tiles, groups = group.integer("tiles"), group.integer("groups")
+        with self.source.loop(group.group, tiles, groups, f"num_stages={variant.walks}") as tile:
+            self.rows = group.at(tile)
+            yield
+        self.outputs.close()
 
     def whole(self) -> None:
-        self._write(self.rows.chunk)
+        with self._each_turn():
+            chunk, roots = self.rows.chunk, self.work.outputs
+            values = self._read(tiles := tiles_of(self.rows, chunk), self._first_read(), self._of_rows().of_rows)
+            follow(self.work.steps, values, lambda stage, values: values.compute_rows(chunks_of(stage)), self.rows.live)
+            self.outputs.write(self._read_more(values, tiles, roots).compute(roots), self.rows, chunk, tiles)
 
-    def looped(self) -> None:
-        """Partial results wait in registers and merge once, so no rounding error builds up from chunk to chunk.
+    def _seats(self, count: str, first: str = "0") -> tuple[str, str]:
+        seat = self.let(f"{first} + {self.rows.arange(self.variant.seats)}[None, :]", "seat")
+        return seat, self.let(f"{seat} < {count}", "live")
 
-        Each reading starts where the last one ended, which is what the cache is most likely to hold.
+    def _merge(self, stage: Stage, seated: Sequence[str], live: str) -> list[str]:
+        slots = {partial.slot: values for partial, values in zip(stage, seated, strict=True)}
+        return Values(self.block, [slots], [Span(self.variant.seats, live)]).compute_rows(
+            [each.merged for each in stage]
+        )
+
+    def met(self) -> None:
+        """The other blocks may not be running. A block that waits too long does their sums too, with the same bits."""
+        rows, roots, known = self.rows, self.work.outputs, self._of_rows()
+        values = self._read(tiles := tiles_of(self.rows, rows.chunk), self._first_read(), known.of_rows)
+        meetings = Meetings(self.block, rows, max(map(len, self.work.stages)))
+        seat, live = self._seats(rows.integer("chunks"))
+
+        def sweep(stage: Stage, values: Values) -> list[str]:
+            return self._merge(stage, meetings.exchange(values.compute_rows(chunks_of(stage)), seat, live), live)
+
+        follow(self.work.steps, values, sweep, rows.live, meetings.together)
+        with self.source.block(f"if {meetings.together}"):
+            self.outputs.write(self._read_more(values, tiles, roots).compute(roots), rows, rows.chunk, tiles)
+        with self.source.block("else"):
+            follow(self.work.steps, known, self._walk_row, rows.live, has_entries=False)
+            # That id is 0. Unable to see so, the compiler keeps none of the first reading's addresses for this one.
+            self._write(self.let(f"{rows.chunk} + tl.program_id(1)", "chunk"), known.of_rows)
+
+    def _walk_row(self, stage: Stage, values: Values) -> list[str]:
+        """Partial results wait in their seats and merge once, so no rounding error builds up from chunk to chunk.
+
+        Only a search has more chunks than seats, and its partial results merge as they are.
         """
-        seats, let = self.variant.seats, self.source.let
-        seat = let(f"{self.rows.arange(seats)}[None, :]", "seat")
-        for number, stage in enumerate(self.stages):
-            seated = [let(f"tl.full([1, {seats}], 0, {self.arithmetic.float})", "partials") for _ in stage]
-            is_last_reading = self.program.reduces and stage is self.stages[-1]
-            with self._each_chunk(backwards=number % 2 == 1) as chunk:
-                roots, tile = [partial.chunk for partial in stage], Tile(self.rows, chunk)
-                values = self._compute(roots, tile, "" if is_last_reading else "evict_last")
-                for partials, value in zip(seated, values, strict=True):
-                    self.source.do(f"{partials} = tl.where({seat} == {chunk}, {value}, {partials})")
-            merged = self._merge(stage, seated, f"{seat} < {self.rows.integer('chunks')}")
-            # As scalars: Triton 3.6 can fail to compile a tensor that two later loops share.
-            self._complete(stage, [let(f"tl.sum(tl.sum({value}, 1), 0)") for value in merged])
-        if self.program.reduces:
-            self._write("0")
-        else:
-            with self._each_chunk(backwards=len(self.stages) % 2 == 1) as chunk:
-                self._write(chunk, "evict_first")
-
-    def _place(self, table: str, slot: int, chunk: str, count: str) -> str:
-        """A table in the workspace holds `count` partial results for each slot and row."""
-        rows, row = self.rows.integer("all_rows"), self.rows.row
-        within = f"{chunk} * {rows} + {row}" if self.variant.across else f"{row} * {count} + {chunk}"
-        return f"workspace + ({self.rows.integer(table)} + {slot} * {rows} * {count} + {within})"
-
-    def _read_partials(self, stage: list[Partial], table: str, first: str) -> list[str]:
-        count, let = self.rows.integer("count"), self.source.let
-        seat = let(f"{first} + {self.rows.arange(self.variant.seats)}[None, :]", "seat")
-        live = let(f"{seat} < {count}", "live")
-        mask = all_of(self.rows.live, live)
-        seated = [let(f"tl.load({self._place(table, slot, seat, count)}, {mask})") for slot in range(len(stage))]
+        block, rows, seats, roots = self.block, self.rows, self.variant.seats, chunks_of(stage)
+        seat, live = self._seats(chunks := rows.integer("chunks"))
+        seated = [self.let(f"tl.full([{rows.count}, {seats}], 0, {block.arithmetic.float})", "seated") for _ in stage]
+        with self.source.loop(rows.zero, chunks) as chunk:
+            found = self._read(tiles_of(self.rows, chunk), roots, values.of_rows).compute_rows(roots)
+            for node, old, new in zip(roots, seated, found, strict=True):
+                both = f"tl.where({chunk} < {seats}, {new}, {block.combined(node.op, old, new)})"
+                self.source.do(f"{old} = tl.where({seat} == {chunk} % {seats}, {both}, {old})")
         return self._merge(stage, seated, live)
 
-    def _write_partials(self, values: list[str]) -> None:
+    def looped(self) -> None:
+        rows, known = self.rows, self._of_rows()
+        follow(self.work.steps, known, self._walk_row, rows.live, has_entries=False)
+        with self.source.loop(rows.zero, "1" if self.program.reduces else rows.integer("chunks")) as chunk:
+            self._write(chunk, known.of_rows, "evict_first")
+
+    def _place(self, table: str, slot: int, chunk: str, count: str) -> str:
+        self.source.argument("workspace", f"*fp{self.variant.precision.width}")
+        return f"workspace + ({self.rows.integer(table)} + {self.rows.cell(str(slot), chunk, count)})"
+
+    def _read_partials(self, stage: Stage, table: str, first: str = "0") -> list[str]:
+        seat, live = self._seats(count := self.rows.integer("count"), first)
+        places = [self._place(table, slot, seat, count) for slot in range(len(stage))]
+        seated = [self.let(f"tl.load({place}, {all_of(self.rows.live, live)})") for place in places]
+        return self._merge(stage, seated, live)
+
+    def _write_partials(self, values: Sequence[str]) -> None:
         for slot, value in enumerate(values):
             place = self._place("target", slot, self.rows.chunk, self.rows.integer("chunks"))
             self.source.do(f"tl.store({place} + tl.full([1, 1], 0, tl.int32), {value}, {self.rows.live})")
 
-    def _read_stages(self, count: int) -> None:
-        for number, stage in enumerate(self.stages[:count]):
-            self._complete(stage, self._read_partials(stage, f"table{number}", "0"))
+    def _read_stages(self, count: int) -> Known:
+        known = self._of_rows()
+        for number, stage in enumerate(self.work.stages[:count]):
+            known.learn(zip(chunks_of(stage), self._read_partials(stage, f"table{number}"), strict=True))
+        return known.of_rows
+
+    def _partials(self, roots: Sequence[Node], values: Values, tile: Tile) -> list[str]:
+        """Most chunks need no mask, and hold no entry that is picked. They take a branch of their own."""
+        block, variant = self.block, self.variant
+        tests = [f"{tile.origin} + {variant.width} > {tile.end}", *[f"{tile.origin} == 0"] * variant.ragged]
+        picks = [node for node in pending(roots, values.of_rows) if self._is_pick(node, values)]
+        for place in values.compute_rows([node.args[1] for node in picks]):
+            begin = f"({tile.origin} + {tile.head}).to({block.arithmetic.float})"
+            tests.append(f"({place} >= {begin}) & ({place} <= {begin} + {variant.width})")
+        is_special = " | ".join([block.anywhere(test, self.rows.live) for test in tests])
+        plain = Values(block, values.pieces[: variant.pieces], [Span(variant.columns)] * variant.pieces)
+        usual = dict.fromkeys(picks, make("truth", attr=False)) | {node: node for node in values.of_rows}
+        partials = [block.for_each_row(block.arithmetic.constant(0)) for _ in roots]
+        for header, known, nodes in ((f"if {is_special}", values, roots), ("else", plain, substitute(roots, usual))):
+            with self.source.block(header):
+                for name, value in zip(partials, known.copy().compute_rows(nodes), strict=True):
+                    self.source.do(f"{name} = {block.for_each_row(value)}")
+        return partials
 
     def reduce(self) -> None:
-        self._read_stages(self.variant.stage)
-        roots = [partial.chunk for partial in self.stages[self.variant.stage]]
-        self._write_partials(self._compute(roots, Tile(self.rows, self.rows.chunk)))
+        roots, tiles = chunks_of(self.work.stages[self.variant.stage]), tiles_of(self.rows, self.rows.chunk)
+        values = self._read(tiles, roots, self._read_stages(self.variant.stage))
+        self._write_partials(self._partials(roots, values, tiles[0]))
+
+    def _is_pick(self, node: Node, values: Values) -> bool:
+        if node.op != "eq" or node.args[0] is not position() or node.args[1].per_element:
+            return False
+        return not any(each.op in REDUCTIONS for each in pending(node.args[1:], values.of_rows))
 
     def fold(self) -> None:
         first = f"{self.rows.chunk} * {self.variant.seats}"
-        self._write_partials(self._read_partials(self.stages[self.variant.stage], "source", first))
+        self._write_partials(self._read_partials(self.work.stages[self.variant.stage], "source", first))
 
     def finish(self) -> None:
-        self._read_stages(len(self.stages))
-        self._write(self.rows.chunk)
+        with self._each_turn():
+            self._write(self.rows.chunk, self._read_stages(len(self.work.stages)))
 
 
 def print_kernel(program: Program, variant: Variant) -> Printed:
     kernel = _Kernel(program, variant)
     getattr(kernel, variant.method)()
-    signature, alignments = {}, {}
-    for operand, access in enumerate(variant.operands):
-        signature[f"operand{operand}"] = kernel.scalar if access.format == NUMBER else f"*{FORMATS[access.format][0]}"
-        if variant.is_wide(access) and access.pair != "odd":
-            alignments[f"operand{operand}"] = alignment(access.format, variant.lanes)
-    if kernel.has_workspace:
-        signature["workspace"] = f"*{kernel.scalar}"
-    asked = kernel.source.arguments
-    leftovers = [operand for operand in range(len(program.inputs)) if f"leftover{operand}" in asked]
-    integers = [name for name, kind in asked.items() if kind in ("i32", "i64")]
-    signature |= {name: asked[name] for name in (*(f"leftover{operand}" for operand in leftovers), *integers)}
-    name = f"nonlin_{re.sub('[^0-9A-Za-z]', '_', program.name)[:60]}_{variant.method}"
-    return Printed(name, kernel.source.function(name, list(signature)), signature, alignments, leftovers, integers)
+    alignments = {
+        f"operand{operand}": alignment(access.format, variant.lanes)
+        for operand, access in enumerate(variant.operands)
+        if variant.is_wide(access) and access.pair != "odd"
+    }
+    return kernel.source.printed(
+        program.name, variant.method, alignments, num_warps=variant.warps, maxnreg=variant.registers
+    )

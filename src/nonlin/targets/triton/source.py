@@ -1,13 +1,24 @@
 """The text of one kernel, and the arguments that it has asked for."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
+
+
+class Printed(NamedTuple):
+    name: str
+    text: str
+    signature: dict[str, str]  # each argument, with its type in Triton's notation
+    alignments: dict[str, int]  # in bytes, of the pointers that the plan has found to be aligned
+    options: dict[str, int | None]  # for the compiler
 
 
 class Source:
-    def __init__(self) -> None:
-        self.arguments: dict[str, str] = {}  # each name, with its type in Triton's notation
+    def __init__(self, *, interpreted: bool) -> None:
+        self.arguments: dict[str, str] = {}
+        self._interpreted = interpreted
         self._lines: list[str] = []
         self._depth = 1
         self._numbers = itertools.count()
@@ -32,5 +43,20 @@ class Source:
         yield
         self._depth -= 1
 
-    def function(self, name: str, arguments: list[str]) -> str:
-        return "\n".join([f"def {name}({', '.join(arguments)}):", *self._lines, ""])
+    @contextmanager
+    def loop(self, first: str, end: str, step: str = "1", options: str = "") -> Iterator[str]:
+        """`first` must be a tensor."""
+        if not self._interpreted:
+            index = f"index_{next(self._numbers)}"
+            with self.block(f"for {index} in tl.range({first}, {end}, {step}{options and ', '}{options})"):
+                yield index
+            return
+        index = self.let(first, "index")
+        with self.block(f"while {index} < {end}"):  # the interpreter of Triton 3.6 fails on `range`
+            yield index
+            self.do(f"{index} = {index} + {step}")
+
+    def printed(self, title: str, kind: str, alignments: dict[str, int], **options: int | None) -> Printed:
+        name = f"nonlin_{re.sub('[^0-9A-Za-z]', '_', title)[:60]}_{kind}"
+        text = "\n".join([f"def {name}({', '.join(self.arguments)}):", *self._lines, ""])
+        return Printed(name, text, self.arguments, alignments, options)

@@ -3,14 +3,14 @@
 Triton moves 16 bytes at once only where it can prove that addresses and masks keep to such a grid. So offsets and
 lengths are rounded to the grid in the kernel's own text, which changes nothing when the plan is right.
 
-A ragged row begins `skew` elements into an access. Its loads take whole aligned accesses, and drop the elements of its
-neighbours; its stores write the elements at each end one at a time.
+A ragged row begins and ends inside such accesses. Its tiles take the whole ones, and an `Edge` the elements left over.
 """
 
 from collections.abc import Sequence
+from copy import copy
 
 from nonlin.targets.triton.source import Source
-from nonlin.targets.triton.variant import Access, Variant
+from nonlin.targets.triton.variant import WARP, Access, Variant
 
 
 def all_of(*conditions: str | None) -> str | None:
@@ -18,28 +18,51 @@ def all_of(*conditions: str | None) -> str | None:
 
 
 class Rows:
-    """The rows of this block."""
+    """Where a block works. As it is built, it has one row, which stands for the block's group; `at` gives real ones.
 
-    def __init__(self, source: Source, variant: Variant, *, chunked: bool) -> None:
+    Unless the block walks, its group is the number of its one tile of rows.
+    """
+
+    def __init__(self, source: Source, variant: Variant) -> None:
         self.source, self.variant = source, variant
         self.index_type = "tl.int64" if variant.far else "tl.int32"
         block = source.let(f"tl.program_id(0).to({self.index_type})", "block")
-        self.chunk, self.row, self.live = block, "0", None
+        self.chunk, self.group, self.count, self.live = block, "0", 1, all_of()
         self.indices: list[str] = []
+        self._outside: str | None = None
         if not variant.outer:
             return
-        self.chunk = "0"
-        if chunked:
+        self.chunk = self.zero
+        if variant.chunked and variant.method != "looped":
             block, self.chunk = self.unravel(block, [self.integer("chunks")])
-        count, outside = self.integer(f"size{variant.outer - 1}"), None
         if variant.outer > 1:
-            outside, block = self.unravel(block, [f"({count} + {variant.rows - 1}) // {variant.rows}"])
-            self.indices = self.unravel(outside, [self.integer(f"size{d}") for d in range(1, variant.outer - 1)])
-        if variant.rows > 1:
-            block = source.let(f"{block} * {variant.rows} + {self.arange(variant.rows)}[:, None]", "row")
-            self.live = source.let(f"{block} < {self.on_grid(count) if variant.across else count}", "live_rows")
+            self._outside, block = self.unravel(block, [self.integer("groups")])
+            self.indices = self.unravel(self._outside, [self.integer(f"size{d}") for d in range(1, variant.outer - 1)])
+        self.group = block
         self.indices.append(block)
-        self.row = f"({outside} * {count} + {block})" if outside else block  # counted over all outer dimensions
+
+    def at(self, tile: str) -> "Rows":
+        variant, rows = self.variant, copy(self)
+        if variant.rows > 1:
+            tile = self.source.let(f"{tile} * {variant.rows} + {self.arange(variant.rows)}[:, None]", "row")
+            rows.live = self.source.let(f"{tile} < {self.on_grid(self.size) if variant.across else self.size}", "live")
+        rows.count, rows.indices = variant.rows, [*self.indices[:-1], tile][: variant.outer]
+        return rows
+
+    @property
+    def zero(self) -> str:
+        return f"tl.full([], 0, {self.index_type})"
+
+    @property
+    def size(self) -> str:
+        return self.integer(f"size{self.variant.outer - 1}")
+
+    def cell(self, table: str, chunk: str, count: str) -> str:
+        """The offset of a partial result, among tables that have `count` of them for each row."""
+        row = f"({self._outside} * {self.size} + {self.indices[-1]})" if self._outside else self.indices[-1]
+        rows = self.integer("all_rows")
+        within = f"{chunk} * {rows} + {row}" if self.variant.across else f"{row} * {count} + {chunk}"
+        return f"({table} * {rows} * {count} + {within})"
 
     def integer(self, name: str) -> str:
         """An argument that the plan supplies."""
@@ -70,88 +93,111 @@ class Rows:
         ]
         return " + ".join(terms) or "0"
 
+    def pointers(self, operand: int, columns: Sequence[str] = (), along: tuple[str, str] | None = None) -> str:
+        """`columns` index the last dimensions. `along` splits the last of them into a number and a range.
+
+        The range is added last, so that a thread needs only one address for all its accesses.
+        """
+        variant, access = self.variant, self.variant.operands[operand]
+        indices = dict(enumerate(self.indices)) | dict(enumerate(columns, len(access.steps) - len(columns)))
+        if variant.across and variant.is_wide(access):
+            row = indices.pop(variant.outer - 1)
+            return f"operand{operand} + ({self.on_grid(self.offset(operand, indices))} + {row})"
+        if along is None or len(columns) > 1 or not (access.pair or access.steps[-1] == 1):
+            return f"operand{operand} + ({self.offset(operand, indices)})"
+        offset = self.offset(operand, dict(enumerate(self.indices)))
+        offset = self.on_grid(offset, up=variant.ragged) if variant.is_wide(access) else offset
+        return f"operand{operand} + ({offset} + {along[0]}) + {along[1]}"
+
+    def mask(self, access: Access) -> str | None:
+        return None if access.steps[self.variant.outer - 1] == 0 else self.live
+
+    def load(self, operand: int) -> str:
+        """An operand with one value for each row."""
+        return self.source.let(f"tl.load({self.pointers(operand)}, {self.mask(self.variant.operands[operand])})")
+
+    def store(self, operand: int, value: str, chunk: str) -> None:
+        """One value for each row; or for each chunk of it, if the operand sums its columns."""
+        sums = self.variant.operands[operand].sums_columns
+        pointers = f"{self.pointers(operand, [chunk] * sums)} + tl.full([{self.count}, 1], 0, tl.int32)"
+        is_first = f"{chunk} == tl.full([1, 1], 0, tl.int32)" if self.variant.chunked and not sums else None
+        self.source.do(f"tl.store({pointers}, {value}, {all_of(self.live, is_first)})")
+
 
 class Tile:
-    """One chunk of the block's rows."""
+    """One piece of one chunk of some rows. `live` marks the columns inside the row, and is None if all are."""
 
-    def __init__(self, rows: Rows, chunk: str) -> None:
+    def __init__(self, rows: Rows, chunk: str, piece: int) -> None:
         self.rows, self.source, self.variant = rows, rows.source, rows.variant
         variant, let = self.variant, self.source.let
-        self.shape = f"[{variant.rows}, {variant.columns}]"
-        self.pair_shape = f"[{variant.rows}, {2 * variant.columns}]"
-        self.start = let(f"{chunk} * {variant.columns}", "start")
-        self.position = column = let(f"{self.start} + {rows.arange(variant.columns)}[None, :]", "position")
-        self.skew, self.end = "0", rows.integer("length")
+        self.columns, self._shift = variant.columns, piece * variant.columns
+        self.origin = let(f"{chunk} * {variant.width}", "origin")
+        self.head, self.end = "0", rows.integer("length")  # the elements before the first whole access, and after them
         if variant.ragged:
             lead = next(index for index, access in enumerate(variant.operands) if variant.is_wide(access))
-            self.skew = let(f"({rows.offset(lead, dict(enumerate(rows.indices)))}) & {variant.lanes - 1}", "skew")
-            self.end, column = let(f"{self.end} + {self.skew}", "end"), let(f"{column} - {self.skew}", "column")
-            self.live = let(f"({self.position} >= {self.skew}) & ({self.position} < {self.end})", "live")
-        else:
-            self.live = let(f"{column} < {self.end if variant.across else rows.on_grid(self.end)}", "live")
-        self.column = column
+            self.head = let(f"(0 - ({rows.offset(lead, dict(enumerate(rows.indices)))})) & {variant.lanes - 1}", "head")
+            self.end = f"tl.maximum({self.end} - {self.head}, 0)"
+        self.end = self.end if variant.across else let(rows.on_grid(self.end), "end")
+        is_full = not (variant.chunked or variant.ragged) and (piece < variant.pieces - 1 or variant.flush)
+        position = let(" + ".join(self._along(1)), "position")
+        self.live = None if is_full else let(f"{position} < {self.end}", "live")
+        self.column = let(f"{position} + {self.head}", "column") if variant.ragged else position
         inner = range(variant.outer + 1, len(variant.operands[0].steps))
-        self.indices = [*rows.indices, *rows.unravel(column, [rows.integer(f"size{d}") for d in inner])]
+        self.indices = rows.unravel(self.column, [rows.integer(f"size{d}") for d in inner])
+
+    def _along(self, step: int) -> tuple[str, str]:
+        """In pairs there are two elements for each column."""
+        lanes = f"({self.rows.arange(step * self.columns)} + {step * self._shift})[None, :]"
+        return f"{step} * {self.origin}", lanes
 
     def _pointers(self, operand: int) -> str:
-        variant, rows, indices = self.variant, self.rows, dict(enumerate(self.indices))
-        access = variant.operands[operand]
-        pointer = f"operand{operand}"
-        if not variant.is_wide(access):
-            return f"{pointer} + ({rows.offset(operand, indices)})"
-        lane = indices.pop(variant.outer - variant.across)
-        if not variant.across:
-            lane = self._pair_position() if access.pair else self.position
-        return f"{pointer} + ({rows.on_grid(rows.offset(operand, indices))} + {lane})"
+        return self.rows.pointers(operand, self.indices, self._along(2 if self.variant.operands[operand].pair else 1))
 
-    def _pair_position(self) -> str:
-        return f"(2 * {self.start} + {self.rows.arange(2 * self.variant.columns)}[None, :])"
+    def _shape(self, step: int = 1) -> str:
+        return f"[{self.rows.count}, {step * self.columns}]"
 
     def _has_columns(self, access: Access) -> bool:
         return any(step != 0 for step in access.steps[self.variant.outer :])
 
-    def _mask(self, access: Access, columns: str) -> str | None:
+    def _mask(self, access: Access) -> str | None:
         """An operand that is broadcast along the columns needs no mask for them."""
-        if access.pair:
-            columns = f"{self._pair_position()} < 2 * {self.rows.on_grid(self.end)}"
-        if self._has_columns(access):
-            return all_of(self.rows.live, columns)
-        return None if access.steps[self.variant.outer - 1] == 0 else self.rows.live
+        columns = f"{' + '.join(self._along(2))} < 2 * {self.end}" if access.pair else self.live
+        return all_of(self.rows.live, columns) if self._has_columns(access) else self.rows.mask(access)
 
     def load(self, operand: int, eviction: str) -> str:
-        variant, access = self.variant, self.variant.operands[operand]
-        is_ragged = variant.ragged and variant.is_wide(access)
-        columns = f"{self.position} < {self.rows.on_grid(self.end, up=True)}" if is_ragged else self.live
-        pointers = self._pointers(operand)
+        access, pointers = self.variant.operands[operand], self._pointers(operand)
         if self._has_columns(access):  # a single row, for all to share, would be passed round in shared memory
-            pointers = f"tl.broadcast_to({pointers}, {self.pair_shape if access.pair else self.shape})"
-        return self.source.let(f"tl.load({pointers}, {self._mask(access, columns)}, eviction_policy={eviction!r})")
+            pointers = f"tl.broadcast_to({pointers}, {self._shape(2 if access.pair else 1)})"
+        return self.source.let(f"tl.load({pointers}, {self._mask(access)}, eviction_policy={eviction!r})")
 
     def load_pair(self, even: int) -> tuple[str, str]:
         both = self.load(even, "")
-        halves = self.source.let(f"tl.split(tl.reshape({both}, [{self.variant.rows}, {self.variant.columns}, 2]))")
+        halves = self.source.let(f"tl.split(tl.reshape({both}, [{self.rows.count}, {self.columns}, 2]))")
         return f"{halves}[0]", f"{halves}[1]"
 
     def store(self, operand: int, value: str) -> None:
-        variant, rows, access = self.variant, self.rows, self.variant.operands[operand]
-        if not self._has_columns(access):  # one value for each row
-            pointers = f"{self._pointers(operand)} + tl.full([{variant.rows}, 1], 0, tl.int32)"
-            self.source.do(f"tl.store({pointers}, {value}, {rows.live})")
-        elif variant.ragged and variant.is_wide(access):
-            first, last = rows.on_grid(self.skew, up=True), rows.on_grid(self.end)
-            inside = self.source.let(f"({self.position} >= {first}) & ({self.position} < {last})", "inside")
-            self._store(operand, value, inside)
-            at_an_end = f"{self.start} + {variant.columns} > {rows.on_grid(rows.integer('length'))}"
-            with self.source.block(f"if ({self.start} == 0) | ({at_an_end})"):
-                self._store(operand, value, f"{self.live} & ({inside} == 0)")
-        else:
-            self._store(operand, value, self.live)
-
-    def _store(self, operand: int, value: str, columns: str) -> None:
-        self.source.do(
-            f"tl.store({self._pointers(operand)}, {value}, {self._mask(self.variant.operands[operand], columns)})"
-        )
+        self.source.do(f"tl.store({self._pointers(operand)}, {value}, {self._mask(self.variant.operands[operand])})")
 
     def store_pair(self, even: int, *values: str) -> None:
-        joined = f"tl.join({', '.join(f'tl.broadcast_to({value}, {self.shape})' for value in values)})"
-        self._store(even, f"tl.reshape({joined}, {self.pair_shape})", self.live)
+        joined = f"tl.join({', '.join(f'tl.broadcast_to({value}, {self._shape()})' for value in values)})"
+        self.store(even, f"tl.reshape({joined}, {self._shape(2)})")
+
+
+class Edge(Tile):
+    """The elements at both ends of ragged rows, which move one at a time. They belong to the first chunk."""
+
+    def __init__(self, rows: Rows, chunk: str) -> None:
+        super().__init__(rows, chunk, 0)
+        # With fewer elements than threads, Triton might have every thread compute them all.
+        self.columns, let = max(2 * self.variant.lanes, self.variant.warps * WARP // rows.count), self.source.let
+        lane = let(f"{rows.arange(self.columns)}[None, :]", "lane")
+        self.column = let(f"tl.where({lane} < {self.head}, {lane}, {lane} + {self.end})", "column")
+        self.live = let(f"{self.column} < tl.where({chunk} == 0, {rows.integer('length')}, 0)", "live")
+
+    def _pointers(self, operand: int) -> str:
+        return self.rows.pointers(operand, [self.column])
+
+
+def tiles_of(rows: Rows, chunk: str) -> list[Tile]:
+    pieces = [Tile(rows, chunk, piece) for piece in range(rows.variant.pieces)]
+    return [*pieces, Edge(rows, chunk)] if rows.variant.ragged else pieces

@@ -1,0 +1,64 @@
+"""Store a block's results. Those that are summed are first added up over its columns, its rows, or both."""
+
+from collections.abc import Sequence
+
+from nonlin.targets.triton.tiles import Rows, Tile, tiles_of
+from nonlin.targets.triton.values import Block, spans_of
+
+
+class Outputs:
+    """Build it before the block walks. Until `close`, the sums down its rows wait in registers."""
+
+    def __init__(self, block: Block, group: Rows, per_row: Sequence[bool]) -> None:
+        self.block, self.group, variant = block, group, block.variant
+        self._per_row = dict(enumerate(per_row, len(block.inputs)))
+        self._totals: dict[int, list[str]] = {}
+        for operand in self._per_row:
+            if variant.walks and variant.operands[operand].sums_rows:
+                count, columns = (1, 1) if self._is_narrow(operand) else (variant.pieces, variant.columns)
+                zeros = f"tl.full([{variant.rows}, {columns}], 0, {block.arithmetic.float})"
+                self._totals[operand] = [block.let(zeros, "total") for _ in range(count)]
+
+    def _is_narrow(self, operand: int) -> bool:
+        return self._per_row[operand] or self.block.variant.operands[operand].sums_columns
+
+    def write(self, values: Sequence[list[str]], rows: Rows, chunk: str, tiles: Sequence[Tile]) -> None:
+        """Takes each output in each piece."""
+        block, variant, zero = self.block, self.block.variant, self.block.arithmetic.constant(0)
+        for operand, pieces in zip(self._per_row, values, strict=True):
+            access = variant.operands[operand]
+            if access.pair == "even":
+                for tile, *pair in zip(tiles, pieces, values[operand + 1 - len(block.inputs)], strict=True):
+                    tile.store_pair(operand, *(block.arithmetic.encode(value, access.format) for value in pair))
+            if access.pair:
+                continue
+            if access.sums_columns:
+                pieces = [block.reduced("row_sum", pieces, spans_of(tiles))]
+            pieces = pieces[:1] if self._is_narrow(operand) else pieces
+            if not access.sums_rows:
+                self._store(operand, pieces, rows, chunk, tiles)
+                continue
+            terms = [f"tl.where({rows.live}, {piece}, {zero})" if rows.live else piece for piece in pieces]
+            if operand not in self._totals:
+                self._store_sum(operand, terms, chunk)
+            for total, term in zip(self._totals.get(operand, ()), terms, strict=False):
+                block.source.do(f"{total} = {total} + {term}")
+
+    def close(self) -> None:
+        for operand, totals in self._totals.items():
+            self._store_sum(operand, totals, self.group.chunk)
+
+    def _store_sum(self, operand: int, terms: Sequence[str], chunk: str) -> None:
+        variant, is_narrow = self.block.variant, self._is_narrow(operand)
+        shape = f"[{variant.rows}, {1 if is_narrow else variant.columns}]"
+        sums = [self.block.let(f"tl.sum(tl.broadcast_to({term}, {shape}), 0, keep_dims=True)") for term in terms]
+        tiles = [] if is_narrow else tiles_of(self.group, chunk)
+        self._store(operand, sums, self.group, chunk, tiles)
+
+    def _store(self, operand: int, pieces: Sequence[str], rows: Rows, chunk: str, tiles: Sequence[Tile]) -> None:
+        encoded = [self.block.arithmetic.encode(piece, self.block.variant.operands[operand].format) for piece in pieces]
+        if self._is_narrow(operand):
+            rows.store(operand, encoded[0], chunk)
+        else:
+            for tile, value in zip(tiles, encoded, strict=True):
+                tile.store(operand, value)
