@@ -4,6 +4,7 @@ from typing import Any
 
 from nonlin.api.base import Activation
 from nonlin.api.definition import Definition
+from nonlin.api.dynamo import is_capturing
 from nonlin.api.gated import GatedActivation
 from nonlin.catalogue.rectifiers import relu
 from nonlin.catalogue.registry import PACKAGE, built_in_gated, register
@@ -49,10 +50,18 @@ clamped_swiglu = register(
 )
 
 
+def hidden_values(activation: Activation, x: Any, w_gate: Any, w_up: Any) -> Any:
+    """activation(x @ w_gate.T, x @ w_up.T). It is one kernel where one exists, if no gradient is recorded."""
+    frontend = frontend_for((x, w_gate, w_up))
+    fused = None if is_capturing() else frontend.gated_product(*activation.resolve((w_gate, w_up), {}), x)
+    return activation(frontend.linear(x, w_gate), frontend.linear(x, w_up)) if fused is None else fused
+
+
 def gated_mlp(x: Any, w_gate: Any, w_up: Any, w_down: Any, activation: Activation | str = swiglu) -> Any:
     """The feed-forward layer of a transformer: activation(x @ w_gate.T, x @ w_up.T) @ w_down.T.
 
-    Weights are shaped (out, in), as checkpoints store them. The matrix products are the array library's own.
+    Weights are shaped (out, in), as checkpoints store them. The matrix products are the array library's own. On Hopper
+    GPUs the first two join the activation in one kernel, unless a gradient is recorded.
 
     >>> import numpy as np, nonlin as nl
     >>> nl.gated_mlp(np.ones((5, 4)), np.ones((8, 4)), np.ones((8, 4)), np.ones((4, 8))).shape
@@ -73,4 +82,4 @@ def gated_mlp(x: Any, w_gate: Any, w_up: Any, w_down: Any, activation: Activatio
             "gated_mlp needs x (..., in), w_gate and w_up (hidden, in) and w_down (out, hidden), "
             f"but their shapes are {', '.join(map(str, shapes))}"
         )
-    return frontend.linear(activation(frontend.linear(x, w_gate), frontend.linear(x, w_up)), w_down)
+    return frontend.linear(hidden_values(activation, x, w_gate, w_up), w_down)

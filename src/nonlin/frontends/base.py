@@ -141,6 +141,10 @@ class Frontend:
         gradients = self.evaluate(request, (dy, *self.split(x, layout), *parameters))
         return self.join(gradients[::-1] if layout == "gate_last" else gradients, interleave=layout == "interleaved")
 
+    def gated_product(self, request: Request, operands: Sequence[Array], x: Array) -> Array | None:
+        """The request on two projections of `x`, whose weights lead the operands. None if no one kernel does that."""
+        return None
+
     def linear(self, x: Array, weight: Array) -> Array:
         """x·weightᵀ, by the library's own matrix product."""
         x, weight = self.as_array(x), self.as_array(weight)

@@ -3,11 +3,11 @@
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import linear
 
 from nonlin.api.base import Activation
+from nonlin.catalogue.gates import hidden_values
 
 
 def gated_product(activation: Activation, x: Tensor, w_gate: Tensor, w_up: Tensor) -> Any:
     """activation(x @ w_gate.T, x @ w_up.T). Autocast has been applied already, and no gradient is recorded."""
-    return activation(linear(x, w_gate), linear(x, w_up))
+    return hidden_values(activation, x, w_gate, w_up)

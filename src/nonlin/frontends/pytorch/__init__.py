@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nonlin.frontends.base import Array, Frontend, PackedLayout
-from nonlin.frontends.pytorch import containers, in_place, lessons, packed
+from nonlin.frontends.pytorch import containers, devices, in_place, lessons, packed
 from nonlin.frontends.pytorch.autograd import apply
 from nonlin.frontends.pytorch.operands import (
     DTYPES,
@@ -128,6 +128,9 @@ class TorchFrontend(Frontend):
             run_checks(request.checks, (x, x, *parameters), self.readable)
             return packed.gradient(request.program, x.dtype, dy, x, parameters, layout)
         return super().packed_gradient(request, dy, x, parameters, layout)
+
+    def gated_product(self, request: Request, operands: Sequence[Array], x: Array) -> Tensor | None:
+        return devices.gated_product(request, operands, x)
 
     def linear(self, x: Array, weight: Array) -> Tensor:
         return torch.nn.functional.linear(x if x.is_floating_point() else x.to(weight.dtype), weight)

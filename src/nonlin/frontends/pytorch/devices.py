@@ -5,15 +5,16 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from nonlin.frontends.pytorch.operands import Operand, shape_of, tensors_in
 from nonlin.frontends.pytorch.results import Results
+from nonlin.frontends.pytorch.routes import is_ordinary
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form, common_shape
+from nonlin.runtime.call import Form, Request, common_shape, run_checks
 from nonlin.targets import aten
 
 Fill: TypeAlias = Callable[[Sequence[Operand], Sequence[Tensor]], None]
@@ -42,6 +43,21 @@ def filler(program: Program, form: Form, operands: Sequence[Operand], results: R
         fill = cuda.filler(program, form, _as_arguments(program, operands, device), index)
         return lambda operands, outputs: fill(_as_arguments(program, operands, device), outputs)
     return cuda.filler(program, form, operands, index)
+
+
+def gated_product(request: Request, operands: Sequence[Any], x: Tensor) -> Tensor | None:
+    w_gate, w_up, *numbers = operands
+    if not (runs_kernels(x.device) and is_ordinary((x, *operands)) and x.ndim and x.numel() and w_gate.numel()):
+        return None
+    is_tracked = torch.is_grad_enabled() and (x.requires_grad or w_gate.requires_grad or w_up.requires_grad)
+    is_cast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") is not x.dtype
+    if is_tracked or is_cast or request.program.spans_rows or request.dtype or tensors_in(numbers):
+        return None
+    from nonlin.runtime.cuda import product
+
+    run_checks(request.checks, operands, lambda x: None)
+    y = product.gated_product(request.program, numbers, x.reshape(-1, x.shape[-1]), w_gate, w_up)
+    return y if y is None or x.ndim == 2 else y.view(*x.shape[:-1], -1)
 
 
 def _as_arguments(program: Program, operands: Sequence[Operand], device: torch.device) -> list[Operand]:
