@@ -1,155 +1,346 @@
 """Time the CUDA kernels beside a device-to-device copy, eager PyTorch, torch.compile and Liger-Kernel.
 
     pip install liger-kernel
-    python benchmarks/gpu.py [--only TEXT]
+    python benchmarks/gpu.py [--only TEXT] [--json FILE]
+    python benchmarks/gpu_chart.py FILE
 
-`--smoke` runs every case once on small CPU tensors, without Liger-Kernel, and checks that the contenders agree. It
-shows that this script works; it prints no figures.
+`--smoke` runs each kind of work once on small CPU tensors, without Liger-Kernel, and checks that the contenders agree.
+It shows that this script works; it prints no figures.
 """
 
 import argparse
 import importlib.metadata
+import itertools
+import json
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
 import nonlin as nl
-from nonlin.bench.timing import race
+from nonlin.torch.product import gated_product
 
-PEERS = ("eager", "compile", "liger")
-ROUNDS, CALLS = 7, 20
-HEAD_START = 40_000_000  # GPU cycles, in which the host queues all of a burst
+PEERS = ("eager", "compile", "liger", "apart")  # the last is cuBLAS, followed by our elementwise kernel
+TIE = 0.98
+ROUNDS, BURST = 3, 0.003  # seconds
+CYCLES_A_CALL = 1_500_000  # for which the device is held back, while the host queues a burst
+BF16, F32 = torch.bfloat16, torch.float32
 
 
 @dataclass
 class Case:
+    group: str
     name: str
     shape: tuple[int, ...]
     ours: Callable
     eager: Callable
-    liger: str | None = None  # its name in liger_kernel.transformers.functional
-    inputs: int = 1
-    backward: bool = False
-    masked: bool = False
-    host: bool = False  # time the caller, not the device
-    share_of_copy: float = 0  # the targets: a share of the copy's bandwidth, and a speed-up over each peer
-    speedups: dict[str, float] = field(default_factory=dict)
+    liger: Callable | None = None  # takes liger_kernel.transformers.functional first
+    operands: str = "x"  # keys of `operand`
+    passes: int = 2  # over memory, for a fused kernel; 0 if memory is not the limit
+    mode: str = "forward"  # or "with backward", "backward alone", "host time", "host time with backward"
+    compiles: bool = True
+    dtypes: tuple[torch.dtype, ...] = (BF16, F32)
+    share_of_copy: tuple[float, float] = (0, 0)  # the targets: a share of the copy's bandwidth in each dtype,
+    speedups: dict[str, float] = field(default_factory=dict)  # and a speed-up over each peer, which is 1 by default
 
     @property
-    def passes(self) -> int:
-        """Over memory, for a fused kernel. A backward pass reads dy and the inputs, and writes their gradients."""
-        return self.inputs + 1 + (2 * self.inputs + 1 if self.backward else 0)
+    def title(self) -> str:
+        return self.name if self.mode == "forward" else f"{self.name}, {self.mode}"
 
 
-def cases() -> Iterator[Case]:
-    big, level = (8192, 14336), dict.fromkeys(PEERS, 1.0)
-    gelu_tanh, softmax = partial(F.gelu, approximate="tanh"), partial(torch.softmax, dim=-1)
+def operand(kind: str, shape: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:
+    """A product's shape is its tokens, its width and its hidden size."""
+    if kind == "labels":
+        return torch.randint(shape[-1], shape[:-1], device=device)
+    if kind == "mask":
+        return torch.ones(shape[-2:], dtype=torch.bool, device=device).tril()
+    sizes = {"row": shape[-1:], "one": (1,), "tokens": shape[:2], "matrix": shape[:0:-1]}.get(kind, shape)
+    spread = {"flat": 0.01, "peaked": 3, "matrix": shape[1] ** -0.5}.get(kind, 1)
+    return torch.randn(sizes, dtype=dtype, device=device).mul_(spread)
+
+
+def liger(name: str, *more: object, **options: object) -> Callable:
+    return lambda functional, *args: getattr(functional, f"liger_{name}")(*args, *more, **options)
+
+
+def sorted_sparsemax(x: torch.Tensor) -> torch.Tensor:
+    sums = x.sort(-1, descending=True).values.cumsum(-1)
+    return (x - ((sums - 1) / torch.arange(1, x.shape[-1] + 1, device=x.device)).amax(-1, True)).clamp(min=0)
+
+
+def sorted_top_k_and_p(x: torch.Tensor) -> torch.Tensor:
+    """As Transformers' warpers do it."""
+    x = x.masked_fill(x < x.topk(min(50, x.shape[-1])).values[..., -1:], -torch.inf)
+    ordered, places = x.sort()
+    return x.masked_fill(
+        x.new_empty(x.shape, dtype=torch.bool).scatter(-1, places, ordered.softmax(-1).cumsum(-1) <= 0.1), -torch.inf
+    ).softmax(-1)
+
+
+def elementwise_cases() -> Iterator[Case]:
+    case, big, gelu_tanh = partial(Case, "elementwise"), (8192, 14336), partial(F.gelu, approximate="tanh")
     for ours, eager in ((nl.relu, F.relu), (nl.silu, F.silu), (nl.gelu, F.gelu), (nl.gelu_tanh, gelu_tanh)):
-        yield Case(ours.__name__, big, ours, eager, share_of_copy=0.92, speedups=level)
-    gated = (
-        (nl.swiglu, lambda gate, up: F.silu(gate) * up, "liger_swiglu"),
-        (nl.geglu, lambda gate, up: F.gelu(gate) * up, None),
-        (nl.geglu_tanh, lambda gate, up: gelu_tanh(gate) * up, "liger_geglu"),
-    )
-    for entry in gated:
-        name = entry[0].__name__
-        yield Case(name, big, *entry, inputs=2, share_of_copy=0.92, speedups=level)
-        yield Case(f"{name} and backward", big, *entry, inputs=2, backward=True, speedups={"eager": 1.7})
-    softmaxes = nl.softmax, softmax, "liger_softmax"
+        yield case(ours.__name__, big, ours, eager, share_of_copy=(0.92, 0.92))
+    for entry in (
+        (nl.swiglu, lambda gate, up: F.silu(gate) * up, liger("swiglu")),
+        (nl.geglu_tanh, lambda gate, up: gelu_tanh(gate) * up, liger("geglu")),
+    ):
+        yield case(entry[0].__name__, big, *entry, "x x", 3, share_of_copy=(0.92, 0.92))
+        yield case(entry[0].__name__, big, *entry, "x x", 8, "with backward", speedups={"eager": 1.7})
+    for name, formula, eager, operands in (
+        ("gelu(x + b)", lambda x, b: nl.gelu(x + b), lambda x, b: F.gelu(x + b), "x row"),
+        ("DyT", lambda x, a, w: w * np.tanh(a * x), lambda x, a, w: w * torch.tanh(a * x), "x one row"),
+    ):
+        yield case(name, big, nl.activation(formula), eager, None, operands)
+        yield case(name, big, nl.activation(formula), eager, None, operands, 5, "with backward")
+
+
+def softmax_cases() -> Iterator[Case]:
+    softmax, log_softmax = partial(torch.softmax, dim=-1), partial(torch.log_softmax, dim=-1)
+    case, both = partial(Case, "softmax", "softmax"), (nl.softmax, softmax, liger("softmax"))
     for length in (128, 1024, 4096, 16_384, 32_000):
-        yield Case("softmax", (2**27 // length, length), *softmaxes, share_of_copy=0.9, speedups=level)
-    for length in (50_257, 128_256, 262_144):
-        yield Case("softmax, long rows", (2048, length), *softmaxes, speedups=level)
+        yield case((2**27 // length, length), *both, share_of_copy=(0.9, 0.9))
+    for length in (21, 577):
+        yield case((2**26 // length, length), *both)
+    for shape, axis in (((4096, 16_384), 0), ((16, 21, 512, 512), 1)):
+        ours, eager = partial(nl.softmax, axis=axis), partial(torch.softmax, dim=axis)
+        yield Case("softmax", f"softmax along axis {axis}", shape, ours, eager)
     for rows in (1, 8):
-        yield Case("softmax, few rows", (rows, 128_256), *softmaxes, speedups={"eager": 2})
+        yield case((rows, 128_256), *both, passes=0, speedups={"eager": 2})
     yield Case(
+        "softmax",
         "softmax, scale and mask",
         (128, 1024, 1024),
         lambda x, keep: nl.softmax(x, scale=0.125, where=keep),
         lambda x, keep: softmax(torch.where(keep, x * 0.125, -torch.inf)),
-        masked=True,
+        operands="x mask",
         speedups={"eager": 2},
     )
-    yield Case("swiglu, host time", (1, 14336), *gated[0], inputs=2, host=True, speedups={"compile": 2, "liger": 2})
+    long, ahead = partial(Case, "long rows"), dict.fromkeys(PEERS, 1.2)
+    short, odd, wide, widest = (4096, 32_000), (2048, 50_257), (1024, 151_936), (512, 262_144)
+    for shape in (odd, wide, widest):
+        yield long("softmax", shape, *both, share_of_copy=(0.8, 0.95))
+    for shape in (odd, wide):
+        yield long("log_softmax", shape, nl.log_softmax, log_softmax, share_of_copy=(0.8, 0.95))
+        yield long("log_softmax", shape, nl.log_softmax, log_softmax, None, "x", 5, "with backward", speedups=ahead)
+    for shape in (short, odd, wide):
+        yield long("softmax", shape, *both, "x", 5, "with backward", speedups=ahead)
+        yield long("softmax", shape, *both[:2], None, "x", 3, "backward alone", False, speedups={"eager": 1.8})
+    yield long("logsumexp", odd, nl.logsumexp, partial(torch.logsumexp, dim=-1), passes=1)
 
 
-def contenders(case: Case, dtype: torch.dtype, *, smoke: bool) -> dict[str, Callable]:
-    shape, device = ([min(size, 24) for size in case.shape], "cpu") if smoke else (case.shape, "cuda")
-    inputs = [torch.randn(shape, dtype=dtype, device=device) for _ in range(case.inputs)]
-    mask = [torch.ones(shape[-2:], dtype=torch.bool, device=device).tril()] if case.masked else []
-    dy = torch.randn_like(inputs[0])
-    torch.compiler.reset()
-    compiled = torch.compile(case.eager, dynamic=False, backend="eager" if smoke else "inductor")
-    functions = {"nonlin": case.ours, "eager": case.eager, "compile": compiled}
+def family_cases() -> Iterator[Case]:
+    sparse = partial(Case, "thresholds", compiles=False, dtypes=(F32,), speedups={"liger": 10})
+    for length, kind in ((128, "x"), (1024, "x"), (8192, "x"), (8192, "flat"), (32_000, "x")):
+        name, share = f"sparsemax{', flat' * (kind == 'flat')}", (0, 0.8 * (length <= 8192))
+        shape = (2**25 // length, length)
+        yield sparse(name, shape, nl.sparsemax, sorted_sparsemax, liger("sparsemax"), kind, share_of_copy=share)
+    yield sparse("entmax", (4096, 8192), nl.entmax, None, share_of_copy=(0, 0.8))
+    for rows, kind in ((1, "peaked"), (64, "peaked"), (64, "flat")):
+        ours, goal = partial(nl.truncated_softmax, top_k=50, top_p=0.9), {"eager": 5 if rows > 1 else 1}
+        yield sparse(
+            f"top-k and top-p, {kind}", (rows, 128_256), ours, sorted_top_k_and_p, None, kind, 0, speedups=goal
+        )
+    for length in (768, 4096, 8192):
+        norm = partial(Case, "norms", shape=(2**26 // length, length), passes=5, mode="with backward")
+        yield norm(
+            "rms_norm",
+            ours=nl.rms_norm,
+            eager=lambda x, w: F.rms_norm(x, w.shape, w, 1e-6),
+            liger=liger("rms_norm", 1e-6, in_place=False),
+            operands="x row",
+        )
+        yield norm(
+            "layer_norm",
+            ours=nl.layer_norm,
+            eager=lambda x, w, b: F.layer_norm(x, w.shape, w, b),
+            liger=liger("layer_norm", 1e-5),
+            operands="x row row",
+        )
+    for shape in ((4096, 128_256), (8192, 50_257)):
+        losses = nl.cross_entropy, lambda x, labels: F.cross_entropy(x.float(), labels), liger("cross_entropy")
+        goal = {"compile": 1.3, "liger": 1.3}
+        yield Case("loss", "cross_entropy", shape, *losses, "x labels", 3, "with backward", speedups=goal)
+
+
+def other_cases() -> Iterator[Case]:
+    for shape in ((8192, 4096, 14336), (16384, 2048, 8192), (16384, 1024, 3072), (32768, 576, 1536), (8, 2048, 8192)):
+        yield Case(
+            "gated product",
+            "gated product",
+            shape,
+            partial(gated_product, nl.swiglu),
+            lambda x, w_gate, w_up: F.silu(F.linear(x, w_gate)) * F.linear(x, w_up),
+            operands="tokens matrix matrix",
+            passes=0,
+            dtypes=(BF16,),
+            speedups={"eager": 1.15},
+        )
+    for name, formula, operands, passes, mode, shape in (
+        ("gelu(x + b) + r", lambda f, x, b, r: f.gelu(x + b) + r, "x row x", 3, "forward", (16_384, 4096)),
+        ("silu(group_norm(x))", lambda f, x: f.silu(F.group_norm(x, 8)), "x", 2, "forward", (32, 256, 64, 64)),
+        (
+            "log_softmax(x).gather(i)",
+            lambda f, x, labels: f.log_softmax(x.float(), dim=-1).gather(-1, labels[:, None]),
+            "x labels",
+            3,
+            "with backward",
+            (2048, 50_257),
+        ),
+    ):
+        ours, eager = partial(formula, nl), partial(formula, F)
+        yield Case("in torch.compile", name, shape, ours, eager, None, operands, passes, mode, dtypes=(BF16,))
+    host = partial(Case, "host", passes=0, dtypes=(BF16,), speedups={"eager": 1 / 1.3})
+    yield host("gelu", (4, 4096), nl.gelu, F.gelu, mode="host time")
+    yield host("gelu", (4, 4096), nl.gelu, F.gelu, mode="host time with backward")
+    yield host("gelu, new shapes", (4, 4096), nl.gelu, F.gelu, mode="host time", compiles=False)
+    yield host(
+        "rms_norm",
+        (4, 4096),
+        nl.rms_norm,
+        lambda x, w: F.rms_norm(x, (x.shape[-1],), w, 1e-6),
+        None,
+        "x row",
+        mode="host time",
+    )
+
+
+def cases() -> Iterator[tuple[Case, torch.dtype]]:
+    for case in itertools.chain(elementwise_cases(), softmax_cases(), family_cases(), other_cases()):
+        yield from ((case, dtype) for dtype in case.dtypes)
+
+
+def contenders(case: Case, *, smoke: bool) -> dict[str, Callable]:
+    compile = partial(torch.compile, dynamic=False, backend="eager" if smoke else "inductor")
+    functions = {"nonlin": compile(case.ours) if case.group == "in torch.compile" else case.ours}
+    if case.eager:
+        functions |= {"eager": case.eager} | ({"compile": compile(case.eager)} if case.compiles else {})
+    if case.group == "gated product":
+        functions["apart"] = lambda x, *weights: nl.swiglu(*(F.linear(x, weight) for weight in weights))
     if case.liger and not smoke:
-        from liger_kernel.transformers import functional
+        functions["liger"] = partial(case.liger, importlib.import_module("liger_kernel.transformers.functional"))
+    return functions
 
-        functions["liger"] = getattr(functional, case.liger)
+
+def calls_of(case: Case, functions: dict[str, Callable], dtype: torch.dtype, *, smoke: bool) -> dict[str, Callable]:
+    shape, device = (tuple(min(size, 24) for size in case.shape), "cpu") if smoke else (case.shape, "cuda")
+    operands = [operand(kind, shape, dtype, device) for kind in case.operands.split()]
 
     def call_of(function: Callable) -> Callable:
-        if not case.backward:
-            return partial(function, *inputs, *mask)
-        own = [x.clone().requires_grad_() for x in inputs]  # Liger-Kernel's backward pass overwrites its inputs
-        return lambda: torch.autograd.grad(function(*own), own, dy)
+        if "new shapes" in case.name:  # more of them than any cache holds
+            whole = operands[0].repeat(2 if smoke else 512, 1)[:, :64].contiguous()
+            views = itertools.cycle([whole[:rows] for rows in range(2, len(whole))])
+            return lambda: function(next(views))
+        if "backward" not in case.mode:
+            return partial(function, *operands)
+        own = [x.clone().requires_grad_(x.is_floating_point()) for x in operands]  # Liger-Kernel overwrites some
+        leaves, y = [x for x in own if x.requires_grad], function(*own)
+        dy = operands[0].flip(0).to(y.dtype) if y.shape == shape else torch.ones_like(y)
+        if case.mode == "backward alone":
+            return lambda: torch.autograd.grad(y, leaves, dy, retain_graph=True)
+        return lambda: torch.autograd.grad(function(*own), leaves, dy)
 
-    calls = {name: call_of(function) for name, function in functions.items()}
-    for name, call in calls.items():
-        if name != "eager":
-            tolerance = 0.05 if dtype == torch.bfloat16 else 1e-4  # eager rounds after every step
-            torch.testing.assert_close(call(), calls["eager"](), rtol=tolerance, atol=tolerance)
-    return calls | {"copy": partial(torch.empty_like(dy).copy_, dy)}
-
-
-def device_seconds(calls: dict[str, Callable]) -> dict[str, float]:
-    """The median over alternating rounds. The device is held back at first, so that it never waits for the host."""
-    samples = {name: [] for name in calls}
-    for _ in range(ROUNDS):
-        for name, call in calls.items():
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            torch.cuda._sleep(HEAD_START)
-            start.record()
-            for _ in range(CALLS):
-                call()
-            end.record()
-            end.synchronize()
-            samples[name].append(start.elapsed_time(end) / 1000 / CALLS)
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return {name: call_of(function) for name, function in functions.items()}
 
 
-def report(case: Case, dtype: torch.dtype, seconds: dict[str, float]) -> str:
+def check_agreement(calls: dict[str, Callable], dtype: torch.dtype) -> None:
+    """By the norm of the difference, since eager PyTorch rounds after every step."""
+    results = {name: y if isinstance(y := call(), tuple) else (y,) for name, call in calls.items()}
+    for name, outputs in results.items():
+        for got, want in zip(outputs, results["nonlin"], strict=True):
+            error = (got - want).norm(dtype=F32) / want.norm(dtype=F32)
+            assert error < (0.05 if dtype == BF16 else 0.005) or want.numel() == 1, f"{name} is off by {error}"
+
+
+def host_seconds(call: Callable, count: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - start) / count
+
+
+def device_seconds(call: Callable, count: int) -> float:
+    """The device is held back at first, so that it never waits for the host."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(CYCLES_A_CALL * count)
+    start.record()
+    for _ in range(count):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000 / count
+
+
+def measure(case: Case, dtype: torch.dtype, functions: dict[str, Callable]) -> dict:
+    """Each time is the median of alternating rounds."""
+    calls = calls_of(case, functions, dtype, smoke=False)
+    check_agreement(calls, dtype)
+    if case.passes:
+        calls["copy"] = partial(
+            torch.empty(case.shape, dtype=dtype, device="cuda").copy_, operand("x", case.shape, dtype, "cuda")
+        )
+    if case.group == "host":
+        clock, rounds, counts = host_seconds, 5 * ROUNDS, dict.fromkeys(calls, 200)
+    else:
+        clock, rounds = device_seconds, ROUNDS
+        counts = {name: min(max(round(BURST / clock(call, 1)), 2), 8) for name, call in calls.items()}
+    samples = [{name: clock(call, counts[name]) for name, call in calls.items()} for _ in range(rounds)]
+    return record(case, dtype, {name: statistics.median(each[name] for each in samples) for name in calls})
+
+
+def record(case: Case, dtype: torch.dtype, seconds: dict[str, float]) -> dict:
     ours = seconds["nonlin"]
-    share = case.passes / 2 * seconds["copy"] / ours
+    share = case.passes / 2 * seconds["copy"] / ours if case.passes else None
     speedups = {peer: seconds[peer] / ours for peer in PEERS if peer in seconds}
-    met = share >= case.share_of_copy and all(speedups[peer] >= case.speedups.get(peer, 0) for peer in speedups)
-    terabytes = case.passes * torch.Size(case.shape).numel() * dtype.itemsize / ours / 1e12
-    cells = [case.name, " × ".join(map(str, case.shape)), str(dtype).removeprefix("torch."), f"{ours * 1e6:.1f}"]
-    cells += ["", ""] if case.host else [f"{terabytes:.2f}", f"{share:.0%}"]
-    cells += [f"{speedups[peer]:.2f}×" if peer in speedups else "" for peer in PEERS]
-    return f"| {' | '.join(cells)} | {'met' if met else 'missed'} |"
+    is_met = (share or 0) >= case.share_of_copy[dtype == F32] and all(
+        speedup >= case.speedups.get(peer, 1) * TIE for peer, speedup in speedups.items()
+    )
+    facts = {"group": case.group, "work": case.title, "shape": case.shape, "dtype": str(dtype).removeprefix("torch.")}
+    return facts | {"seconds": seconds, "of_copy": share, "speedups": speedups, "met": is_met}
+
+
+def table_row(found: dict) -> str:
+    cells = [found["work"], " × ".join(map(str, found["shape"])), found["dtype"]]
+    cells += [f"{found['seconds']['nonlin'] * 1e6:.1f}", f"{found['of_copy']:.0%}" if found["of_copy"] else ""]
+    cells += [f"{found['speedups'][peer]:.2f}×" if peer in found["speedups"] else "" for peer in PEERS]
+    return f"| {' | '.join(cells)} | {'met' if found['met'] else 'missed'} |"
+
+
+def machine() -> str:
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton", "liger-kernel")]
+    return ", ".join([torch.cuda.get_device_name(), *versions])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", default="", help="run the cases whose names hold this text")
+    parser.add_argument("--only", default="", help="run the cases whose groups or names hold this text")
+    parser.add_argument("--json", type=Path, help="save the figures")
     parser.add_argument("--smoke", action="store_true")
-    options = parser.parse_args()
+    options, records = parser.parse_args(), []
     if not options.smoke:
         if not torch.cuda.is_available():
             parser.error("no CUDA GPU was found; --smoke checks the script without one")
-        versions = [f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton", "liger-kernel")]
-        print(f"{torch.cuda.get_device_name()}, {', '.join(versions)}\n")
-        print(f"| work | shape | dtype | µs | TB/s | of copy | {' | '.join(PEERS)} | target |\n{'|---' * 10}|")
-    for case in cases():
-        for dtype in (torch.bfloat16, torch.float32) if options.only in case.name else ():
-            calls = contenders(case, dtype, smoke=options.smoke)
-            if options.smoke:
-                print(f"{case.name}, {dtype}: the contenders agree")
-            else:
-                print(report(case, dtype, race(calls) if case.host else device_seconds(calls)), flush=True)
+        print(f"{machine()}\n\n| work | shape | dtype | µs | of copy | {' | '.join(PEERS)} | target |\n{'|---' * 10}|")
+    for case, dtype in {each[0].title: each for each in cases()}.values() if options.smoke else cases():
+        if options.only not in f"{case.group}, {case.title}":
+            continue
+        torch.compiler.reset()
+        functions = contenders(case, smoke=options.smoke)
+        if options.smoke:
+            check_agreement(calls_of(case, functions, dtype, smoke=True), dtype)
+            print(f"{case.title}, {dtype}: the contenders agree")
+            continue
+        records.append(measure(case, dtype, functions))
+        print(table_row(records[-1]), flush=True)
+        if options.json:
+            options.json.write_text(json.dumps({"machine": machine(), "records": records}))
 
 
 if __name__ == "__main__":
