@@ -11,6 +11,7 @@ import numpy as np
 import nonlin as nl
 from nonlin import accuracy
 from nonlin.bench.peers import PEERS, Case, nonlin_call, to_numpy
+from nonlin.runtime.cpu.jit import instruction_set
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/accuracy.md"
@@ -43,7 +44,7 @@ def table(order: int) -> str:
     sample = sample[(abs(sample) > SMALLEST_RESULT) & (abs(sample) < 1 / SMALLEST_RESULT)]
     for name, by_instruction_set in WORST_INPUTS.items():
         f, wide = nl.get(name), sample.astype(np.float64)
-        swept = accuracy.measure(f, np.array([by_instruction_set["avx2"][order]], np.float32), order=order)
+        swept = accuracy.measure(f, np.array([by_instruction_set[instruction_set().name][order]], np.float32), order=order)
         exact = abs(f.derivative(wide) if order else f(wide))
         is_zero_by_design = (exact == 0) & (abs(wide) < 8)
         x = sample[(exact > SMALLEST_RESULT) | is_zero_by_design]

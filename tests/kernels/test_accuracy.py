@@ -10,6 +10,7 @@ import textbook
 
 import nonlin as nl
 from nonlin import accuracy
+from nonlin.runtime.cpu.jit import instruction_set
 
 CASES = [(name, {}) for name in textbook.FORMULAS if name != "prelu"] + textbook.OTHER_PARAMETERS
 each_case = pytest.mark.parametrize(("name", "parameters"), CASES, ids=str)
@@ -142,7 +143,11 @@ def test_the_worst_inputs_of_the_sweep(name):
         x = np.array([value for value in inputs if value or not order], np.float32)
         if x.size:
             exact = textbook.derivatives(name, x)
-            assert accuracy.measure(getattr(nl, name), x, order=order, exact=exact.__getitem__).passes
+            worst = accuracy.measure(getattr(nl, name), x, order=order, exact=exact.__getitem__)
+            assert worst.passes
+            swept = instruction_set().name
+            if not order and (swept == "avx512" or (swept == "avx2" and name not in ("gelu", "gelu_10"))):
+                assert worst.ulps <= 3
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
