@@ -34,13 +34,14 @@ def _host() -> tuple[str, str, dict[str, bool]]:
 
 def usable_instruction_sets() -> dict[str, InstructionSet]:
     """By name, the best first."""
-    triple, _, known = _host()
+    triple, cpu, known = _host()
     features = {name for name, present in known.items() if present}
     family = triple.split("-")[0].replace("arm64", "aarch64")
     if {"avx2", "fma", "f16c"} <= features:
         # Without AVX-512, LLVM splits 512-bit vectors in two, which lets any such machine test that code.
         is_wide = {"avx512f", "avx512vl", "avx512bw", "avx512dq"} <= features
         usable = [AVX512, AVX2] if is_wide else [AVX2, AVX512._replace(register_class="")]
+        usable = [isa._replace(stalls=not cpu.startswith("znver")) for isa in usable]  # AMD's Zen takes subnormals well
     else:
         usable = [NEON] if family == NEON.family else []
     return {isa.name: isa for isa in (*usable, BASELINE._replace(family=family))}
@@ -59,7 +60,7 @@ def instruction_set() -> InstructionSet:
 def _new_machine(optimisation: int) -> Any:
     triple, cpu, features = _host()
     flags = [f"{'+' if present else '-'}{name}" for name, present in features.items()]
-    if instruction_set() is AVX2:
+    if instruction_set().name == AVX2.name:
         flags.append("-avx512f")
     elif instruction_set() == BASELINE:
         cpu, flags = "x86-64", []
