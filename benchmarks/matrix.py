@@ -9,9 +9,12 @@ import numpy as np
 
 import nonlin as nl
 from nonlin.bench.compare import OURS, compare, draw_shape, normal_case
+from nonlin.bench.peers import nonlin_call
 from nonlin.bench.timing import geometric_mean, race
 
 FUNCTIONS = "relu,sigmoid,tanh,silu,gelu,gelu_tanh,softplus,mish,elu,swiglu,geglu,softmax,log_softmax"
+# The limit: kernels that read and write the same arrays on the same threads, and do next to nothing else.
+MOVERS = {1: nl.activation(lambda x: x * x), 2: nl.activation(lambda gate, up: gate * up)}
 
 
 def arguments() -> argparse.Namespace:
@@ -37,13 +40,15 @@ def run_case(
     shape = draw_shape(size, random)
     case = normal_case(nl.get(name), dtype, shape, backward=passes == "both", spread=options.spread)
     result = compare(case, options.peers, rounds=options.rounds)
-    copy = race({"copy": case.inputs[0].copy}, rounds=3)["copy"]
+    moving = nonlin_call(case._replace(activation=MOVERS[len(case.inputs)]))
+    beside = race({OURS: nonlin_call(case), "copy": moving}, rounds=options.rounds)
     contenders = "  ".join(
         f"{who} {seconds * 1e6:.4g}" + (f" ({result.ulps[who]:.2g} ULP)" if who in result.ulps else "")
         for who, seconds in result.seconds.items()
     )
     print(f"{name:12}{dtype:9}{passes:8}{shape!s:14}{result.score:6.2f}x  µs: {contenders}", flush=True)
-    facts = {"function": name, "dtype": dtype, "size": size, "passes": passes, "shape": shape, "copy": copy}
+    facts = {"function": name, "dtype": dtype, "size": size, "passes": passes, "shape": shape}
+    facts["over_copy"] = beside[OURS] / beside["copy"]
     return {**facts, "score": result.score, "peer": result.fastest_peer, **result._asdict()}
 
 
@@ -57,7 +62,9 @@ def summarise(records: list[dict]) -> None:
     print("worst cases:")
     for record in sorted(records, key=lambda record: record["score"])[:10]:
         print("  {score:.2f}x {function} {dtype} {passes} {shape} against {peer};".format(**record), end=" ")
-        print(f"{record['seconds'][OURS] / record['copy']:.1f} times a one-thread copy of the input")
+        print(f"{record['over_copy']:.2f} times a copy")
+    short = [record for record in records if record["score"] < 2 and record["over_copy"] > 1.15]
+    print(f"{len(short)} cases are neither twice the fastest peer nor within 15% of a copy")
     print(f"geometric mean of {len(records)} cases: {geometric_mean(record['score'] for record in records):.2f}")
 
 

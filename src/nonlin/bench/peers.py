@@ -210,8 +210,8 @@ _ONNX_OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def onnx_call(case: Case) -> Call | None:
-    import onnxruntime
+def _onnx_model(case: Case) -> tuple[bytes, dict[str, NDArray]] | None:
+    """With its inputs by name."""
     from onnx import helper
 
     name, x = case.inner or case.name, case.inputs[0]
@@ -228,14 +228,39 @@ def onnx_call(case: Case) -> Call | None:
     describe = partial(helper.make_tensor_value_info, elem_type=helper.np_dtype_to_tensor_dtype(x.dtype), shape=x.shape)
     graph = helper.make_graph(nodes, name, [describe(key) for key in feed], [describe(nodes[-1].output[0])])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9)
+    return model.SerializeToString(), feed
+
+
+def onnx_call(case: Case) -> Call | None:
+    import onnxruntime
+
+    if (found := _onnx_model(case)) is None:
+        return None
+    model, feed = found
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = get_num_threads(), 4
     errors = onnxruntime.capi.onnxruntime_pybind11_state
     try:
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except (errors.NotImplemented, errors.InvalidGraph):  # no kernel for this dtype
         return None
     return lambda: session.run(None, feed)[0]
+
+
+def openvino_call(case: Case) -> Call | None:
+    """It computes in float32 at most. It is spared the copy of its result, so each call overwrites the last."""
+    import openvino
+
+    if case.inputs[0].dtype != np.float32 or (found := _onnx_model(case)) is None:
+        return None
+    (model, feed), core = found, openvino.Core()
+    options = {
+        "INFERENCE_NUM_THREADS": get_num_threads(),
+        "INFERENCE_PRECISION_HINT": "f32",
+        "ENABLE_CPU_PINNING": False,
+    }
+    request = core.compile_model(core.read_model(model), "CPU", options).create_infer_request()
+    return lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0]
 
 
 # Each peer, and the packages that it needs. A peer gives None for a case that it cannot do.
@@ -246,6 +271,7 @@ PEERS: dict[str, tuple[Callable[[Case], Call | None], tuple[str, ...]]] = {
     "torch.compile": (partial(torch_call, compiled=True), ("torch",)),
     "jax.jit": (jax_call, ("jax",)),
     "onnxruntime": (onnx_call, ("onnx", "onnxruntime")),
+    "openvino": (openvino_call, ("onnx", "openvino")),
 }
 
 

@@ -32,8 +32,7 @@ def race(
     """
     counts = {}
     for name, call in contenders.items():
-        call()
-        estimate = _burst(call, 1)
+        estimate = min(_burst(call, 1) for _ in range(3))  # the first two may compile
         if estimate < seconds / 10:
             estimate = _burst(call, 10)
         counts[name] = max(round(seconds / estimate), 1)

@@ -26,7 +26,7 @@ _TURNS = 4  # of a typical loop
 _FEWEST_ABREAST, _LONGEST_ABREAST = 3, 280
 _TILE_MULTIPLE = 64
 _LONGEST_TILE = 25_000  # ns; a thread that loses its core holds up the call by no more than its tile
-_BEYOND_CACHE = 24 << 20  # bytes of one output
+_BEYOND_CACHE = 27 << 20  # bytes that a call reads and writes
 _CACHED_SCRATCH, _LARGEST_SCRATCH = 1 << 17, 1 << 23  # bytes
 _SUMMING_TILES = 16  # fixed, since the bits of a sum must not depend on the thread count
 _LONGEST_SUM = 256  # the plain additions into one element of a tile's partial sums
@@ -118,7 +118,8 @@ class Tiler:
         crossing = [dimension for dimension in outer if _gathers(accesses) and _is_nearer(dimension, inner, accesses)]
         summing = sorted(each for each in outer if any(each.strides[index] == 0 for index in self.summed))
         rows = (summing or crossing or outer or [Dimension(1, inner.strides)])[-1]
-        is_huge = self.total * item_size(self.formats[-1]) >= _BEYOND_CACHE and inner.size >= 1024
+        moved = self.total * sum(item_size(x.format) for x in accesses if x.step != 0 and not x.summed)
+        is_huge = moved >= _BEYOND_CACHE and inner.size >= 1024
         variant = Variant(self.isa, self.precision, tuple(accesses), bypasses_cache=is_huge and not crossing)
         kernel = compiled(self._with_sums(accesses), variant)
         elements = self._elements(kernel)

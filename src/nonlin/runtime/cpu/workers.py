@@ -34,9 +34,9 @@ from nonlin.targets.llvm.builder import Function, Word
 _WORTH_WAKING = 100_000
 _SPIN = 100_000  # short, so that a matrix product that follows has the cores
 
-# Words of a job. Member i's next tile is at _CURSORS + i·LINE.
+# Words of a job. Member i's next tile is at _CURSORS + i·LINE, and whether it has come is beside that.
 _RUN_TILES, _PLAN, _ADDRESSES, _MEMBERS = range(4)
-_CURSORS = LINE
+_CURSORS, _ARRIVED = LINE, LINE + 1
 _CLOCK = C_LIBRARY["_timespec64_get" if sys.platform == "win32" else "timespec_get"]
 
 
@@ -61,10 +61,14 @@ def _print_work() -> Function:
     job, me = function.arguments
     plan, members = job[_PLAN], job[_MEMBERS]
     tiles, batch = plan[plans.TILES], plan[plans.BATCH]
+    job.update(_ARRIVED + me * LINE, "xchg", 1)
     with function.loop(0, members) as turn:
         owner = (me + turn) % members
         end = tiles * (owner + 1) // members
         with function.repeat() as leave_if:
+            # A member at work keeps its last turn: moving that data between cores takes longer than waiting.
+            is_last = job.read_shared(_CURSORS + owner * LINE) + batch >= end
+            leave_if((turn > 0) & is_last & (job.read_shared(_ARRIVED + owner * LINE) > 0))
             first = job.update(_CURSORS + owner * LINE, "add", batch)
             leave_if(first >= end)
             function.call(job[_RUN_TILES], plan, job[_ADDRESSES], first, function.min(first + batch, end))
@@ -141,6 +145,7 @@ def print_workers() -> list[Function]:
     job[_RUN_TILES], job[_PLAN], job[_ADDRESSES], job[_MEMBERS] = run_tiles, plan, addresses, members
     with function.loop(0, members) as member:
         job[_CURSORS + member * LINE] = plan[plans.TILES] * member // members
+        job[_ARRIVED + member * LINE] = 0
     with function.when(openmp_threads):  # a full team, since libgomp ends the threads that a smaller one leaves out
         function.call(options[OPENMP_PARALLEL], function.address_of(openmp_member), job, openmp_threads, 0)
         function.give(1)
