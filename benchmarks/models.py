@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 
 import nonlin.torch
+from nonlin.bench import memory
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATCHES = {
@@ -143,15 +144,12 @@ CASES = {
 
 def peak_bytes(step, device):
     """The most that the step's tensors occupy, above what was there before it."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step()
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    if device == "cpu":
+        return memory.peak_bytes(step)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def timed(step, device):

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nonlin as nl
 import nonlin.torch
+from nonlin.bench.memory import peak_bytes
 
 
 class Run:
@@ -33,13 +34,6 @@ class Run:
         self.optimiser.zero_grad()
         self.losses.append(loss.item())
         self.seconds.append(time.perf_counter() - start)
-
-    def peak_bytes(self):
-        """Take one more step, and give the most that its tensors occupy, beyond weights and optimiser state."""
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-            self.step()
-        events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-        return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 
 
 def main():
@@ -67,7 +61,7 @@ def main():
         patched.step()
         print(f"step {step}: loss {plain.losses[-1]:.4f} unpatched, {patched.losses[-1]:.4f} patched", flush=True)
     for label, run in {"unpatched": plain, "patched": patched}.items():
-        seconds, peak = statistics.median(run.seconds[1:]), run.peak_bytes()
+        seconds, peak = statistics.median(run.seconds[1:]), peak_bytes(run.step)
         print(f"{label:9}  step {seconds:.2f} s  peak memory of a step {peak / 2**20:,.0f} MiB")
     gap = max(abs(ours - theirs) for ours, theirs in zip(patched.losses, plain.losses, strict=True))
     print(f"over {options.steps} steps the losses differ by at most {gap:.1e}")

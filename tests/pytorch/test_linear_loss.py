@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from nonlin.bench.memory import peak_bytes
 from nonlin.torch import linear_cross_entropy, linear_loss
 
 CLASSES = 13
@@ -153,11 +154,10 @@ def test_compiled_and_checkpointed(reduction, device):
 def test_it_never_holds_all_the_logits(reduction, is_learned):
     x, matrix = torch.randn(64, 1, requires_grad=True), torch.randn(4000, 1, requires_grad=True)
     scale = torch.ones((), requires_grad=True) if is_learned else 1
-    with torch.profiler.profile(profile_memory=True) as profile:
-        linear_cross_entropy(x, matrix, torch.arange(64), reduction=reduction, scale=scale).sum().backward()
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    held = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0)
-    assert 4 * matrix.nbytes <= held.max() < 32 * matrix.nbytes
+    peak = peak_bytes(
+        lambda: linear_cross_entropy(x, matrix, torch.arange(64), reduction=reduction, scale=scale).sum().backward()
+    )
+    assert 4 * matrix.nbytes <= peak < 32 * matrix.nbytes
 
 
 @pytest.mark.parametrize("tokens", [0, 5])
