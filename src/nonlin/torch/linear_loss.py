@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from nonlin.catalogue import registry
 from nonlin.catalogue.losses import cross_entropy
 from nonlin.torch.state import is_compiled, is_eager, is_plain, product_dtype
-from nonlin.torch.sweep import NEUTRAL, chunk_size, options_of, sweep
+from nonlin.torch.sweep import chunk_size, options_of, sweep
 
 _FEW_LOGITS = 1 << 18  # a megabyte, which is not worth the fixed cost of a sweep
 
@@ -117,6 +117,12 @@ def _check(
         )
 
 
+def _by_token(option: Any, shape: torch.Size) -> Any:
+    """An option that may differ between tokens gets a row for each."""
+    has_rows = isinstance(option, Tensor) and option.ndim > 1
+    return option.expand(*shape, -1).reshape(math.prod(shape), option.shape[-1]) if has_rows else option
+
+
 def _mean(total: Tensor, labels: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
     if labels.is_floating_point():
         return total / max(labels.shape[0], 1)
@@ -153,12 +159,9 @@ def linear_cross_entropy(
     """
     _check(x, linear_weight, linear_bias, labels, weight, reduction)
     shape, tokens, inputs = x.shape[:-1], math.prod(x.shape[:-1]), (x, linear_weight, linear_bias)
-    options: dict[str, Any] = {"weight": weight, "ignore_index": ignore_index}
     numbers = [scale, softcap, label_smoothing, z_loss]
     if is_eager() and tokens * len(linear_weight) <= _FEW_LOGITS:
-        options |= {
-            name: n for name, n in zip(NEUTRAL, numbers, strict=True) if isinstance(n, Tensor) or n != NEUTRAL[name]
-        }
+        options = options_of(numbers, weight, ignore_index)
         return cross_entropy(functional.linear(*inputs), labels, reduction=reduction, **options)  # type: ignore[no-any-return]
     rows, labels = x.reshape(tokens, x.shape[-1]), labels.reshape(tokens, *labels.shape[len(shape) :])
     is_usual = (
@@ -172,9 +175,7 @@ def linear_cross_entropy(
         facts = [math.inf if n is None else float(n) for n in numbers], ignore_index, wanted, product_dtype(x)
         loss: Tensor = NonlinLinearCrossEntropy.apply(rows, *inputs[1:], labels, weight, *facts, reduction != "none")  # type: ignore[no-untyped-call]
     else:
-        for name, n in zip(NEUTRAL, numbers, strict=True):
-            has_rows = isinstance(n, Tensor) and n.ndim > 1
-            options[name] = n.expand(*shape, -1).reshape(tokens, n.shape[-1]) if has_rows else n  # type: ignore[union-attr]
+        options = options_of([_by_token(n, shape) for n in numbers], weight, ignore_index)
         loss = _by_autograd(rows, linear_weight, linear_bias, labels, options)
     if reduction == "none":
         return loss.view(shape)

@@ -15,13 +15,16 @@ from nonlin.torch.kernels import losses_leaving_gradient
 _CHUNKS = {"cuda": (2048, 1 << 28), "cpu": (256, 1 << 20)}
 _ALIGNMENT = 64  # cuBLAS needs rows that start on 16 bytes for its fast kernels, and gains a little more from 128
 _ROWS_AT_ONCE = 4096  # of a product that must be rounded before it is added
-NEUTRAL = {"scale": 1.0, "softcap": math.inf, "label_smoothing": 0.0, "z_loss": 0.0}
+_NEUTRAL = {"scale": 1.0, "softcap": math.inf, "label_smoothing": 0.0, "z_loss": 0.0}
 
 
-def options_of(numbers: Sequence[float], weight: Tensor | None, ignore_index: int) -> dict[str, Any]:
-    """What is left out is not compiled into the kernels."""
-    given = {name: n for (name, neutral), n in zip(NEUTRAL.items(), numbers, strict=True) if n != neutral}
-    return {**given, "weight": weight, "ignore_index": ignore_index}
+def options_of(numbers: Sequence[Any], weight: Tensor | None, ignore_index: int) -> dict[str, Any]:
+    """For the loss, from scale, softcap, label_smoothing and z_loss. What is left out is not compiled into kernels."""
+    options = {"weight": weight, "ignore_index": ignore_index}
+    for (name, neutral), n in zip(_NEUTRAL.items(), numbers, strict=True):
+        if n is not None and (not isinstance(n, (int, float)) or n != neutral):
+            options[name] = n
+    return options
 
 
 def chunk_size(classes: int, device: torch.device) -> int:

@@ -2,11 +2,11 @@
 
 A patched module stays the same object, of the same class. It only gets a stand-in for one method (standins.py). That
 traces the method (tracing.py), tells what it is (recognition.py), and runs a plan instead (plans.py).
+
+A loss is not traced. The model's own code runs on logits that wait to see what is done with them (loss.py, logits.py).
 """
 
-import inspect
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
@@ -28,18 +28,13 @@ _EXPERTS_GATE = "_apply_gate"  # Transformers' experts do their gating in this m
 _RESETS = ("set_use_kernels", "reset_kernels")  # and these of its models give each layer its own forward back
 
 
-def _takes_one_tensor(method: Any) -> bool:
-    _, *arguments = inspect.signature(method).parameters.values()
-    return bool(arguments) and all(isinstance(argument.default, int | float) for argument in arguments[1:])
-
-
 def _recognise(module: nn.Module, name: str) -> tuple[Plan, list[str]] | None:
     """What this method is, and the children that are part of it. It raises the reason if that is worth reporting."""
     dtype = next((weight.dtype for weight in module.parameters() if weight.dtype in FLOATS), torch.float32)
     method, trace = getattr(type(module), name), Trace(dtype, torch.device("cpu"), 4)
     try:
         survey.check_is_free(module, name)
-        if not inspect.isfunction(method) or not _takes_one_tensor(method):
+        if not survey.takes_one_tensor(method):
             raise Refusal(f"its {name} does not take just one tensor")
         result = trace.run(module, name)
     except Refusal:
@@ -83,24 +78,26 @@ class _Patcher:
             self.changes.turn_on(module, module, "recompute", "recomputed")
         if loss.has_a_loss(module):
             loss.patch_loss(module, self.changes, fuse_loss=self.fuse_loss)
-            return
-        if type(module).forward is nn.CrossEntropyLoss.forward:
+        elif type(module).forward is nn.CrossEntropyLoss.forward:
             survey.check_is_free(module, "forward")
             self.changes.attach(module, loss.LossModule("forward"), "cross_entropy")
-            return
-        has_experts = getattr(module, "has_gate", False) and hasattr(type(module), _EXPERTS_GATE)
-        name = _EXPERTS_GATE if has_experts else "forward"
-        if (found := _recognise(module, name)) is None:
-            return
-        if above and survey.is_never_called(attribute, above):
-            raise Refusal(f"{type(above[-1]).__name__} never calls it")
-        if has_experts:
+        elif getattr(module, "has_gate", False) and hasattr(type(module), _EXPERTS_GATE):
+            self._patch_experts(module)
+        elif found := _recognise(module, "forward"):
+            if above and survey.is_never_called(attribute, above):
+                raise Refusal(f"{type(above[-1]).__name__} never calls it")
+            self._take_over(module, "forward", *found)
+
+    def _patch_experts(self, module: nn.Module) -> None:
+        if found := _recognise(module, _EXPERTS_GATE):
             if self.recompute:
                 self.changes.attach(module, Recomputed("forward"), "recomputed")
             implementation = getattr(getattr(module, "config", None), "_experts_implementation", None)
-            if implementation in ("eager", None) and name not in survey.names_in(type(module).forward):
+            if implementation in ("eager", None) and _EXPERTS_GATE not in survey.names_in(type(module).forward):
                 raise Refusal("the eager implementation of experts gates inside its loop: choose grouped_mm")
-        plan, inlined = found
+            self._take_over(module, _EXPERTS_GATE, *found)
+
+    def _take_over(self, module: nn.Module, name: str, plan: Plan, inlined: list[str]) -> None:
         for parent, _, child in (path.rpartition(".") for path in inlined):
             self.absorbed.add((module.get_submodule(parent), child))
         stand_in = self.changes.attach(module, Recognised(name), str(plan))

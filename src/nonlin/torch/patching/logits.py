@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map
 from nonlin.catalogue.losses import cross_entropy
 from nonlin.torch.linear_loss import linear_cross_entropy
 from nonlin.torch.state import autocast_dtype, is_plain, product_dtype
+from nonlin.torch.sweep import options_of
 
 
 class Source:
@@ -115,10 +116,9 @@ class Logits:
 
     def to(self, *args: Any, **options: Any) -> Any:
         targets = [*args, *options.values()]
-        is_noted = (
-            len(targets) == 1 and isinstance(targets[0], torch.dtype) and targets[0] in (torch.float32, self.dtype)
-        )
-        return self._then("to", args, options, {"dtype": targets[0]} if is_noted else None)
+        is_cast = len(targets) == 1 and isinstance(targets[0], torch.dtype)
+        is_exact = is_cast and targets[0] in (torch.float32, self.dtype)
+        return self._then("to", args, options, {"dtype": targets[0]} if is_exact else None)
 
     def float(self) -> Any:
         return self.to(torch.float32)
@@ -126,9 +126,8 @@ class Logits:
     def _reshaped(self, name: str, sizes: tuple[Any, ...]) -> Any:
         shape = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
         keeps_rows = len(shape) > 0 and shape[-1] == self.source.classes
-        return self._then(
-            name, sizes, {}, {"rows": self.rows.reshape(*shape[:-1], self.rows.shape[-1])} if keeps_rows else None
-        )
+        changes = {"rows": self.rows.reshape(*shape[:-1], self.rows.shape[-1])} if keeps_rows else None
+        return self._then(name, sizes, {}, changes)
 
     def view(self, *sizes: Any) -> Any:
         return self._reshaped("view", sizes)
@@ -172,13 +171,8 @@ class Logits:
         is_usual = size_average is None and reduce is None and type(target) is Tensor and self.rows.ndim == 2
         if not is_usual or self.source.is_computed:
             return None
-        options = {"weight": weight, "ignore_index": ignore_index, "reduction": reduction}
-        scale = self.outer if self.inner is None else self.inner * self.outer
-        for name, value, neutral in (("scale", scale, 1), ("label_smoothing", label_smoothing, 0)):
-            if value != neutral:
-                options[name] = value
-        if self.inner is not None:
-            options["softcap"] = self.outer
+        scale, cap = (self.outer, None) if self.inner is None else (self.inner * self.outer, self.outer)
+        options = options_of([scale, cap, label_smoothing, None], weight, ignore_index) | {"reduction": reduction}
         dtype = torch.promote_types(self.dtype, target.dtype)
         is_widened = autocast_dtype(self.rows) is not None and dtype != torch.float64
         return self.source.loss(self.rows, target, options).to(torch.float32 if is_widened else dtype)

@@ -12,13 +12,12 @@ from nonlin.torch.patching import survey
 from nonlin.torch.patching.logits import Logits, Source
 from nonlin.torch.patching.rehearsal import rehearse
 from nonlin.torch.patching.report import Changes
-from nonlin.torch.patching.standins import Method, StandIn
+from nonlin.torch.patching.standins import Method, StandIn, is_foreign
 from nonlin.torch.patching.terms import Refusal
 from nonlin.torch.state import has_hooks, is_compiled, is_eager, is_plain
 
 _LOSS_FUNCTION = "_loss_function"  # where Transformers keeps one that was set on a model
 _OVER_A_VOCABULARY = ("ForCausalLMLoss", "ForMaskedLMLoss")
-_PYTORCHS_LOSS = "torch.nn.functional"
 
 
 class _Call(threading.local):
@@ -34,7 +33,7 @@ _CALL = _Call()
 
 def _is_loss_pytorchs() -> bool:
     """Liger-Kernel can put its own there."""
-    return functional.cross_entropy.__module__ == _PYTORCHS_LOSS
+    return functional.cross_entropy.__module__ == functional.__name__
 
 
 def _deferred(logits: Any) -> Any:
@@ -47,10 +46,11 @@ class LossFunction(StandIn):
     def original(self, module: Any) -> Any:
         return _transformers_loss
 
-    def run(self, module: Any, /, logits: Any = None, *args: Any, **options: Any) -> Any:
-        if logits is None or _loss_function(module).__name__ not in _OVER_A_VOCABULARY:
-            return _transformers_loss(module, *(() if logits is None else (logits,)), *args, **options)
-        return _transformers_loss(module, _deferred(logits), *args, **options)
+    def run(self, module: Any, /, *args: Any, **options: Any) -> Any:
+        if _loss_function(module).__name__ in _OVER_A_VOCABULARY:
+            args = *map(_deferred, args[:1]), *args[1:]
+            options = {name: _deferred(value) if name == "logits" else value for name, value in options.items()}
+        return _transformers_loss(module, *args, **options)
 
 
 def _loss_function(model: Any) -> Any:
@@ -106,9 +106,8 @@ class Model(StandIn):
             part = part._modules.get(name)
             if part is None or has_hooks(part):
                 return None
-        has_own_loss = _LOSS_FUNCTION in model.__dict__ and type(model.__dict__[_LOSS_FUNCTION]) is not Method
         is_ours = type(part) is nn.Linear and type(part.__dict__.get("forward")) is Method
-        return part if is_ours and not has_own_loss and _is_loss_pytorchs() else None
+        return part if is_ours and not is_foreign(model, _LOSS_FUNCTION) and _is_loss_pytorchs() else None
 
     def run(self, module: Any, /, *args: Any, **options: Any) -> Any:
         labels = args[self.position] if len(args) > self.position else options.get("labels")
@@ -135,6 +134,7 @@ def has_a_loss(module: nn.Module) -> bool:
 
 
 def _defer_logits(model: Any, head: nn.Module, changes: Changes, *, fuse_loss: bool, is_inline: bool) -> None:
+    survey.check_is_free(model, "forward")
     if type(head) is not nn.Linear:
         raise Refusal(f"the last layer is a {type(head).__module__}.{type(head).__name__}, and no plain linear layer")
     survey.check_is_free(head, "forward")
@@ -149,28 +149,31 @@ def _defer_logits(model: Any, head: nn.Module, changes: Changes, *, fuse_loss: b
         changes.turn_on(head, stand_in, "fuse_loss", "linear_cross_entropy")
 
 
+def _patch_loss(model: Any, head: nn.Module | None, changes: Changes, *, fuse_loss: bool) -> None:
+    if head is None:
+        raise Refusal("its loss is not over a vocabulary, so there is little to gain")
+    if not _is_loss_pytorchs() or survey.is_ligers(model):
+        raise Refusal("its loss runs on Liger-Kernel")
+    if is_foreign(model, _LOSS_FUNCTION):
+        raise Refusal("it was given a loss_function of its own")
+    forwards = [vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind)]
+    names = next(names for names in map(survey.names_in, forwards) if not {"super", "forward"} <= names)
+    is_inline = "loss_function" not in names  # as in T5, whose forward calls PyTorch's loss itself
+    if not is_inline:
+        if _loss_function(model).__name__ not in _OVER_A_VOCABULARY:
+            raise Refusal(f"its loss is {_loss_function(model).__name__}")
+        changes.attach(model, LossFunction(_LOSS_FUNCTION), "cross_entropy")
+    elif not fuse_loss and not forwards[0].__module__.startswith("transformers."):
+        raise Refusal("it computes its loss in a forward of its own")
+    if is_inline or fuse_loss:
+        _defer_logits(model, head, changes, fuse_loss=fuse_loss, is_inline=is_inline)
+
+
 def patch_loss(model: Any, changes: Changes, *, fuse_loss: bool) -> None:
     head = model.get_output_embeddings()
     if head is None and "loss" not in " ".join(survey.names_in(type(model).forward)).lower():
         return  # it only passes the labels on
     try:
-        if head is None:
-            raise Refusal("its loss is not over a vocabulary, so there is little to gain")
-        if not _is_loss_pytorchs() or survey.is_ligers(model):
-            raise Refusal("its loss runs on Liger-Kernel")
-        if type(vars(model).get(_LOSS_FUNCTION)) not in (Method, type(None)):
-            raise Refusal("it was given a loss_function of its own")
-        forwards = [vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind)]
-        names = next(names for names in map(survey.names_in, forwards) if not {"super", "forward"} <= names)
-        is_inline = "loss_function" not in names
-        if not is_inline:
-            if _loss_function(model).__name__ not in _OVER_A_VOCABULARY:
-                raise Refusal(f"its loss is {_loss_function(model).__name__}")
-            changes.attach(model, LossFunction(_LOSS_FUNCTION), "cross_entropy")
-        elif not fuse_loss and not forwards[0].__module__.startswith("transformers."):
-            raise Refusal("it computes its loss in a forward of its own")
-        if is_inline or fuse_loss:
-            survey.check_is_free(model, "forward")
-            _defer_logits(model, head, changes, fuse_loss=fuse_loss, is_inline=is_inline)
+        _patch_loss(model, head, changes, fuse_loss=fuse_loss)
     except Refusal as refusal:
         changes.reasons |= dict.fromkeys([model, head] if fuse_loss and head is not None else [model], str(refusal))

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from nonlin.torch.checkpointing import as_first_time, recomputed
 from nonlin.torch.patching.plans import Plan
 from nonlin.torch.patching.recognition import recognise
-from nonlin.torch.patching.standins import StandIn
+from nonlin.torch.patching.standins import StandIn, is_foreign
 from nonlin.torch.patching.terms import Refusal
-from nonlin.torch.patching.tracing import Trace, runs_its_own_forward
+from nonlin.torch.patching.tracing import Trace
 from nonlin.torch.state import autocast_dtype, has_hooks, is_eager, is_plain
 
 _MOST_VARIANTS = 16  # beyond these, some attribute changes all the time, and each new value would compile a kernel
@@ -69,7 +69,7 @@ class Recognised(StandIn):
                 return None
             variants.append(variant := self._trace(module, x))
         for find in variant.inlined:  # a plan does not call these children, so nothing may wait for that call
-            if has_hooks(child := find(module)) or not runs_its_own_forward(child):
+            if has_hooks(child := find(module)) or is_foreign(child):
                 return None
         return variant.plan  # type: ignore[no-any-return]
 

@@ -1,7 +1,7 @@
 """How to do with our kernels what a recognised method does. A plan is called as the method would be."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -81,6 +81,13 @@ class _Answered:
         return self._result
 
 
+def _answering(module: nn.Module, results: dict[str, Any]) -> nn.Module:
+    """A twin of the module, on which its original method can go on from where a plan had to stop."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), **{name: _Answered(getattr(module, name), y) for name, y in results.items()})
+    return twin
+
+
 @dataclass(frozen=True)
 class Gate(Plan):
     formula: Formula
@@ -93,49 +100,45 @@ class Gate(Plan):
     recompute: bool
 
     def __call__(self, module: nn.Module, x: Tensor) -> Any:
-        if self.projections and self.layout != "interleaved" and self._is_simple(module, x):
-            weights = feedforward.weights_of([module._modules.get(name) for name in self.projections])
-            if weights and (len(weights) == 2 or len(weights[0]) % 2 == 0):
-                pair = self._in_order(weights if len(weights) == 2 else weights[0].chunk(2))
-                down = getattr(module, self.down) if self.down else None
-                y = feedforward.from_weights(self.formula.activation, x, *pair, down, recompute=self.recompute)
-                if y is not None:
-                    return self._finish(module, x, y)
+        if (y := self._by_weights(module, x)) is not None:
+            return self._finish(module, x, y)
         return recomputed(module, self._by_modules, module, x) if self.recompute else self._by_modules(module, x)
 
-    def _is_simple(self, module: nn.Module, x: Tensor) -> bool:
-        """Whether the product may have the dtype of gate and up, and depends on nothing else."""
-        if self.formula.parameters or self.dtype is self.projected:
-            return not self.formula.parameters
-        return (
-            bool(self.down)
-            and self.projected is autocast_dtype(x)
-            and is_plain_linear(getattr(module, self.down or ""))
-        )
+    def _down(self, module: nn.Module) -> Any:
+        return self.down and getattr(module, self.down)
 
-    def _in_order(self, pair: Any) -> tuple[Tensor, Tensor]:
-        return (pair[1], pair[0]) if self.layout == "gate_last" else (pair[0], pair[1])
+    def _options(self, module: nn.Module, x: Tensor) -> dict[str, Any]:
+        """Under autocast a linear layer rounds a wider product at once, so then that may have the dtype of the gate."""
+        is_rounded = self.dtype is self.projected or (
+            self.projected is autocast_dtype(x) and is_plain_linear(self._down(module))
+        )
+        if is_rounded and not self.formula.parameters:
+            return {}
+        return _parameters(self.formula, module) | {"dtype": self.dtype}
+
+    def _gate_and_up(self, parts: Sequence[Tensor], axis: int) -> tuple[Tensor, Tensor]:
+        first, last = parts if len(parts) == 2 else parts[0].chunk(2, axis)
+        return (last, first) if self.layout == "gate_last" else (first, last)
+
+    def _by_weights(self, module: nn.Module, x: Tensor) -> Any:
+        """Without calling the projections, or None if they must be."""
+        weights = feedforward.weights_of([module._modules.get(name) for name in self.projections])
+        if not weights or self.layout == "interleaved" or sum(map(len, weights)) % 2 or self._options(module, x):
+            return None
+        pair, down = self._gate_and_up(weights, 0), self._down(module)
+        return feedforward.from_weights(self.formula.activation, x, *pair, down, recompute=self.recompute)
 
     def _by_modules(self, module: nn.Module, x: Tensor) -> Any:
         parts = [getattr(module, name)(x) for name in self.projections] or [x]
         is_foreseen = all(is_plain(part) and part.dtype is self.projected and part.ndim for part in parts)
         if not is_foreseen or (len(parts) == 1 and parts[0].shape[-1] % 2):
-            twin = object.__new__(type(module))
-            answers = {
-                name: _Answered(getattr(module, name), y) for name, y in zip(self.projections, parts, strict=False)
-            }
-            vars(twin).update(vars(module), **answers)
-            return self.original(twin, x)
+            return self.original(_answering(module, dict(zip(self.projections, parts, strict=False))), x)
         activation: Any = self.formula.activation
-        down, is_simple = getattr(module, self.down) if self.down else None, self._is_simple(module, x)
-        if is_simple and self.layout != "interleaved" and feedforward.keeps_its_input(down):
-            pair = self._in_order(parts if len(parts) == 2 else parts[0].chunk(2, -1))
-            return self._finish(module, x, feedforward.project(activation, *pair, down))
-        options = _parameters(self.formula, module)
-        if not is_simple:
-            options["dtype"] = self.dtype
+        down, options = self._down(module), self._options(module, x)
+        if not options and self.layout != "interleaved" and feedforward.keeps_its_input(down):
+            return self._finish(module, x, feedforward.project(activation, *self._gate_and_up(parts, -1), down))
         if len(parts) == 2:
-            y = activation(*self._in_order(parts), **options)
+            y = activation(*self._gate_and_up(parts, -1), **options)
         else:
             y = activation.packed(parts[0], layout=self.layout, **options)
         return self._finish(module, x, y if down is None else down(y))

@@ -57,71 +57,88 @@ def _norm(trace: Trace, result: Term, original: Callable[..., Any]) -> plans.Pla
     if isinstance(total, Term) and total.op == "add" and not total.options and not trace.written:
         mean, eps = total.args
         if isinstance(eps, int | float) and eps >= 0 and (axes := _axes_of_mean_square(uncast(mean), trace.input)):
-            check_precision([term for term in trace.steps if term.varies], trace.input.dtype, result.dtype)
+            check_precision(trace.varying, trace.input.dtype, result.dtype)
             return plans.Normalise(original, result.dtype, axes, float(eps), tuple(weights))
     return None
 
 
+def _check_writes(trace: Trace) -> None:
+    """In place it may change only what it has computed itself."""
+    changed = walk(trace.written, lambda term: term.op == "half")
+    if trace.input in changed or not all(term.varies for term in changed):
+        raise Refusal("it changes its input or its state")
+
+
 def _activation(trace: Trace, result: Term, original: Callable[..., Any]) -> plans.Plan | None:
-    steps = [term for term in trace.steps if term.varies]
-    ops = [term.op for term in steps if term.op != "to"]
-    if ops in [[op] for op in PIECEWISE]:
+    steps = [term for term in trace.varying if term.op != "to"]
+    ops, only = {term.op for term in steps}, steps[0] if len(steps) == 1 else None
+    if only and only.op in PIECEWISE:
         raise Refusal(NO_GAIN)
-    is_in_place = bool(trace.written)
-    if trace.written != ([trace.input] if result.operands == [trace.input] and is_in_place else []):
-        if trace.input in trace.written or not all(term.varies for term in trace.written):
-            raise Refusal("it changes its input or its state")
-        is_in_place = False
-    if len(ops) == 1 and ops[0] in ROWS:
-        (step,) = [term for term in steps if term.op != "to"]
-        formula = Formula(ROWS[step.op](*step.args[1:], **step.options), {})
-    elif (
-        all(map(is_elementwise, steps))
-        and (len(ops) > 1 or set(ops) & {*CURVED, "nonlin"})
-        and set(ops) - set(ARITHMETIC)
-    ):
+    is_in_place = trace.written == result.operands == [trace.input]
+    if not is_in_place:
+        _check_writes(trace)
+    gains = only.op in (*CURVED, "nonlin") if only else bool(ops - set(ARITHMETIC))
+    if only and only.op in ROWS:
+        formula = Formula(ROWS[only.op](*only.args[1:], **only.options), {})
+    elif gains and all(map(is_elementwise, steps)):
         formula = formula_of(result)
     else:
         return None
-    check_precision(steps, trace.input.dtype, result.dtype)
+    check_precision(trace.varying, trace.input.dtype, result.dtype)
     return plans.Activate(original, result.dtype, formula, is_in_place)
 
 
-def _gate(trace: Trace, result: Term, original: Callable[..., Any], recompute: bool) -> plans.Plan | None:
-    x, steps = trace.input, [term for term in trace.steps if term.varies]
-    products = [t for t in steps if t.op in ("mul", "nonlin") and len(sources(t)) == 2 and x not in sources(t)]
-    if not products:
-        return None
-    pair = set(sources(products[0]))
-    product = [term for term in steps if is_elementwise(term) and set(sources(term)) == pair][-1]
-    formula, gate, up = gated_formula_of(product)
+def _gated_product(trace: Trace) -> Term | None:
+    """The last elementwise step on the first two tensors that are multiplied, neither of which is the input."""
+    for term in trace.varying:
+        pair = set(sources(term)) if term.op in ("mul", "nonlin") else set()
+        if len(pair) == 2 and trace.input not in pair:
+            return [later for later in trace.varying if is_elementwise(later) and set(sources(later)) == pair][-1]
+    return None
+
+
+def _origin(trace: Trace, gate: Term, up: Term) -> tuple[list[Term], str | None]:
+    """The steps that give gate and up, in their order, and the layout of the two in what those give."""
     if gate.op == up.op == "half" and gate.args == up.args:
-        calls, layout = [term for term in gate.operands if term is not x], _LAYOUTS.get((gate.function, up.function))
-    else:
-        calls = sorted(pair, key=steps.index)
-        layout = "gate_first" if calls[0] is gate else "gate_last"
+        return [term for term in gate.operands if term is not trace.input], _LAYOUTS.get((gate.function, up.function))
+    calls = sorted([gate, up], key=trace.steps.index)
+    return calls, "gate_first" if calls[0] is gate else "gate_last"
+
+
+def _calls_a_child(term: Term, argument: Term) -> bool:
+    return term.op == "call" and term.args == (argument,) and "." not in term.function
+
+
+def _gate(trace: Trace, result: Term, original: Callable[..., Any], recompute: bool) -> plans.Plan | None:
+    if (product := _gated_product(trace)) is None:
+        return None
+    formula, gate, up = gated_formula_of(product)
+    calls, layout = _origin(trace, gate, up)
     inside = [term for term in walk([product], is_elementwise) if term.varies]
-    rest = steps[steps.index(product) + 1 :]
-    are_projections = all(term.op == "call" and term.args == (x,) and "." not in term.function for term in calls)
-    if not layout or not are_projections or set(steps) - set(rest) != {*inside, *calls}:
+    end = trace.varying.index(product) + 1
+    before, rest = trace.varying[:end], trace.varying[end:]
+    if not layout or not all(_calls_a_child(term, trace.input) for term in calls) or set(before) != {*inside, *calls}:
         raise Refusal("its gate and up are not two projections of its input, or the halves of one")
     later = walk([result, *rest], lambda term: term is not product)
-    if any(term.op == "half" or term in calls or (term in inside and term is not product) for term in later):
+    if any(term.op == "half" or (term in before and term is not product) for term in later):
         raise Refusal("it uses its gate and up a second time")
-    changed = walk(trace.written, lambda term: term.op == "half")
-    if x in changed or not all(term.varies for term in changed):
-        raise Refusal("it changes its input or its state")
+    _check_writes(trace)
     if any(term.op == "call" and term not in calls for term in walk(trace.dtypes_read)):
         raise Refusal("it depends on the dtype that a later layer gives")
     check_precision(inside, gate.dtype, product.dtype)
     users = [term for term in rest if product in term.operands]
-    has_down = (
-        users == rest[:1] != [] and users[0].op == "call" and "." not in users[0].function and result is not product
-    )
-    down, start = (users[0].function, users[0]) if has_down else (None, product)
-    names, ends = tuple(term.function for term in calls), (x, start, result)
+    has_down = result is not product and users == rest[:1] != [] and _calls_a_child(users[0], product)
     return plans.Gate(
-        original, product.dtype, formula, names, gate.dtype, layout, down, ends, tuple(rest[has_down:]), recompute
+        original,
+        product.dtype,
+        formula,
+        projections=tuple(term.function for term in calls),
+        projected=gate.dtype,
+        layout=layout,
+        down=users[0].function if has_down else None,
+        ends=(trace.input, users[0] if has_down else product, result),
+        rest=tuple(rest[1:] if has_down else rest),
+        recompute=recompute,
     )
 
 

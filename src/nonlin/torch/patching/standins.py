@@ -66,6 +66,11 @@ def stand_ins(module: nn.Module) -> dict[str, Any]:
     return {name: method.stand_in for name, method in methods.items() if name == method.stand_in.name}
 
 
+def is_foreign(module: nn.Module, name: str = "forward") -> bool:
+    """Whether somebody else has set this method on the instance."""
+    return name in module.__dict__ and type(module.__dict__[name]) is not Method
+
+
 def _bound_to(module: nn.Module, each: Iterable[StandIn]) -> nn.Module:
     vars(module).update({stand_in.name: Method(stand_in, module) for stand_in in each})
     return module

@@ -11,7 +11,7 @@ from torch import nn
 
 from nonlin.torch.patching.operations import ACTIVATIONS, ROWS
 from nonlin.torch.patching.report import ALREADY
-from nonlin.torch.patching.standins import stand_ins
+from nonlin.torch.patching.standins import is_foreign
 from nonlin.torch.patching.terms import Refusal
 
 _CLASS_NAMES = re.compile(r"elu|silu|swish|mish|glu|activation$|rms_?norm|softmax|experts$", re.IGNORECASE)
@@ -68,8 +68,9 @@ def check_is_free(module: nn.Module, name: str) -> None:
         raise Refusal(ALREADY)
     if is_ligers(module):
         raise Refusal("it runs on Liger-Kernel")
-    if replaced := {name, "forward"} & vars(module).keys() - stand_ins(module).keys():
-        raise Refusal(f"its {min(replaced)} was replaced on the instance")
+    for method in (name, "forward"):
+        if is_foreign(module, method):
+            raise Refusal(f"its {method} was replaced on the instance")
 
 
 def looks_like_ours(module: nn.Module) -> bool:
@@ -81,6 +82,12 @@ def looks_like_ours(module: nn.Module) -> bool:
         for kind in type(module).__mro__
     )
     return by_class or any(name.endswith("up_proj") and "gate" in "".join(module._modules) for name in module._modules)
+
+
+def takes_one_tensor(method: Any) -> bool:
+    """And besides that only numbers that it has defaults for."""
+    arguments = list(inspect.signature(method).parameters.values())[1:] if inspect.isfunction(method) else []
+    return bool(arguments) and all(isinstance(argument.default, int | float) for argument in arguments[1:])
 
 
 def functions_called(module: nn.Module) -> list[str]:

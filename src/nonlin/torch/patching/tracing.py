@@ -19,7 +19,7 @@ from nonlin.api.base import Activation
 from nonlin.torch.modules import COUNTERPARTS
 from nonlin.torch.patching.confinement import admitted, confined, is_constant, library_of
 from nonlin.torch.patching.operations import CASTS, ROWS, TRACED
-from nonlin.torch.patching.standins import Method
+from nonlin.torch.patching.standins import is_foreign
 from nonlin.torch.patching.terms import Refusal, Term, walk
 from nonlin.torch.state import FLOATS, product_dtype
 
@@ -70,6 +70,11 @@ class Trace(TorchFunctionMode):
         self.dtypes_read: list[Term] = []
         self.written: list[Term] = []  # in place
         self._terms: dict[int, tuple[Tensor, Term]] = {}
+
+    @property
+    def varying(self) -> list[Term]:
+        """The steps that depend on the input."""
+        return [term for term in self.steps if term.varies]
 
     def run(self, module: nn.Module, name: str) -> Term:
         # Modes, autograd and saved-tensor hooks of the caller must not notice.
@@ -152,7 +157,7 @@ class Trace(TorchFunctionMode):
             raise Refusal(f"it calls {path or 'itself'}, which cannot be followed")
         state = ("steps", "guards", "inlined", "dtypes_read", "written", "_terms")
         before = {name: getattr(self, name).copy() for name in state}
-        if runs_its_own_forward(child) and type(child).__call__ is nn.Module.__call__:
+        if not is_foreign(child) and type(child).__call__ is nn.Module.__call__:
             try:
                 y = self._attempt(child, path, "forward", args, options)
                 if self._term(y) and not {"call", "mean", *ROWS} & {t.op for t in self.steps[len(before["steps"]) :]}:
@@ -219,8 +224,3 @@ class Trace(TorchFunctionMode):
             x = input.to(wide)
             y = x * torch.rsqrt(x.square().mean(axes, keepdim=True) + (torch.finfo(wide).eps if eps is None else eps))
             return (y if weight is None else y * weight).to(dtype)
-
-
-def runs_its_own_forward(module: nn.Module) -> bool:
-    """Whether nobody but us has replaced `forward` on this instance."""
-    return "forward" not in module.__dict__ or type(module.__dict__["forward"]) is Method
