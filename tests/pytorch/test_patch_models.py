@@ -65,6 +65,7 @@ def test_architectures_compute_the_same_and_the_report_is_true(family, device):
 
 def test_the_report_says_what_it_left():
     assert patch(tiny("mamba")).skipped["backbone.layers.0.mixer.act"] == "MambaMixer never calls it"
+    assert "takes labels" in patch(tiny("llama").model, fuse_loss=True).skipped["fuse_loss"]
     assert "GeLUFunction" in patch(tiny("bloom")).skipped["transformer.h.0.mlp.gelu_impl"]
     assert "eager" in patch(tiny("mixtral", experts_implementation="eager")).skipped["model.layers.0.mlp.experts"]
 
@@ -108,6 +109,36 @@ def test_lora(family, patch_first, recompute):
         what.startswith("gated_") for what in patch(model, recompute=recompute, fuse_loss=recompute).runs.values()
     )
     assert_alike(loss_and_gradients(with_lora(model) if patch_first else model), want)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_lora_on_experts(family, recompute):
+    """It parametrizes their weights for the length of each call, and so gives them a new class each time."""
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(target_modules=[], target_parameters=targets, init_lora_weights=False)
+    model = peft.get_peft_model(tiny(family), config)
+    want = loss_and_gradients(model)
+    patch(model, recompute=recompute)
+    assert_alike(loss_and_gradients(model), want)
+    assert len({our_nodes(model(**batch()).loss) for _ in range(20)}) == 1
+    assert (28 * 80 in kept_sizes(lambda: model(**batch()))) != recompute
+
+
+@pytest.mark.parametrize("family", ["llama", "t5", "mixtral"])
+def test_recompute_repeats_the_layer_as_it_was(family):
+    """By the backward pass the model has its own weights back, and its dropout is off."""
+    model, results = with_lora(tiny(family), ["q_proj"] if family in EXPERTS else "all-linear"), []
+    others = {name: (0.5 * weight.detach()).requires_grad_() for name, weight in model.named_parameters()}
+    for _ in range(2):
+        torch.manual_seed(1)
+        loss = torch.func.functional_call(model.train(), others, (), batch()).loss
+        model.eval()
+        results += [torch.autograd.grad(loss, [*others.values()], retain_graph=True) for _ in range(2)]
+        patch(model, recompute=True)
+    assert_alike(results[2], results[0])
+    assert_alike(results[3], results[0])
+    assert not any(module.training for module in model.modules())
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -5,6 +5,7 @@ between, so the first pass writes its choices down and the second reads them bac
 """
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 from weakref import ReferenceType, WeakKeyDictionary
@@ -12,11 +13,13 @@ from weakref import ReferenceType, WeakKeyDictionary
 import torch
 from torch import nn
 from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch.nn.utils import parametrize
 from torch.utils import checkpoint
 
 from nonlin.torch.state import has_hooks, is_compiled, is_eager
 
 T = TypeVar("T")
+_State = tuple[type, dict[str, Any]]
 _CHOICES: WeakKeyDictionary[Any, dict[int, list[Any]]] = WeakKeyDictionary()  # for each region, by module
 _REPLAYS: WeakKeyDictionary[Any, dict[int, Iterator[Any]]] = WeakKeyDictionary()  # for each second pass, by module
 
@@ -47,15 +50,49 @@ def as_first_time(module: nn.Module, choice: T, otherwise: T) -> T:
     return otherwise
 
 
+def _snapshot(part: nn.Module) -> _State:
+    """The class and attributes of a module that has no parametrizations, and computes what this one does just now."""
+    tables = {name: vars(part)[name].copy() for name in ("_parameters", "_buffers", "_modules")}
+    if parametrize.is_parametrized(part):
+        tables["_parameters"] |= {name: getattr(part, name) for name in tables["_modules"].pop("parametrizations")}
+    return parametrize.type_before_parametrizations(part), vars(part) | tables
+
+
+def _exchange(states: dict[nn.Module, _State]) -> dict[nn.Module, _State]:
+    before = {part: (type(part), vars(part)) for part in states}
+    for part, (kind, attributes) in states.items():
+        object.__setattr__(part, "__class__", kind)
+        object.__setattr__(part, "__dict__", attributes)
+    return before
+
+
+def _as_it_is_now(module: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, for a first pass and for later ones.
+
+    Before those, `functional_call` or a LoRA on experts takes its weights back, and `eval` may switch dropout off.
+    """
+    later = {part: _snapshot(part) for part in module.modules()}
+    first = {part: state for part, state in later.items() if state[0] is not type(part)}
+    passes = itertools.chain([first], itertools.repeat(later))
+
+    def run(*args: Any, **options: Any) -> Any:
+        before = _exchange(next(passes))
+        try:
+            return function(*args, **options)
+        finally:
+            _exchange(before)
+
+    return run
+
+
 def recomputed(module: nn.Module, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """Call a function of this module, and keep only the arguments for the backward pass.
 
     Hooks must not run twice, and inside a checkpoint nothing is kept anyway, so then it is a plain call.
     """
-    if torch.compiler.is_compiling():
-        is_wanted = is_compiled()
-    else:
-        is_wanted = is_eager() and not is_checkpointed() and not any(map(has_hooks, list(module.modules())[1:]))
-    if is_wanted and torch.is_grad_enabled():
-        return checkpoint.checkpoint(function, *args, use_reentrant=False, **options)
+    if torch.is_grad_enabled():
+        if is_compiled():
+            return checkpoint.checkpoint(function, *args, use_reentrant=False, **options)
+        if is_eager() and not is_checkpointed() and not any(map(has_hooks, list(module.modules())[1:])):
+            return checkpoint.checkpoint(_as_it_is_now(module, function), *args, use_reentrant=False, **options)
     return function(*args, **options)

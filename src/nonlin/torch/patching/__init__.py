@@ -90,12 +90,13 @@ class _Patcher:
 
     def _patch_experts(self, module: nn.Module) -> None:
         if found := _recognise(module, _EXPERTS_GATE):
-            if self.recompute:
-                self.changes.attach(module, Recomputed("forward"), "recomputed")
             implementation = getattr(getattr(module, "config", None), "_experts_implementation", None)
             if implementation in ("eager", None) and _EXPERTS_GATE not in survey.names_in(type(module).forward):
-                raise Refusal("the eager implementation of experts gates inside its loop: choose grouped_mm")
-            self._take_over(module, _EXPERTS_GATE, *found)
+                self.changes.reasons[module] = "eager experts gate inside their loop: choose grouped_mm"
+            else:
+                self._take_over(module, _EXPERTS_GATE, *found)
+            if self.recompute:
+                self.changes.attach(module, Recomputed("forward"), "recomputed")
 
     def _take_over(self, module: nn.Module, name: str, plan: Plan, inlined: list[str]) -> None:
         for parent, _, child in (path.rpartition(".") for path in inlined):
@@ -119,7 +120,10 @@ def patch(model: nn.Module, *, fuse_loss: bool = False, recompute: bool = False)
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a torch.nn.Module, not {type(model).__name__}")
     patcher = _Patcher(fuse_loss=fuse_loss, recompute=recompute)
-    return patcher.changes.report(list(patcher.visit(model, "", ())))
+    report = patcher.changes.report(list(patcher.visit(model, "", ())))
+    if fuse_loss and not any(map(loss.has_a_loss, model.modules())):
+        report.skipped["fuse_loss"] = "no model of Transformers here takes labels: call linear_cross_entropy instead"
+    return report
 
 
 def restore_module(original: type[nn.Module], family: str | None) -> nn.Module:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -85,8 +86,8 @@ class Trace(TorchFunctionMode):
             return self._term(self._attempt(module, "", name, (x,), {}))
 
     def _attempt(self, module: Any, path: str, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        kind = type(module)
-        self.guards[_join(path, "__class__")] = kind
+        kind = parametrize.type_before_parametrizations(module)  # LoRA on experts derives a new class for each call
+        self.guards[_join(path, "__class__" if kind is type(module) else "__class__.__base__")] = kind
         self.guards[_join(path, f"__class__.{name}")] = getattr(kind, name)
         try:
             return confined(getattr(_PYTORCHS.get(kind, kind), name))(_Spy(self, module, path), *args, **options)
@@ -124,7 +125,7 @@ class Trace(TorchFunctionMode):
     def read(self, target: Any, path: str, name: str) -> Any:
         here = _join(path, name)
         with torch._C.DisableTorchFunction():
-            if isinstance(target, nn.Module) and nn.utils.parametrize.is_parametrized(target, name):
+            if isinstance(target, nn.Module) and parametrize.is_parametrized(target, name):
                 raise Refusal(f"its {here} is parametrized")
             if not hasattr(target, name):
                 raise Refusal(f"it looks for an attribute {here}, which it lacks")
