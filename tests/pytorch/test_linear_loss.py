@@ -84,7 +84,20 @@ def test_a_long_and_odd_vocabulary(options, device):
     assert_alike(results(linear_cross_entropy, *arguments, **options), want)
     with FlopCounterMode(display=False) as counter:
         assert_alike(results(linear_cross_entropy, *arguments, **options), want)
-    assert counter.get_total_flops() >= 2 * (2 * 10 * 8 * 50_257)
+    assert counter.get_total_flops() >= 2 * (2 * 7 * 8 * 50_257)
+
+
+def test_ignored_tokens_cost_no_products_on_the_cpu():
+    x, matrix, _, labels = inputs()
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        linear_cross_entropy(x, matrix, labels)
+    assert counter.get_total_flops() == 2 * (labels != -100).sum() * matrix.numel()
+
+
+def test_a_byte_label_is_not_taken_for_the_ignored_one():
+    x, matrix, bias, _ = inputs((2,), classes=200)
+    labels = torch.tensor([3, 256 - 100])
+    assert_close(results(linear_cross_entropy, x, matrix, bias, labels.byte()), results(eager, x, matrix, bias, labels))
 
 
 def test_few_logits_take_one_call(monkeypatch):

@@ -21,6 +21,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama import modeling_llama
 
+from nonlin.bench.memory import peak_bytes
 from nonlin.torch import patch
 
 both_ways = pytest.mark.parametrize("fuse_loss", [False, True])
@@ -196,6 +197,18 @@ def test_the_whole_model_compiles_as_one_graph(fuse_loss):
     assert (compiled(**batch()).logits is None) == fuse_loss
 
 
+def test_a_compiled_loss_keeps_its_gain_in_memory():
+    """Unpatched it holds the logits four times over. A compiled graph makes zeros for the gradient of each output."""
+    model, inputs = tiny("llama", use_cache=False, num_hidden_layers=0, vocab_size=4000), batch(shape=(8, 32))
+    logits = 8 * 32 * 4000 * 4
+    for options, most in (({}, 3.5 * logits), ({"fuse_loss": True}, 0.5 * logits)):
+        torch.compiler.reset()
+        patch(model, **options)
+        compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+        compiled(**inputs).loss.backward()
+        assert peak_bytes(lambda compiled=compiled: compiled(**inputs).loss.backward()) < most
+
+
 @pytest.mark.parametrize("place", ["model.norm", "loss"])
 def test_a_graph_break_before_or_after_the_last_layer(place):
     torch.compiler.reset()
@@ -235,6 +248,10 @@ def test_ligers_modules_are_left_alone(monkeypatch):
 
     for name in ("apply_rotary_pos_emb", "LlamaRMSNorm", "LlamaMLP"):
         monkeypatch.setattr(modeling_llama, name, getattr(modeling_llama, name))
+    others = dict.fromkeys(["fused_linear_cross_entropy", "rms_norm", "swiglu"], False)
+    want = patch(tiny("llama"), fuse_loss=True).runs
+    apply_liger_kernel_to_llama(model=(with_rope := tiny("llama")), **others)
+    assert patch(with_rope, fuse_loss=True).runs == want
     apply_liger_kernel_to_llama(model=(changed := tiny("llama")))
     for model, replaced in ((changed, []), (tiny("llama"), ["", "lm_head"])):  # the second is built of Liger's classes
         report = patch(model, fuse_loss=True)

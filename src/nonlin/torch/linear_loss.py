@@ -126,7 +126,7 @@ def _by_token(option: Any, shape: torch.Size) -> Any:
 def _mean(total: Tensor, labels: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
     if labels.is_floating_point():
         return total / max(labels.shape[0], 1)
-    counts = labels != ignore_index
+    counts = labels.long() != ignore_index
     count = (
         counts.sum()
         if weight is None

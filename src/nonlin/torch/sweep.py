@@ -58,6 +58,13 @@ def _allocate(x: Tensor, matrix: Tensor, wanted: Sequence[bool], dtype: torch.dt
     ]
 
 
+def _chunks(labels: Tensor, ignore_index: int, size: int) -> Sequence[Tensor | slice]:
+    """On the CPU, where finding them stalls nothing, ignored tokens such as prompts and padding are left out."""
+    if labels.is_cpu and not labels.is_floating_point():
+        return (labels.long() != ignore_index).nonzero()[:, 0].split(size)  # type: ignore[no-untyped-call, no-any-return]
+    return [slice(start, start + size) for start in range(0, len(labels), size)]
+
+
 def _sweep(
     x: Tensor,
     matrix: Tensor,
@@ -78,21 +85,22 @@ def _sweep(
         bias = None if bias is None else functional.pad(bias, (0, padded - classes))
     size, dy = chunk_size(classes, x.device), torch.ones_like(losses) if dy is None else dy
     room = x.new_empty(min(size, len(x)), padded)
-    dbias.zero_()
-    for start in range(0, len(x), size):
-        chunk, whole = slice(start, start + size), room[: len(x) - start]
+    for total in (losses, dx, dbias):
+        total.zero_()
+    for index, chunk in enumerate(_chunks(labels, ignore_index, size)):
+        whole = room[: len(rows := x[chunk])]
         if bias is None:
-            torch.mm(x[chunk], matrix.t(), out=whole)
+            torch.mm(rows, matrix.t(), out=whole)
         else:
-            torch.addmm(bias, x[chunk], matrix.t(), out=whole)
+            torch.addmm(bias, rows, matrix.t(), out=whole)
         if any(wanted):
             losses[chunk] = losses_leaving_gradient(dy[chunk], whole[:, :classes], labels[chunk], options)
         else:
             losses[chunk] = cross_entropy(whole[:, :classes], labels[chunk], reduction="none", **options)
         if wanted[0]:
-            torch.mm(whole, matrix, out=dx[chunk])
+            dx[chunk] = whole @ matrix
         if wanted[1]:
-            _add_product(dmatrix, whole.t(), x[chunk], is_first=start == 0)
+            _add_product(dmatrix, whole.t(), rows, is_first=index == 0)
         if wanted[2]:
             dbias += whole.sum(0, dtype=dbias.dtype)
     return results

@@ -37,7 +37,8 @@ def _is_loss_pytorchs() -> bool:
 
 
 def _deferred(logits: Any) -> Any:
-    return Logits(Source(logits)) if is_eager() and is_plain(logits) and logits.ndim and _is_loss_pytorchs() else logits
+    is_ours = (is_eager() or is_compiled()) and is_plain(logits) and logits.ndim and _is_loss_pytorchs()
+    return Logits(Source(logits)) if is_ours else logits
 
 
 class LossFunction(StandIn):
