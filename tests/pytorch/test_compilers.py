@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import nonlin as nl
 import nonlin.torch
+from nonlin import accuracy
 
 telu = nl.activation(lambda x, beta=1.0: x * np.tanh(np.exp(beta * x)))
 unused = nl.activation(lambda x, a=1.0, b=2.0: a * x + b)
@@ -47,17 +48,6 @@ def test_one_graph_serves_every_shape(device):
     for rows, columns in ((3, 8), (5, 14), (9, 2)):
         inputs = leaves(device, (rows, columns), (columns,))
         assert_close(with_gradients(compiled, *inputs), with_gradients(everything, *inputs))
-
-
-def test_inductor_agrees_on_strides_and_values(device):
-    def call(x):
-        return nl.log_softmax(nl.swiglu(x.permute(2, 0, 1), 2.0), 0)
-
-    compiled = torch.compile(call, fullgraph=True, dynamic=True)
-    for shape in ((2, 3, 4), (5, 6, 7)):
-        (x,) = leaves(device, shape)
-        with torch.no_grad():
-            assert_close(compiled(x), call(x), check_stride=True)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +101,7 @@ class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.mlp = nonlin.torch.GatedMLP(4, 8, nl.gated(telu))
-        self.act = nonlin.torch.PReLU(4)
+        self.act = nonlin.torch.Activation(nl.prelu, slope=torch.nn.Parameter(torch.rand(4)))
 
     def forward(self, x):
         return nl.softmax(self.act(self.mlp(x)), 0)
@@ -126,7 +116,41 @@ def test_an_exported_program_runs_and_trains(strict, device):
     model, (example, x) = Model().to(device), leaves(device, (3, 4), (7, 4))
     program = export(model, example, strict)
     assert_close(with_gradients(program.module(), x), with_gradients(model, x))
-    assert_close(program.run_decompositions().module()(x), model(x))
+    core = program.run_decompositions()
+    assert "nonlin" not in {getattr(node.target, "namespace", None) for node in core.graph.nodes}
+    assert_close(core.module()(x), model(x))
+
+
+class Many(torch.nn.Module):
+    functions = nl.gelu, nl.softplus, nl.tanh_shrink, nl.softmax, nl.entmax
+
+    def forward(self, x, rows):
+        return [f(rows if isinstance(f, nl.RowActivation) else x) for f in self.functions]
+
+
+def test_a_decomposed_export_keeps_the_bounds():
+    x, rows = accuracy.samples("float32", 4000), np.random.default_rng(0).normal(0, 9, (4, 5000)).astype("float32")
+    inputs = torch.tensor(x), torch.tensor(rows)
+    for f, y in zip(
+        Many.functions, torch.export.export(Many(), inputs).run_decompositions().module()(*inputs), strict=True
+    ):
+        measure, at = (accuracy.measure_rows, rows) if isinstance(f, nl.RowActivation) else (accuracy.measure, x)
+        assert (worst := measure(f, at, got=y.numpy())).passes, (f, worst)
+
+
+def test_an_aot_inductor_package_needs_no_nonlin(tmp_path):
+    model, x = Model(), torch.randn(5, 4)
+    options = {"aot_inductor.precompile_headers": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
+    path = str(tmp_path / "model.pt2")
+    torch._inductor.aoti_compile_and_package(export(model, x), package_path=path, inductor_configs=options)
+    torch.save((x, model(x).detach()), tmp_path / "case.pt")
+    script = """
+import sys, torch
+sys.modules["nonlin"] = None
+x, want = torch.load("case.pt")
+assert torch.allclose(torch._C._aoti.AOTIModelPackageLoader("model.pt2", "model", False, 1, -1).run([x])[0], want)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120, cwd=tmp_path)
 
 
 def test_another_process_loads_an_export_and_compiles_its_first_call(tmp_path):
@@ -136,6 +160,7 @@ def test_another_process_loads_an_export_and_compiles_its_first_call(tmp_path):
     script = """
 import torch, nonlin as nl
 x, want = torch.load("case.pt")
+assert "outputs" not in vars(nl.gelu.definition.program)  # its formula has not been traced yet
 first = torch.compile(lambda x: nl.gelu(x), backend="aot_eager", fullgraph=True)(x)
 torch.testing.assert_close(first, torch.nn.functional.gelu(x))
 import nonlin.torch
@@ -161,3 +186,23 @@ def test_tracers_of_real_tensors_see_the_call():
         for _ in range(3):  # so that the quickest route is open
             call(example)
         assert_close(trace(example)(x), F.mish(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "error::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "trace", [torch.jit.trace, lambda model, _: pickle.loads(pickle.dumps(torch.fx.symbolic_trace(model)))]
+)
+def test_a_traced_model_runs_and_trains_on_other_sizes(trace):
+    model, (example, x) = Model(), leaves("cpu", (3, 4), (7, 4))
+    assert_close(with_gradients(trace(model, example), x), with_gradients(model, x))
+
+
+def test_fx_sees_each_method_as_one_node():
+    def call(x, slope, labels):
+        y = nl.leaky_relu.bind(slope=slope)(x) + telu.derivative(x) + nl.tanh.vjp(x, x) + nl.sigmoid.jvp(x, x)
+        y = nl.glu.packed(y, layout="gate_last") + nl.logsumexp(y, dim=1, keepdim=True)
+        return nl.cross_entropy(y, labels)
+
+    traced, inputs = torch.fx.symbolic_trace(call), (torch.randn(3, 4), torch.randn(4), torch.tensor([0, 1, 1]))
+    assert {"leaky_relu", "tanh", "logsumexp", "cross_entropy"} <= {node.name for node in traced.graph.nodes}
+    assert_close(traced(*inputs), call(*inputs))

@@ -122,6 +122,25 @@ def test_nested_tensors(layout, device):
     assert_close((nl.swiglu(x, x) + x).unbind(), (F.silu(x) * x + x).unbind())
 
 
+def test_rows_of_jagged_tensors(device):
+    parts = [torch.randn(rows, 3, device=device, requires_grad=True) for rows in (2, 4)]
+    x, weight = torch.nested.as_nested_tensor(parts, layout=torch.jagged), torch.randn(3, device=device)
+    for ours, theirs in (
+        (nl.rms_norm(x, weight), lambda part: F.rms_norm(part, (3,), weight, 1e-6)),
+        (nl.softmax(x, dim=-1), lambda part: part.softmax(-1)),
+        (nl.log_softmax(x, dim=1), lambda part: part.log_softmax(0)),
+        (nl.logsumexp(x, dim=-1, keepdim=True), lambda part: part.logsumexp(-1, keepdim=True)),
+        (nl.logsumexp(x, dim=-1), lambda part: part.logsumexp(-1)),
+        (nl.logsumexp(x, dim=1), lambda part: part.logsumexp(0)),
+    ):
+        got, want = (torch.cat(list(each)) for each in (ours.unbind(), map(theirs, parts)))
+        assert_close(got, want)
+        assert_close(*(torch.autograd.grad(y.square().sum(), parts, retain_graph=True) for y in (got, want)))
+    assert (nl.softmax(x) + x).shape == x.shape
+    with pytest.raises(ValueError, match="across the entries"):
+        nl.softmax(x, dim=0)
+
+
 def test_meta_tensors():
     x = torch.empty(2**20, 2**20, device="meta", dtype=torch.bfloat16, requires_grad=True)
     y = nl.logsumexp(nl.swiglu(x, x), 0)

@@ -13,7 +13,7 @@ from numpy import ndarray
 from nonlin.api import config
 from nonlin.api.binding import Purpose, check_names, check_type
 from nonlin.api.definition import Definition, keyword
-from nonlin.api.dynamo import capture, is_capturing, one_node
+from nonlin.api.dynamo import capture, is_capturing, is_traced, one_node, proxy_in
 from nonlin.api.jacobian import assemble, check_size
 from nonlin.api.method import Method
 from nonlin.api.names import KINDS
@@ -74,6 +74,8 @@ class Activation:
             return y
         if args and type(args[0]) is float and (y := self._value.quick(args, options)) is not None:
             return y
+        if is_traced(self, args, options):
+            return capture("__call__", self, args, options)
         return self._value.call(args, options)
 
     def bind(self, **parameters: Any) -> Self:
@@ -82,7 +84,7 @@ class Activation:
         parameters = {definition.own_name(name): value for name, value in parameters.items()}
         check_names(self.__name__, parameters, [x for x in definition.signature.parameters if x not in self.inputs])
         bound = {name: x for name, x in {**self.bound, **parameters}.items() if not definition.is_omitted(name, x)}
-        if not is_capturing():  # the captured call checks them
+        if not is_capturing() and proxy_in(bound.values()) is None:  # the captured call checks them
             _check_bound(definition, bound)
         return type(self)(definition, bound)
 
@@ -90,7 +92,7 @@ class Activation:
         """The first or second derivative at each element, for a function of one input. Takes `out` too."""
         if args and type(args[0]) is ndarray and order == 1 and (y := self._slope.quick(args, options)) is not None:
             return y
-        if is_capturing():
+        if is_traced(self, args, options):
             return capture("derivative", self, args, {"order": order, **options})
         if order not in (1, 2):
             raise ValueError(f"order must be 1 or 2, not {order!r}")
@@ -102,7 +104,7 @@ class Activation:
         Gives the gradient by the input, or a tuple if there are several. `wrt` names other arguments to differentiate
         by. Each gradient has the shape of its argument: it is summed over the axes along which that was broadcast.
         """
-        if type(dy) is not ndarray and is_capturing():
+        if type(dy) is not ndarray and is_traced(self, (dy, *args), options):
             return capture("vjp", self, (dy, *args), {"wrt": wrt, **options})
         method, args = self._backward if wrt is None else self._method("vjp", wrt), (dy,) + args  # noqa: RUF005 (quicker)
         return method.call(args, options) if (dx := method.quick(args, options)) is None else dx

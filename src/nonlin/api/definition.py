@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from nonlin.api.requirements import Requirement, finite_parameter, parse_requirement
+from nonlin.frontends.base import BUILT_IN_DEFINITIONS
 from nonlin.graph.node import Input
 from nonlin.graph.program import Program
 from nonlin.graph.tracing import trace
@@ -62,6 +63,8 @@ class Definition:
     def __post_init__(self) -> None:
         self.token = f"{self.name} {next(_serial_numbers)}"  # stands for this object where only constants can go
         BY_TOKEN[self.token] = self
+        if self.ulp is not None:
+            BUILT_IN_DEFINITIONS.add(self)
 
     @classmethod
     def of(

@@ -7,7 +7,7 @@ from typing import Any
 
 from nonlin.api.base import Activation
 from nonlin.api.definition import BY_TOKEN, Definition
-from nonlin.api.dynamo import capture, is_capturing, run_while_capturing
+from nonlin.api.dynamo import capture, is_traced, run_while_capturing
 from nonlin.frontends import frontend_for
 from nonlin.frontends.base import PackedLayout
 from nonlin.frontends.wrappers import is_masked, value_of
@@ -36,7 +36,7 @@ class Packed:
         self.activation = activation
 
     def __call__(self, x: Any, *, layout: PackedLayout, out: Any = None, **parameters: Any) -> Any:
-        if is_capturing():
+        if is_traced(self.activation, (x,), parameters):
             return capture("packed.__call__", self.activation, (x,), {"layout": layout, "out": out, **parameters})
         request, (x, _, *values) = self.activation.resolve((x, x), parameters)
         return frontend_for((x, *values, out) if is_masked(out) else (x, *values)).packed(
@@ -45,7 +45,7 @@ class Packed:
 
     def vjp(self, dy: Any, x: Any, *, layout: PackedLayout, **parameters: Any) -> Any:
         """The gradient, as one array packed like `x`."""
-        if is_capturing():
+        if is_traced(self.activation, (dy, x), parameters):
             return capture("packed.vjp", self.activation, (dy, x), {"layout": layout, **parameters})
         request, (x, _, *values) = self.activation.resolve((x, x), parameters)
         dy = value_of(dy)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from nonlin.runtime.call import FLOATS, NUMBER, Call, Form, Request, Shape, chec
 
 Array: TypeAlias = Any
 PackedLayout: TypeAlias = Literal["gate_first", "gate_last", "interleaved"]
+
+# The definitions of built-ins and of their gated forms, for a front end that has another way to compute some.
+BUILT_IN_DEFINITIONS: WeakSet[Any] = WeakSet()
 
 
 def decline(args: Any, options: Any) -> None:

@@ -43,6 +43,11 @@ def parts_of(loop: Node) -> Iteration:
     return Iteration(_states(count), loop.args[:count], loop.args[count:-1], loop.args[-1], results)
 
 
+def limit_of(loop: Node) -> int:
+    """The most turns that it can take."""
+    return int(parts_of(loop).test.args[1].args[1].attr)
+
+
 def invariants(loop: Node) -> list[Node]:
     """The values that a loop reads, but does not change."""
     inside = changing(loop.args)

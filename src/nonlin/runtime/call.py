@@ -22,6 +22,7 @@ Shape: TypeAlias = tuple[int, ...]
 NUMBER = "number"  # the dtype of a Python number
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 INTEGERS = tuple(f"{sign}int{width}" for sign in ("", "u") for width in (8, 16, 32, 64))
+_SCALARS = ("float", "SymFloat", "SymInt")  # testing a compiler's symbol leaves it a guard
 LONGEST_IN_FLOAT32 = 2**24  # the positions and counts of a longer row need float64
 
 
@@ -59,7 +60,7 @@ def run_checks(checks: Sequence[Check], operands: Sequence[Any], readable: Calla
     """`readable` gives a NumPy array, or None for values on a device or in a trace: reading those would stall it."""
     for positions, holds, complaint, spares_arrays in checks:
         values = [operands[position] for position in positions]
-        if all(type(value) is float for value in values):
+        if all(type(value).__name__ in _SCALARS for value in values):
             if not holds(*values):
                 raise ValueError(complaint(*values))
         elif not spares_arrays or all(isinstance(value, int | float | np.number) for value in values):

@@ -9,24 +9,31 @@ import torch
 from torch import Tensor
 
 from nonlin.frontends.base import Array, Frontend, PackedLayout
-from nonlin.frontends.pytorch import containers, devices, in_place, lessons, packed
+from nonlin.frontends.pytorch import containers, decomposing, devices, in_place, packed  # noqa: F401
 from nonlin.frontends.pytorch.autograd import apply
+from nonlin.frontends.pytorch.lessons import Learner, task_of
 from nonlin.frontends.pytorch.operands import (
     DTYPES,
     FLOATS,
     NAMES,
+    SYMBOLS,
     Operand,
     common_dtype,
     device_of,
     tensors_in,
     to_tensor,
 )
-from nonlin.frontends.pytorch.routes import is_ordinary
+from nonlin.frontends.pytorch.routes import is_ordinary, untraced
 from nonlin.frontends.pytorch.shortcuts import NO_OPTIONS, shortcuts_of
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Call, Form, Request, run_checks
+from nonlin.runtime.call import NUMBER, Call, Form, Request, Shape, run_checks
 
-_NUMBERS = (float, int, np.floating, np.integer, torch.SymFloat, torch.SymInt)
+_NUMBERS = (float, int, np.floating, np.integer)
+
+
+def _as_tensors(operands: Sequence[Array]) -> list[Array]:
+    """A number that varies under a compiler becomes a product, which it can trace without fixing the value."""
+    return [torch.ones((), dtype=torch.float64, device="cpu").mul(x) if isinstance(x, SYMBOLS) else x for x in operands]
 
 
 def _is_simply_packed(request: Request, x: Array, parameters: Sequence[Array]) -> bool:
@@ -35,35 +42,33 @@ def _is_simply_packed(request: Request, x: Array, parameters: Sequence[Array]) -
 
 
 class TorchFrontend(Frontend):
-    def learner(self, bound_values: tuple[Any, ...], *, is_single: bool) -> lessons.Learner:
-        return lessons.Learner(self, bound_values, is_single=is_single)
+    def learner(self, bound_values: tuple[Any, ...], *, is_single: bool) -> Learner:
+        return Learner(self, bound_values, is_single=is_single)
 
     def evaluate(self, request: Request, values: Sequence[Array], out: Array = None) -> Sequence[Array]:
         shortcuts, outs = shortcuts_of(request), () if out is None else (out,)
         if outputs := shortcuts.call((*values, *outs), NO_OPTIONS):
             return outputs  # type: ignore[no-any-return]
         if any(x.is_nested for x in tensors_in(values)):
-            if request.program.spans_rows or out is not None:
-                raise TypeError(f"{request.program.name}: nested tensors take only elementwise functions, without out=")
-            return containers.map_nested(lambda parts: self.evaluate(request, parts), values)
+            if out is not None:
+                raise TypeError(f"{request.program.name}: nested tensors take no out=")
+            return containers.map_nested(self.evaluate, request, values)
         operands = self.prepare(request, values)
-        if request.checks and any(
-            x is not y and type(x) is Tensor and not x.is_cpu for x, y in zip(operands, values, strict=True)
-        ):
-            run_checks(request.checks, values[request.seeds :], self.readable)  # those that have just gone to a device
-        args = (*operands, *outs)
-        if not (outputs := shortcuts.call(args, NO_OPTIONS)) and (
-            task := lessons.task_of(self, request, operands, out)
-        ):
-            shortcuts.learn(task, operands, outs)
-            outputs = shortcuts.call(args, NO_OPTIONS)
-        return outputs or super().evaluate(request, operands, out)
+        if is_ordinary(args := (*operands, *outs)):
+            if any(x is not y and type(x) is Tensor and not x.is_cpu for x, y in zip(operands, values, strict=True)):
+                run_checks(request.checks, values[request.seeds :], self.readable)  # before they went to the device
+            if not (outputs := shortcuts.call(args, NO_OPTIONS)) and (task := task_of(self, request, operands, out)):
+                shortcuts.learn(task, operands, outs)
+                outputs = shortcuts.call(args, NO_OPTIONS)
+        return outputs or super().evaluate(request, values, out)
 
     def prepare(self, request: Request, values: Sequence[Array]) -> list[Operand]:
         operands: list[Operand] = []
         for value, name, role in zip(values, request.names, request.roles, strict=True):
             if role != "mask" and isinstance(value, _NUMBERS):
                 value = float(value)
+            elif isinstance(value, SYMBOLS):
+                pass
             elif not isinstance(value, Tensor):
                 is_untyped = role == "data" and isinstance(value, list | tuple)
                 value = to_tensor(value, device_of(values)).to(torch.get_default_dtype() if is_untyped else None)
@@ -74,6 +79,14 @@ class TorchFrontend(Frontend):
                 )
             operands.append(value)
         return operands
+
+    def describe(self, x: Array) -> tuple[str, Shape]:
+        if isinstance(x, SYMBOLS):
+            return NUMBER, ()
+        if not torch._C._is_tracing():
+            return super().describe(x)
+        with untraced():
+            return super().describe(x)
 
     def name_of(self, dtype: Any) -> str:
         return NAMES.get(dtype) or str(dtype)
@@ -90,7 +103,7 @@ class TorchFrontend(Frontend):
 
     def run(self, program: Program, form: Form, operands: Sequence[Array]) -> Sequence[Tensor]:
         is_distributed = any(map(containers.is_distributed, operands))
-        return (containers.apply_distributed if is_distributed else apply)(program, form, operands)
+        return (containers.apply_distributed if is_distributed else apply)(program, form, _as_tensors(operands))
 
     def write(self, call: Call, operands: Sequence[Array], out: Array) -> None:
         in_place.check_out(out, call.result_shape(0), DTYPES[call.form.dtypes[0]], operands)
@@ -98,7 +111,7 @@ class TorchFrontend(Frontend):
         if any(map(containers.is_distributed, operands)):
             target.copy_(self.run(call.program, call.form, [x.clone() if x is out else x for x in operands])[0])
         else:
-            in_place.write(call.program, call.form, operands, target)
+            in_place.write(call.program, call.form, _as_tensors(operands), target)
 
     def squeeze(self, y: Array, axes: tuple[int, ...]) -> Array:
         return reduce(Tensor.squeeze, axes, y)  # one axis at a time, which is all that older DTensors can do

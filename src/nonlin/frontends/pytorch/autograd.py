@@ -5,6 +5,8 @@ that transforms, compilers, tracers and tensor subclasses can see.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module
 from itertools import count
 from typing import Any
 
@@ -15,10 +17,10 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import Function, forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
+from nonlin.frontends.pytorch.dispatcher import LIBRARY, OPERATOR, kernel
 from nonlin.frontends.pytorch.encoding import decode_call, decode_program, encode_call, encode_program
 from nonlin.frontends.pytorch.operands import Operand, restored, shape_of, tensors_in
 from nonlin.frontends.pytorch.pullback import Pullback, needed, with_saved
-from nonlin.frontends.pytorch.results import Results
 from nonlin.frontends.pytorch.routes import is_ordinary, is_transformed
 from nonlin.frontends.pytorch.shortcuts import NO_OPTIONS, Task, shortcuts_of
 from nonlin.graph.program import Program
@@ -47,12 +49,14 @@ def apply(program: Program, form: Form, operands: Sequence[Operand]) -> Sequence
         return task.run(operands)
     if any(map(_functorch.is_legacy_batchedtensor, tensors_in(operands))):
         return _apply_batched(program, form, operands)
+    if torch._C._is_tracing() and torch.onnx.is_in_onnx_export():  # the older exporter never decomposes
+        return import_module(f"{__package__}.onnx").translated(program, form, operands)  # type: ignore[no-any-return]
     by = requiring_grad(operands)
     # A file holds the call alone, and a transform may differentiate the backward pass.
     is_plain = not (is_transformed() or torch._C._is_tracing() or torch.compiler.is_exporting())
     saves = by and is_plain and Pullback(program, form, operands, by, may_save=True).saving
     call = encode_call(form, operands, by if saves else ())
-    return _OPERATOR(tensors_in(operands), encode_program(program), call)[: len(program.outputs)]  # type: ignore[no-any-return]
+    return OPERATOR(tensors_in(operands), encode_program(program), call)[: len(program.outputs)]  # type: ignore[no-any-return]
 
 
 def gradients(ctx: Any, cotangents: Sequence[Any]) -> Sequence[Any]:
@@ -142,7 +146,7 @@ class NonlinOperator(_SingleLevelFunction):
 
 def _below_autograd(keys: Any, tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
     with torch._C._AutoDispatchBelowAutograd():
-        return _OPERATOR.redispatch(keys & torch._C._after_autograd_keyset, tensors, program, call)  # type: ignore[no-any-return]
+        return OPERATOR.redispatch(keys & torch._C._after_autograd_keyset, tensors, program, call)  # type: ignore[no-any-return]
 
 
 def _autograd_kernel(keys: Any, tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
@@ -160,7 +164,7 @@ def _batch_first(operands: Sequence[Any], batch_axes: Sequence[int | None]) -> l
 
 
 def _batched_kernel(info: Any, batch_axes: Any, tensors: list[Tensor], program: str, call: str) -> tuple[Any, ...]:
-    outputs = _OPERATOR(_batch_first(tensors, batch_axes[0]), program, call)
+    outputs = OPERATOR(_batch_first(tensors, batch_axes[0]), program, call)
     return outputs, [0] * len(outputs)
 
 
@@ -181,32 +185,12 @@ def _apply_batched(program: Program, form: Form, operands: Sequence[Any]) -> Seq
     return outputs
 
 
-def _decoded(tensors: list[Tensor], text: str, call: str) -> tuple[Program, Form, list[Operand]]:
-    program, (form, operands, saves_for) = decode_program(text), decode_call(call, tensors)
-    return *(with_saved(program, form, saves_for) if saves_for else (program, form)), operands
+def _unless_ordinary(dispatch: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """The dispatcher takes longer than a small kernel, and a compiled graph calls the operator on ordinary tensors."""
+    is_direct = len(args) == 3 and is_ordinary(args[0]) and not requiring_grad(args[0])
+    return kernel(*args) if is_direct else dispatch(*args, **options)
 
 
-def _kernel(tensors: list[Tensor], text: str, call: str) -> list[Tensor]:
-    program, form, operands = _decoded(tensors, text, call)
-    shortcuts = shortcuts_of(program, form, "below autograd")
-    if outputs := shortcuts.call(tuple(operands), NO_OPTIONS):
-        return list(outputs)
-    shortcuts.learn(task := Task(program, form), operands)
-    return list(task.run(operands))
-
-
-def _fake_kernel(tensors: list[Tensor], text: str, call: str) -> list[Tensor]:
-    program, form, operands = _decoded(tensors, text, call)
-    return Results(program, form, operands).allocate(operands)
-
-
-_LIBRARY = torch.library.Library("nonlin", "DEF")  # type: ignore[no-untyped-call]
-_LIBRARY.define(  # type: ignore[no-untyped-call]
-    "evaluate(Tensor[] tensors, str program, str call) -> Tensor[]",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
-)
-_LIBRARY.impl("evaluate", _kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-_LIBRARY.impl("evaluate", _autograd_kernel, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
-_OPERATOR = torch.ops.nonlin.evaluate.default
-torch.library.register_fake(_OPERATOR, _fake_kernel, lib=_LIBRARY)
-torch.library.register_vmap(_OPERATOR, _batched_kernel, lib=_LIBRARY)
+OPERATOR._op = partial(_unless_ordinary, OPERATOR._op)
+LIBRARY.impl("evaluate", _autograd_kernel, "Autograd", with_keyset=True)
+torch.library.register_vmap(OPERATOR, _batched_kernel, lib=LIBRARY)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from nonlin.frontends.pytorch.autograd import apply
 from nonlin.frontends.pytorch.operands import Operand, tensors_in
 from nonlin.frontends.pytorch.results import Results
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form
+from nonlin.runtime.call import Form, Request, row_axes
 
 
 def is_distributed(x: Any) -> bool:
@@ -58,22 +58,47 @@ def apply_distributed(program: Program, form: Form, operands: Sequence[Any]) -> 
     return list(map(assembled, outputs, results.shapes, form.sums or [()] * len(outputs)))
 
 
-def map_nested(evaluate: Callable[[list[Any]], Sequence[Tensor]], operands: Sequence[Any]) -> tuple[Tensor, ...]:
-    """An elementwise call on nested tensors of one structure, and on numbers."""
-    tensors = [x for x in tensors_in(operands) if x.is_nested or x.ndim]
-    first: Any = tensors[0]
-    is_jagged = first.layout == torch.jagged
-    if any(not x.is_nested or x.layout != first.layout or (is_jagged and x.shape != first.shape) for x in tensors):
-        raise ValueError("a nested tensor combines only with numbers, and with nested tensors of the same structure")
+Evaluate: TypeAlias = Callable[[Request, list[Any]], Sequence[Tensor]]
+
+
+def map_nested(evaluate: Evaluate, request: Request, operands: Sequence[Any]) -> tuple[Tensor, ...]:
+    """A call on nested tensors of one structure, and on what broadcasts against each of their entries."""
+    nested, name = [x for x in tensors_in(operands) if x.is_nested], request.program.name
+    first: Any = nested[0]
+    is_jagged, rank = first.layout == torch.jagged, first.dim()
+    ragged = first._ragged_idx if is_jagged else 0
+    if any(
+        x.layout != first.layout or x.dim() != rank or (is_jagged and x.shape[ragged] != first.shape[ragged])
+        for x in nested
+    ):
+        raise ValueError(f"{name}: nested tensors must have the same structure")
+    if any(not x.is_nested and x.ndim >= rank - ragged for x in tensors_in(operands)):
+        raise ValueError(f"{name}: a dense tensor beside a nested one may have only the axes after the ragged one")
+    if request.mode == "vjp" and not all(
+        getattr(operands[request.seeds + at], "is_nested", False) for at in request.by
+    ):
+        raise TypeError(f"{name}.vjp takes nested tensors only for gradients by those: use autograd for the others")
+    axes = row_axes(request.axis, rank) if request.program.spans_rows else ()
+    if 0 in axes:
+        raise ValueError(f"{name}: a row cannot run across the entries of a nested tensor, which are its axis 0")
+    if axes:
+        request = request.changed(axis=tuple([axis - rank for axis in axes]))
 
     def with_parts(parts: Sequence[Tensor]) -> Sequence[Tensor]:
-        replacements = dict(zip(map(id, tensors), parts, strict=True))
-        return evaluate([replacements.get(id(x), x) for x in operands])
+        replacements = dict(zip(map(id, nested), parts, strict=True))
+        return evaluate(request, [replacements.get(id(x), x) for x in operands])
 
+    def jagged(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> Tensor:
+        structure = offsets, lengths, ragged, first._maybe_min_seqlen, first._maybe_max_seqlen
+        return torch.nested.nested_tensor_from_jagged(values, *structure)
+
+    if is_jagged and all(axis > ragged for axis in axes):
+        return tuple(jagged(y, first.offsets(), first.lengths()) for y in with_parts([x.values() for x in nested]))
+    results = list(zip(*map(with_parts, zip(*(x.unbind() for x in nested), strict=True)), strict=True))
     if not is_jagged:
-        entries = [with_parts(parts) for parts in zip(*(x.unbind() for x in tensors), strict=True)]
-        return tuple(torch.nested.as_nested_tensor(list(parts)) for parts in zip(*entries, strict=True))
-    structure = first.offsets(), first.lengths(), first._ragged_idx, first._maybe_min_seqlen, first._maybe_max_seqlen
-    return tuple(
-        torch.nested.nested_tensor_from_jagged(y, *structure) for y in with_parts([x.values() for x in tensors])
-    )
+        return tuple(torch.nested.as_nested_tensor(list(parts)) for parts in results)
+    if request.derived(request.program).reduces and ragged in axes:  # every entry gives one shape
+        return tuple(map(torch.stack, results))
+    lengths = first.lengths()
+    offsets = first.offsets() if lengths is None else torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    return tuple(jagged(torch.cat(parts, ragged - 1), offsets, None) for parts in results)

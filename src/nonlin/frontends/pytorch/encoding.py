@@ -59,7 +59,7 @@ def encode_call(form: Form, operands: Sequence[Operand], saves_for: tuple[int, .
 
 
 @lru_cache(maxsize=1024)
-def _parse(text: str) -> tuple[Form, list[float | None], tuple[int, ...]]:
+def parse_call(text: str) -> tuple[Form, list[float | None], tuple[int, ...]]:
     call = json.loads(text)
     dtypes, sums = tuple(call["dtypes"]), tuple(map(tuple, call.get("sums", ())))
     form = Form(tuple(call["axes"]), dtypes, call.get("widest", widest(*dtypes)), sums)
@@ -67,5 +67,5 @@ def _parse(text: str) -> tuple[Form, list[float | None], tuple[int, ...]]:
 
 
 def decode_call(text: str, tensors: Sequence[Tensor]) -> tuple[Form, list[Operand], tuple[int, ...]]:
-    (form, numbers, saves_for), remaining = _parse(text), iter(tensors)
+    (form, numbers, saves_for), remaining = parse_call(text), iter(tensors)
     return form, [next(remaining) if number is None else number for number in numbers], saves_for

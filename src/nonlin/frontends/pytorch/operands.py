@@ -13,6 +13,7 @@ from nonlin.runtime import call
 from nonlin.runtime.layout import View
 
 Operand: TypeAlias = Tensor | float
+SYMBOLS = (torch.SymFloat, torch.SymInt)  # numbers that vary under a compiler
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in (*call.FLOATS, *call.INTEGERS, "bool")}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}

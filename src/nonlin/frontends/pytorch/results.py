@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._dynamo import guards
+from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
 
 from nonlin.frontends.pytorch.operands import DTYPES, Operand, device_of, shape_of
+from nonlin.frontends.pytorch.routes import untraced
 from nonlin.graph.program import Program
 from nonlin.runtime.call import Form, common_shape
 
@@ -46,6 +48,13 @@ class Results:
             else torch.empty(shape, dtype=dtype, device=self.device)
             for shape, dtype, is_full in zip(self.shapes, self.dtypes, self._is_full, strict=True)
         ]
+
+    def order(self, output: int, operands: Sequence[Operand]) -> list[int]:
+        """The axes of an output, from the slowest."""
+        if self.model is None or not self._is_full[output]:
+            return list(range(len(self.shapes[output])))
+        with untraced():
+            return compute_elementwise_output_logical_to_physical_perm(operands[self.model])[0]
 
     def factors(self, operands: Sequence[Operand]) -> list[list[list[int]]]:
         """For each stride of each output, the sizes whose product it is."""

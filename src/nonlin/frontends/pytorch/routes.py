@@ -1,6 +1,7 @@
 """Decide whether a call may go straight to a kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,10 +18,21 @@ def is_transformed() -> bool:
 
 def _is_watched() -> bool:
     """Whether a tracer or a mode must see each operator."""
-    if _len_torch_dispatch_stack() or _is_tracing():
-        return True
-    has_mode = torch._C._is_torch_function_mode_enabled()
-    return has_mode and torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch)
+    is_recorded = _is_tracing() or torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch)
+    return is_recorded or _len_torch_dispatch_stack() > 0
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """torch.jit.trace makes each size a tensor. The operator finds its sizes when it runs, so none need be traced."""
+    if (state := torch._C._get_tracing_state()) is None:
+        yield
+        return
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def is_ordinary(operands: Sequence[Any]) -> bool:

@@ -1,0 +1,59 @@
+"""The operator `nonlin::evaluate`, below autograd. Its arguments are tensors, a program and a call, both as text."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nonlin.frontends.pytorch.encoding import decode_call, decode_program, parse_call
+from nonlin.frontends.pytorch.operands import Operand
+from nonlin.frontends.pytorch.pullback import with_saved
+from nonlin.frontends.pytorch.results import Results
+from nonlin.frontends.pytorch.shortcuts import NO_OPTIONS, Shortcuts, Task, shortcuts_of
+from nonlin.graph.program import Program
+from nonlin.runtime.call import Form
+
+LIBRARY: Any = torch.library.Library("nonlin", "DEF")  # type: ignore[no-untyped-call]
+LIBRARY.define(
+    "evaluate(Tensor[] tensors, str program, str call) -> Tensor[]",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+)
+OPERATOR = torch.ops.nonlin.evaluate.default
+
+
+@lru_cache(maxsize=1024)
+def _prepared(text: str, call: str) -> tuple[Program, Form, Shortcuts]:
+    program, (form, _, saves_for) = decode_program(text), parse_call(call)
+    program, form = with_saved(program, form, saves_for) if saves_for else (program, form)
+    return program, form, shortcuts_of(program, form, "below autograd")
+
+
+def decoded(tensors: Sequence[Any], text: str, call: str) -> tuple[Program, Form, list[Operand]]:
+    """What is computed, saved values included."""
+    return *_prepared(text, call)[:2], decode_call(call, tensors)[1]
+
+
+def kernel(tensors: list[Tensor], text: str, call: str) -> list[Tensor]:
+    program, form, shortcuts = _prepared(text, call)
+    operands = tensors if len(tensors) == len(program.inputs) else decode_call(call, tensors)[1]
+    # A compiler passes a Python number that varies as such a tensor. As a number it keeps all its digits.
+    given = tuple([x.item() if _is_number(x) else x for x in operands] if len(tensors) > 1 else operands)  # type: ignore[union-attr]
+    if not (outputs := shortcuts.call(given, NO_OPTIONS)):
+        shortcuts.learn(task := Task(program, form), given)
+        outputs = task.run(given)
+    return list(outputs)
+
+
+def _is_number(x: Any) -> bool:
+    return type(x) is not float and x.dtype is torch.float64 and not x.ndim and x.is_cpu
+
+
+def _fake_kernel(tensors: list[Tensor], text: str, call: str) -> list[Tensor]:
+    program, form, operands = decoded(tensors, text, call)
+    return Results(program, form, operands).allocate(operands)
+
+
+LIBRARY.impl("evaluate", kernel, "CompositeExplicitAutograd")
+torch.library.register_fake(OPERATOR, _fake_kernel, lib=LIBRARY)
