@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from nonlin.bench.memory import peak_bytes
-from nonlin.torch import linear_cross_entropy, linear_loss
+from nonlin.torch import linear_cross_entropy, linear_loss, sweep
 
 CLASSES = 13
 
@@ -98,6 +98,13 @@ def test_a_byte_label_is_not_taken_for_the_ignored_one():
     x, matrix, bias, _ = inputs((2,), classes=200)
     labels = torch.tensor([3, 256 - 100])
     assert_close(results(linear_cross_entropy, x, matrix, bias, labels.byte()), results(eager, x, matrix, bias, labels))
+
+
+def test_the_padded_vocabulary_and_whole_chunks_of_a_gpu(monkeypatch):
+    monkeypatch.setattr(sweep, "_padded_size", lambda matrix: 64)
+    monkeypatch.setattr(sweep, "_chunks", lambda *_: [slice(0, 4), slice(4, 8), slice(8, 12)])
+    arguments = inputs()
+    assert_close(results(linear_cross_entropy, *arguments), results(eager, *arguments))
 
 
 def test_few_logits_take_one_call(monkeypatch):

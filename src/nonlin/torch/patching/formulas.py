@@ -128,17 +128,24 @@ def formula_of(result: Term) -> Formula:
     return _formula(result, sources(result))
 
 
+def _gate_times_up(product: Term, gate: Term, up: Term) -> Formula | None:
+    """For one call of a gated activation, or for `up` times a function of `gate`."""
+    if single := _single(product, [gate, up]):
+        return single._replace(activation=GatedActivation(single.activation.definition, single.activation.bound))
+    others = [term for term in product.operands if uncast(term) is not up]
+    if product.op != "mul" or len(product.operands) != 2 or [sources(term) for term in others] != [[gate]]:
+        return None
+    activation, parameters = (rectifiers.identity, {}) if uncast(others[0]) is gate else formula_of(others[0])
+    may_hold_nan = activation.definition.per_entry  # which its gated form would refuse
+    return None if may_hold_nan else Formula(gated(activation), parameters)
+
+
 def gated_formula_of(result: Term) -> tuple[Formula, Term, Term]:
     """For a function of two sources, which it returns too, as gate and up. An interleaved gate has the even places."""
-    pair, product = sorted(sources(result), key=lambda term: term.function == "odd"), uncast(result)
-    for gate, up in [pair] if pair[1].function == "odd" else [pair, pair[::-1]]:
-        if single := _single(product, [gate, up]):
-            activation, parameters = single
-            return Formula(GatedActivation(activation.definition, activation.bound), parameters), gate, up
-        others = [term for term in product.operands if uncast(term) is not up]
-        if product.op == "mul" and len(product.operands) == 2 and [sources(term) for term in others] == [[gate]]:
-            activation, parameters = (rectifiers.identity, {}) if uncast(others[0]) is gate else formula_of(others[0])
-            if not activation.definition.per_entry:  # which its gated form would check for NaN
-                return Formula(gated(activation), parameters), gate, up
-    activation, parameters = _formula(result, pair)
-    return Formula(GatedActivation(activation.definition), parameters), pair[0], pair[1]
+    first, second = sorted(sources(result), key=lambda term: term.function == "odd")
+    if formula := _gate_times_up(uncast(result), first, second):
+        return formula, first, second
+    if second.function != "odd" and (formula := _gate_times_up(uncast(result), second, first)):
+        return formula, second, first
+    activation, parameters = _formula(result, [first, second])
+    return Formula(GatedActivation(activation.definition), parameters), first, second

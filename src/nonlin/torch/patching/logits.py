@@ -52,7 +52,10 @@ def _is_number(value: Any) -> bool:
 
 
 class Logits:
-    """outer * tanh(inner * z) for the logits z of these rows of the source, or outer * z while `inner` is None."""
+    """outer * tanh(inner * z) for the logits z of these rows of the source, or outer * z while `inner` is None.
+
+    `user` names the operation that needs the real tensor, for the report.
+    """
 
     def __init__(self, source: Source) -> None:
         self.source, self.rows, self.outer = source, source.x, 1.0

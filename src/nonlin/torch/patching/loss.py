@@ -68,16 +68,16 @@ class LossModule(StandIn):
     """For torch.nn.CrossEntropyLoss."""
 
     def run(self, module: Any, /, *args: Any, **options: Any) -> Any:
-        return self.original(module)(module, *map(_deferred, args[:1]), *args[1:], **options)
+        return self.run_original(module, *map(_deferred, args[:1]), *args[1:], **options)
 
 
 class Head(StandIn):
     def run(self, module: Any, /, *args: Any, **options: Any) -> Any:
         if _CALL.head is not module:
-            return self.original(module)(module, *args, **options)
+            return self.run_original(module, *args, **options)
         if _CALL.is_fused and len(args) == 1 and is_plain(args[0]) and is_plain(module.weight):
             return Logits(Source(args[0], module.weight, module.bias))
-        return _deferred(self.original(module)(module, *args, **options))
+        return _deferred(self.run_original(module, *args, **options))
 
 
 def _settled(output: Any) -> Any:
@@ -119,11 +119,11 @@ class Model(StandIn):
             elif is_fused and is_compiled():
                 head = self._head(module)
         if head is None:
-            return self.original(module)(module, *args, **options)
+            return self.run_original(module, *args, **options)
         before = _CALL.head, _CALL.is_fused
         _CALL.head, _CALL.is_fused = head, is_fused
         try:
-            return _settled(self.original(module)(module, *args, **options))
+            return _settled(self.run_original(module, *args, **options))
         finally:
             _CALL.head, _CALL.is_fused = before
 

@@ -18,9 +18,12 @@ class StandIn:
     def original(self, module: Any) -> Any:
         return getattr(type(module), self.name)
 
+    def run_original(self, module: Any, /, *args: Any, **options: Any) -> Any:
+        return self.original(module)(module, *args, **options)
+
     def __call__(self, module: Any, /, *args: Any, **options: Any) -> Any:
         if self.is_undone:  # another library has wrapped it, so it could not be removed
-            return self.original(module)(module, *args, **options)
+            return self.run_original(module, *args, **options)
         return self.run(module, *args, **options)
 
     def run(self, module: Any, /, *args: Any, **options: Any) -> Any:
@@ -85,7 +88,7 @@ class Copy(StandIn):
     """A copy of a module, however shallow, gets methods that are bound to itself."""
 
     def run(self, module: Any, /, *args: Any, **options: Any) -> Any:
-        copy, ours = self.original(module)(module, *args, **options), stand_ins(module)
+        copy, ours = self.run_original(module, *args, **options), stand_ins(module)
         if isinstance(copy, nn.Module):
             return _bound_to(copy, ours.values())
         create, arguments, *rest = copy
@@ -99,7 +102,7 @@ class Guard(StandIn):
 
     def run(self, module: Any, /, *args: Any, **options: Any) -> Any:
         before = {part: stand_ins(part) for part in module.modules()}
-        result = self.original(module)(module, *args, **options)
+        result = self.run_original(module, *args, **options)
         for part, ours in before.items():
             _bound_to(part, [stand_in for name, stand_in in ours.items() if name not in vars(part)])
         return result

@@ -6,6 +6,7 @@ course, or be changed by it, stops the trace: a tensor's shape or values, an unk
 
 import functools
 from collections.abc import Iterable
+from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NoReturn
 
@@ -152,21 +153,24 @@ class Trace(TorchFunctionMode):
             y = functools.reduce(torch.add, args, torch.zeros_like(args[0]))
         return self._step(y, "nonlin", activation, args, options)
 
+    def _inline(self, child: nn.Module, path: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """The result of a child that is elementwise. Any other gives None, and leaves the trace as it was."""
+        before = {name: value.copy() for name, value in vars(self).items() if isinstance(value, list | dict)}
+        with suppress(Refusal):
+            y = self._attempt(child, path, "forward", args, options)
+            if self._term(y) and not any(t.op in ("call", "mean", *ROWS) for t in self.steps[len(before["steps"]) :]):
+                self.inlined.append(path)
+                return y
+        vars(self).update(before)
+        return None
+
     def call(self, child: Any, path: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         """A child that is elementwise becomes part of the trace. Any other is called as the module that it is."""
         if not isinstance(child, nn.Module) or not path:
             raise Refusal(f"it calls {path or 'itself'}, which cannot be followed")
-        state = ("steps", "guards", "inlined", "dtypes_read", "written", "_terms")
-        before = {name: getattr(self, name).copy() for name in state}
-        if not is_foreign(child) and type(child).__call__ is nn.Module.__call__:
-            try:
-                y = self._attempt(child, path, "forward", args, options)
-                if self._term(y) and not {"call", "mean", *ROWS} & {t.op for t in self.steps[len(before["steps"]) :]}:
-                    self.inlined.append(path)
-                    return y
-            except Refusal:
-                pass
-        vars(self).update(before)
+        is_usual = not is_foreign(child) and type(child).__call__ is nn.Module.__call__
+        if is_usual and (y := self._inline(child, path, args, options)) is not None:
+            return y
         if len(args) != 1 or options:
             raise Refusal(f"it passes more than one argument to {path}")
         self._term(args[0])
@@ -178,7 +182,9 @@ class Trace(TorchFunctionMode):
         name = (func.__self__ if func.__name__ == "__get__" else func).__name__.strip("_")
         options = kwargs or {}
         if name in _FACTS:
-            self.dtypes_read += [self._term(args[0])] * (name == "dtype")
+            term = self._term(args[0])
+            if name == "dtype":
+                self.dtypes_read.append(term)
             return func(*args, **options)
         if torch.is_grad_enabled() != self._grad_mode or "out" in options:
             raise Refusal("it works outside autograd")
