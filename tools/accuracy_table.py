@@ -10,7 +10,7 @@ import numpy as np
 
 import nonlin as nl
 from nonlin import accuracy
-from nonlin.bench.peers import PEERS, Case, nonlin_call, to_numpy
+from nonlin.bench.peers import PEERS, Case, to_numpy
 from nonlin.runtime.cpu.jit import instruction_set
 
 ROOT = Path(__file__).parents[1]
@@ -24,32 +24,33 @@ def cell(worst: accuracy.Worst) -> str:
     if worst.ulps == 0:
         return "0"
     size = "∞" if math.isinf(worst.ulps) else f"{worst.ulps:.3g}".replace("e+0", "e").replace("e+", "e")
-    return f"{size} at {worst.at[0]:.4g}"
+    return size if worst.passes else f"{size} at {worst.at[0]:.3g}"
 
 
-def library_cell(prepare: Callable, f: nl.Activation, x: np.ndarray, order: int) -> str:
+def worst_of(prepare: Callable, f: nl.Activation, x: np.ndarray, order: int) -> accuracy.Worst | None:
     call = prepare(Case(f, [x], np.ones_like(x) if order else None))
     if call is None:
-        return ""
+        return None
     result = call()
     got = to_numpy(result[1][0] if order and isinstance(result[1], tuple) else result[1] if order else result)
-    return cell(accuracy.measure(f, x, order=order, got=got))
+    return accuracy.measure(f, x, order=order, got=got)
 
 
 def table(order: int) -> str:
     libraries = list(LIBRARIES)[: 2 if order else None]
-    header = ["function", "bound", "nonlin, all inputs", "nonlin", *map(LIBRARIES.get, libraries)]
+    header = ["function", "nonlin", *map(LIBRARIES.get, libraries)]
     rows = [header, ["---"] * len(header)]
     sample = accuracy.samples("float32", 3_000_000)
     sample = sample[(abs(sample) > SMALLEST_RESULT) & (abs(sample) < 1 / SMALLEST_RESULT)]
     for name, by_instruction_set in WORST_INPUTS.items():
         f, wide = nl.get(name), sample.astype(np.float64)
-        swept = accuracy.measure(f, np.array([by_instruction_set[instruction_set().name][order]], np.float32), order=order)
+        swept = np.float32([by_instruction_set[instruction_set().name][order]])
         exact = abs(f.derivative(wide) if order else f(wide))
         is_zero_by_design = (exact == 0) & (abs(wide) < 8)
         x = sample[(exact > SMALLEST_RESULT) | is_zero_by_design]
-        contenders = [nonlin_call, *(PEERS[library][0] for library in libraries)]
-        rows.append([f"`{name}`", f"{swept.bound:g}", cell(swept), *(library_cell(c, f, x, order) for c in contenders)])
+        errors = [accuracy.measure(f, swept, order=order), *(worst_of(PEERS[key][0], f, x, order) for key in libraries)]
+        if any(worst and worst.ulps > 1 for worst in errors):
+            rows.append([f"`{name}`", *(cell(worst) if worst else "" for worst in errors)])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
