@@ -9,6 +9,7 @@ import time
 
 import ml_dtypes
 import numpy as np
+from scipy.special import expit
 
 import nonlin as nl
 from nonlin.bench.timing import geometric_mean, race
@@ -36,6 +37,31 @@ def small_calls() -> None:
     base = times.pop("np.tanh")
     low, high = min(times.values()), max(times.values())
     print(f"256 values: {low * 1e6:.2f} to {high * 1e6:.2f} µs, {low / base:.2f} to {high / base:.2f} times np.tanh")
+
+
+def other_calls() -> None:
+    x = RANDOM.normal(0, 2, (16, 32)).astype(np.float32)
+    view, row = x[:, :16], x[0]
+    calls = {
+        "a keyword": lambda: nl.leaky_relu(x, slope=0.2),
+        "an axis": lambda: nl.softmax(x, axis=0),
+        "a view": lambda: nl.silu(view),
+        "a broadcast": lambda: nl.swiglu(x, row),
+        "a Python number": lambda: nl.sigmoid(0.5),
+        "scipy.special.expit": lambda: expit(0.5),
+    }
+    print(", ".join(f"{name} {seconds * 1e6:.2f} µs" for name, seconds in race(calls, rounds=9).items()))
+
+
+def first_calls() -> None:
+    """Each in a process that has made one other call."""
+    for name in ("silu", "softmax", "log_softmax", "rms_norm", "layer_norm", "sparsemax", "truncated_softmax"):
+        script = (
+            "import time, numpy, nonlin; x = numpy.ones((8, 1000), 'f'); nonlin.relu(x); start = time.perf_counter(); "
+            f"nonlin.{name}(x); print(time.perf_counter() - start)"
+        )
+        seconds = statistics.median(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(3))
+        print(f"first call of {name}: {seconds * 1e3:.0f} ms")
 
 
 def own_formula() -> None:
@@ -69,7 +95,7 @@ def awkward_values() -> None:
     fills = {"-100": -100, "NaN": np.nan, "subnormals": 1e-40, "-inf": -np.inf, "1e30": 1e30}
     arrays = {"usual": usual} | {name: np.full_like(usual, value) for name, value in fills.items()}
     slowdowns = []
-    for f in (nl.get(name) for name in nl.names() if name != "prelu"):
+    for f in (nl.get(name) for name in nl.names() if name not in ("prelu", "cross_entropy")):
         times = race(
             {name: lambda f=f, y=y: f(*[y] * len(f.inputs)) for name, y in arrays.items()}, rounds=3, seconds=0.001
         )
@@ -78,6 +104,6 @@ def awkward_values() -> None:
 
 
 if __name__ == "__main__":
-    for part in (start_up, small_calls, own_formula, half_types, awkward_values):
+    for part in (start_up, small_calls, other_calls, first_calls, own_formula, half_types, awkward_values):
         if len(sys.argv) == 1 or part.__name__ in sys.argv:
             part()

@@ -62,25 +62,19 @@ def every_case(records: list[dict]) -> str:
 def worst(records: list[dict]) -> str:
     def row(record: dict) -> list[str]:
         case = "`{function}`, {dtype}, {0}, {shape[0]} × {shape[1]}".format(PASSES[record["passes"]], **record)
-        seconds = record["seconds"][OURS]
-        return [
-            case,
-            f"{record['score']:.2f}",
-            record["peer"],
-            f"{seconds * 1e6:.0f}",
-            f"{seconds / record['copy']:.1f}",
-        ]
+        micros = record["seconds"][OURS] * 1e6
+        return [case, f"{record['score']:.2f}", record["peer"], f"{micros:.0f}", f"{record['over_copy']:.2f}"]
 
-    lowest = sorted(records, key=lambda record: record["score"])[:10]
+    lowest = sorted(records, key=lambda record: record["score"])[:5]
     return table(["case", "score", "fastest peer", "our µs", "our time over a copy's"], map(row, lowest))
 
 
-def copies(records: list[dict]) -> str:
-    def row(dtype: str) -> list[str]:
-        groups = (matching(records, dtype=dtype, size=size, passes="forward") for size in SIZES)
-        return [dtype, *(f"{geometric_mean(r['seconds'][OURS] / r['copy'] for r in group):.1f}" for group in groups)]
-
-    return table(["our forward time over a copy's", *SIZES.values()], map(row, distinct(records, "dtype")))
+def counts(records: list[dict]) -> str:
+    under = [record for record in records if record["score"] < 2]
+    return (
+        f"{len(under)} cases score under 2, and {sum(record['score'] < 1 for record in under)} under 1. "
+        f"Of the {len(under)}, {sum(record['over_copy'] <= 1.15 for record in under)} are within 15% of the copy.\n"
+    )
 
 
 def draw(records: list[dict]) -> None:
@@ -101,7 +95,7 @@ def draw(records: list[dict]) -> None:
 if __name__ == "__main__":
     measured, page = json.loads(Path(sys.argv[1]).read_text()), DOCS / "performance.md"
     text = page.read_text()
-    for part in (summary, every_case, worst, copies):
+    for part in (summary, every_case, worst, counts):
         pattern = rf"(<!-- {part.__name__} -->\n).*?(<!-- end -->)"
         text = re.sub(pattern, rf"\g<1>{part(measured)}\g<2>", text, flags=re.DOTALL)
     page.write_text(text)

@@ -99,6 +99,19 @@ def interrupt_in_a_long_call():
         raise AssertionError("the call was not interrupted")
 
 
+def interrupt_between_the_steps_of_a_call():
+    """Rows whose axes do not merge are copied and computed a few at a time."""
+    x = np.ones((64, 8000, 64), np.float32)
+    _in_background(lambda: x[0, 0, 0] < 1 and (os.kill(os.getpid(), signal.SIGINT), time.sleep(1000)))
+    try:
+        nl.softmax(x, axis=(0, 2), out=x)
+        time.sleep(100)
+    except KeyboardInterrupt:
+        assert (x == 2.0**-12).all()
+    else:
+        raise AssertionError("the call was not interrupted")
+
+
 def exit_while_calls_are_running():
     atexit.register(lambda: (_is_right(nl.tanh(X)) and nl.mish(1.0)) or os._exit(1))
     for _ in range(3):

@@ -60,7 +60,7 @@ def operate(node, *args):
 
 
 def stalls(program, x):
-    """The operations that stall, by the rules that Sapphire Rapids was measured to follow."""
+    """The products and quotients that read or give a subnormal."""
     (y,) = lower(program.outputs, ISA.machine(SINGLE))
     values, found = {program.inputs[0]: x.astype(float)}, []
     spared = watched([y], walk([y], usual_args))

@@ -27,6 +27,7 @@ _FEWEST_ABREAST, _LONGEST_ABREAST = 3, 280
 _TILE_MULTIPLE = 64
 _LONGEST_TILE = 25_000  # ns; a thread that loses its core holds up the call by no more than its tile
 _BEYOND_CACHE = 27 << 20  # bytes that a call reads and writes
+_SHORTEST_STREAM = 512  # elements
 _CACHED_SCRATCH, _LARGEST_SCRATCH = 1 << 17, 1 << 23  # bytes
 _SUMMING_TILES = 16  # fixed, since the bits of a sum must not depend on the thread count
 _LONGEST_SUM = 256  # the plain additions into one element of a tile's partial sums
@@ -98,6 +99,10 @@ class Tiler:
                 accesses.append(Access(format, step if step in known and not remainder else None))
         return accesses
 
+    def _is_beyond_cache(self, accesses: Sequence[Access], inner: Dimension) -> bool:
+        moved = self.total * sum(item_size(x.format) for x in accesses if x.step != 0 and not x.summed)
+        return inner.size >= _SHORTEST_STREAM and moved >= _BEYOND_CACHE
+
     def _elements(self, kernel: Compiled) -> int:
         """In a tile: a long job needs tiles for balance, and a short one a few for each thread."""
         fewest = _SUMMING_TILES if self.summed else settings[FEWEST_TILES]
@@ -118,9 +123,8 @@ class Tiler:
         crossing = [dimension for dimension in outer if _gathers(accesses) and _is_nearer(dimension, inner, accesses)]
         summing = sorted(each for each in outer if any(each.strides[index] == 0 for index in self.summed))
         rows = (summing or crossing or outer or [Dimension(1, inner.strides)])[-1]
-        moved = self.total * sum(item_size(x.format) for x in accesses if x.step != 0 and not x.summed)
-        is_huge = moved >= _BEYOND_CACHE and inner.size >= 1024
-        variant = Variant(self.isa, self.precision, tuple(accesses), bypasses_cache=is_huge and not crossing)
+        bypasses_cache = self._is_beyond_cache(accesses, inner) and not crossing
+        variant = Variant(self.isa, self.precision, tuple(accesses), bypasses_cache=bypasses_cache)
         kernel = compiled(self._with_sums(accesses), variant)
         elements = self._elements(kernel)
         length = min(inner.size, _TILE_MULTIPLE if crossing else _round_up(elements))
@@ -168,7 +172,9 @@ class Tiler:
         elif row.size <= _LONGEST_ABREAST and count >= _FEWEST_ABREAST:
             traversal, at_once = "abreast", BLOCK
         stash, scratch = self._stash(accesses, row.size * at_once)
-        kernel = compiled(self.program, Variant(self.isa, self.precision, tuple(accesses), traversal, stash))
+        is_aligned = not any(stride % 16 for stride in dimensions[-1].strides[self.first_output :][:1])
+        streams = traversal == "along" and stash != "output" and is_aligned and self._is_beyond_cache(accesses, row)
+        kernel = compiled(self.program, Variant(self.isa, self.precision, tuple(accesses), traversal, stash, streams))
         elements, length = self._elements(kernel), max(row.size, 1)
         height = max(elements // length, 1)
         if any(dimensions[-1].strides[index] == 0 for index in self.summed):

@@ -3,7 +3,6 @@
 from nonlin.targets.llvm.builder import Word
 from nonlin.targets.llvm.formats import item_size
 from nonlin.targets.llvm.kernel import Kernel
-from nonlin.targets.llvm.memory import Stream
 from nonlin.targets.llvm.rows import Along
 
 _WORTH_ALIGNING = 2048  # elements
@@ -13,14 +12,6 @@ def _unroll(kernel: Kernel) -> int:
     """Enough independent vectors to hide latency, without making a long formula slow to compile."""
     size = len(kernel.nodes)
     return 4 if size < 200 else 2 if size < 1000 else 1
-
-
-def _bypass_cache(inputs: list[Stream], outputs: list[Stream]) -> None:
-    """It saves reading each line before it is written, so it gains nothing in place."""
-    for output in outputs:
-        output.bypasses_cache = (output.base & 15) == 0
-        for source in inputs:
-            output.bypasses_cache &= source.base != output.base
 
 
 def _head(kernel: Kernel, row: Word) -> Word:
@@ -43,8 +34,4 @@ def print_elementwise(kernel: Kernel) -> None:
             start = is_body * head
             strides = zip(kernel.row_strides, kernel.strides, strict=True)
             streams = kernel.streams([row * down + start * along for down, along in strides], kernel.strides)
-            if kernel.variant.bypasses_cache:
-                _bypass_cache(streams[: len(kernel.inputs)], streams[len(kernel.inputs) :])
             Along(kernel, streams, function.choose(is_body, kernel.length - head, head), _unroll(kernel)).run(shared)
-    if kernel.variant.bypasses_cache:
-        function.do("fence seq_cst")  # such stores are not ordered otherwise

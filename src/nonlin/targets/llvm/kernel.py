@@ -88,7 +88,13 @@ class Kernel:
 
     def streams(self, offsets: Sequence[WordLike], lane_strides: Sequence[Word]) -> list[Stream]:
         operands = zip(self.variant.operands, self.addresses, offsets, lane_strides, self.row_strides, strict=True)
-        return [Stream(self.vectors, access, base + offset, *strides) for access, base, offset, *strides in operands]
+        streams = [Stream(self.vectors, access, base + offset, *strides) for access, base, offset, *strides in operands]
+        # Bypassing the cache saves reading each line before it is written, so it gains nothing in place.
+        for output in streams[len(self.inputs) :] if self.variant.bypasses_cache else ():
+            output.bypasses_cache = (output.base & 15) == 0
+            for source in streams[: len(self.inputs)]:
+                output.bypasses_cache &= source.base != output.base
+        return streams
 
     def row_streams(self, row: Word) -> list[Stream]:
         return self.streams([row * stride for stride in self.row_strides], self.strides)

@@ -25,6 +25,8 @@ def print_kernel(program: Program, variant: Variant) -> Printed:
     kernel = Kernel(program, variant)
     with in_default_mode(kernel.function, variant.isa.family):
         _PRINTERS[variant.traversal](kernel)
+        if variant.bypasses_cache:
+            kernel.function.do("fence seq_cst")  # such stores are not ordered otherwise
     searching = [each for step in kernel.schedule.steps if isinstance(step, Loop) for each in step.passes]
     repeated = (_USUAL_TURNS - 1) * sum(len(each.work) for each in searching)
     return Printed(module(kernel.function), sum(bool(node.args) for node in kernel.nodes) + repeated)

@@ -140,7 +140,7 @@ class _Rows(ABC):
         passes = [step for step in self.schedule.steps if isinstance(step, Pass)]
         if len(passes) > 1 and each is max(passes, key=lambda step: len(step.work)) and spans[0].room is None:
             for stream, access in zip(self.streams, self.kernel.variant.operands, strict=True):
-                for span in spans if access.step == 1 and not access.summed else ():
+                for span in spans if access.step == 1 and not access.summed and stream.bypasses_cache is None else ():
                     stream.prefetch(span._replace(row=(span.row or self.function.constant(0)) + rows_ahead))
 
 
