@@ -7,7 +7,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import nonlin as nl
 
 x = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)
-beta = np.linspace(0.5, 2, 8, dtype=np.float32)
+beta = np.linspace(0.5, 2, 4, dtype=np.float32)[:, None]
 
 
 def layer(x, beta):
@@ -28,7 +28,7 @@ def check(got, want):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), got, want)
 
 
-want = gradients(layer)(x, beta)
+want, of_model = gradients(layer)(x, beta), jax.jit(jax.value_and_grad(model))(x)
 for kind in (AxisType.Auto, AxisType.Explicit):
     mesh = jax.make_mesh((2, 2), ("rows", "columns"), axis_types=(kind, kind))
     sharded = jax.device_put(x, NamedSharding(mesh, PartitionSpec("rows", "columns")))
@@ -37,10 +37,10 @@ for kind in (AxisType.Auto, AxisType.Explicit):
         check(f(sharded), f(x))
     with jax.set_mesh(mesh):
         check(gradients(layer)(sharded, beta), want)
-        check(jax.jit(jax.value_and_grad(model))(sharded), jax.value_and_grad(model)(x))
+        check(jax.jit(jax.value_and_grad(model))(sharded), of_model)
         check(jax.vmap(jax.grad(lambda x: nl.logsumexp(x)))(sharded), nl.softmax(x))
 
 columns, whole = PartitionSpec(None, "columns"), PartitionSpec()
 mesh = jax.make_mesh((4,), ("columns",), axis_types=(AxisType.Auto,))
 mapped = jax.shard_map(layer, mesh=mesh, in_specs=(columns, whole), out_specs=columns)
-check(gradients(mapped)(x, np.float32(1.5)), gradients(layer)(x, np.float32(1.5)))
+check(gradients(mapped)(x, beta), want)

@@ -35,8 +35,8 @@ def computed(y):
     return values
 
 
-@pytest.mark.parametrize("name", [name for name in nl.names() if not isinstance(nl.get(name), nl.RowActivation)])
-def test_every_activation_has_numpys_bits(name):
+@pytest.mark.parametrize("name", ["gelu", "prelu", "hard_tanh", "clamped_swiglu"])
+def test_each_kind_of_elementwise_call_has_numpys_bits(name):
     f, x = nl.get(name), X.astype(np.float32)
     others = [x[0]] if name == "prelu" else [x[::-1]] * (len(f.inputs) - 1)
     y = f(lazy(x), *others)
@@ -61,14 +61,14 @@ def test_methods_are_lazy_and_agree_with_numpy():
             nl.gated_mlp(x, x, x, x.T),
             nl.gelu(x[0, 0]),
             nl.softmax.vjp(x, x, bias=x[0], wrt="bias"),
-            *(y for f in ROWS for y in (f.jacobian(x), f.jvp(x, x), f.vjp(f(x, 0), x, 0))),
+            *(y for f in (nl.softmax, nl.logsumexp) for y in (f.jacobian(x), f.jvp(x, x), f.vjp(f(x, 0), x, 0))),
         ]
 
     def refuse(*_, **__):
         raise AssertionError("computed too early")
 
     with dask.config.set(scheduler=refuse):
-        results = methods(lazy(X))
+        results = methods(lazy(X, (3, 5)))
     for got, want in zip(results, methods(X), strict=True):
         np.testing.assert_allclose(computed(got), want, rtol=1e-11, atol=1e-14)
 

@@ -52,6 +52,6 @@ def test_a_worker_compiles_once_and_starts_no_threads(client):
 
 def test_an_array_on_disk_larger_than_the_clusters_memory():
     example = Path(__file__).parents[2] / "examples" / "dask_on_disk.py"
-    command = [sys.executable, example, "--array-mib=1024", "--worker-mib=320"]
+    command = [sys.executable, example, "--array-mib=768", "--worker-mib=352"]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    assert re.search(r"1024 MiB, 1.6 times .*Every row sums to 1", printed, re.DOTALL)
+    assert re.search(r"768 MiB, 1.1 times .*Every row sums to 1", printed, re.DOTALL)

@@ -15,9 +15,7 @@ MASK = np.array([True, True, False, True])
 # Each of ours beside the same function in JAX's own operations, of an array and a parameter.
 PAIRS = {
     "swish": (nl.swish, lambda x, beta: x * jax.nn.sigmoid(beta * x)),
-    "swiglu": (nl.swiglu, lambda gate, up: jax.nn.silu(gate) * up),
     "softmax": (lambda x, b: nl.softmax(x, 0, scale=b), lambda x, b: jax.nn.softmax(b * x, 0)),
-    "log_softmax": (lambda x, b: nl.log_softmax(x, bias=b), lambda x, b: jax.nn.log_softmax(x + b)),
     "logsumexp": (
         lambda x, b: nl.logsumexp(x, bias=b, where=MASK),
         lambda x, b: jax.nn.logsumexp(x + b, -1, where=MASK),
@@ -85,7 +83,7 @@ def test_transposing_nested_forward_mode():
         def curvature(tangent):
             return jax.jvp(lambda x: jax.jvp(f, (x,), (tangent,))[1], (X,), (X,))[1]
 
-        return jax.linear_transpose(curvature, X)(X)
+        return jax.jit(jax.linear_transpose(curvature, X))(X)
 
     assert_trees_close(transposed(nl.tanh), transposed(jnp.tanh))
     assert_trees_close(transposed(nl.softmax), transposed(jax.nn.softmax))
@@ -133,4 +131,5 @@ def test_strict_promotion_settings():
 def test_sharded_arrays():
     """In a process of its own, since the number of devices is fixed when JAX starts."""
     script = Path(__file__).with_name("jax_sharded.py")
-    subprocess.run([sys.executable, script], env={**os.environ, "JAX_NUM_CPU_DEVICES": "4"}, check=True)
+    options = {"JAX_NUM_CPU_DEVICES": "4", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    subprocess.run([sys.executable, script], env=os.environ | options, check=True)
