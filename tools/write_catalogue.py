@@ -25,7 +25,7 @@ SECTIONS = {
     "along_axis": (
         "Along an axis",
         "These act on `scale * x + bias`, over the entries where `where` is true. `axis` is an int, a tuple or `None`. "
-        "[Arrays](arrays.md#special-rows) lists the results for masked, infinite and empty rows. "
+        "[This table](rows.md#special-rows) lists the results for masked, infinite and empty rows. "
         "The pictures are the Jacobians at one row of logits.",
     ),
     "norms": ("Norms", ""),
