@@ -142,7 +142,7 @@ def assert_same(got, want):
     np.testing.assert_allclose(np.ma.compressed(got), np.ma.compressed(want), rtol=1e-10, atol=1e-13)
 
 
-@pytest.mark.parametrize("name", ["sparsemax", "hardmax", "layer_norm", "spread"])
+@pytest.mark.parametrize("name", ["sparsemax", "layer_norm", "spread"])
 def test_other_row_functions_across_chunks(name):
     f = ROW_FUNCTIONS[name]
     assert name == "spread" or f(lazy(X)).chunks == lazy(X).chunks

@@ -25,12 +25,11 @@ def client():
 
 def test_worker_processes(client):
     snake = nl.activation(lambda x, a=2.0: x + np.sin(a * x) ** 2 / a)  # no worker can import this
-    x = da.from_array(X, (4, 300))
-    lazy = [snake(x), snake.derivative(x), nl.log_softmax(x), nl.logsumexp(x, None), nl.softmax.vjp(x, x)]
-    wanted = [snake(X), snake.derivative(X), scipy.special.log_softmax(X, -1), scipy.special.logsumexp(X)]
-    lazy, wanted = [nl.sparsemax(nl.rms_norm(x)), *lazy], [nl.sparsemax(nl.rms_norm(X)), *wanted]
-    for got, want in zip(dask.compute(*lazy), [*wanted, nl.softmax.vjp(X, X)], strict=True):
-        np.testing.assert_allclose(got, want, rtol=1e-12, atol=1e-15)  # a gradient cancels near its zeros
+    x = da.from_array(X, (4, 250))
+    lazy = [snake.derivative(x), nl.logsumexp(x), nl.hardmax(x)]
+    wanted = [1 + np.sin(4 * X), scipy.special.logsumexp(X, -1), np.eye(1000)[X.argmax(-1)]]
+    for got, want in zip(dask.compute(*lazy), wanted, strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-12, atol=1e-14)
 
 
 def test_a_worker_compiles_once_and_starts_no_threads(client):

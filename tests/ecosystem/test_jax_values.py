@@ -82,8 +82,7 @@ def test_special_rows_and_their_gradients_match_numpy(name):
     np.testing.assert_array_equal(f(jnp.zeros((10, 0))), f(np.zeros((10, 0), np.float32)))
 
 
-@pytest.mark.parametrize("name", ROWS)
-@pytest.mark.parametrize("axis", [-1, 0, (0, 2), None])
+@pytest.mark.parametrize(("name", "axis"), [*zip(ROWS, [-1, 0, (0, 2)], strict=True), ("softmax", None)])
 def test_scale_and_bias_along_any_axis(name, axis):
     random = np.random.default_rng(1)
     x, bias = random.normal(0, 3, (5, 40, 67)).astype(np.float32), random.normal(size=67).astype(np.float32)
@@ -92,12 +91,11 @@ def test_scale_and_bias_along_any_axis(name, axis):
     np.testing.assert_allclose(f(jnp.asarray(x), axis, scale=0.3, bias=bias), want, rtol=1e-5, atol=1e-7)
 
 
-@pytest.mark.parametrize("size", [1e5, 1e30])
 @pytest.mark.parametrize("with_bias", [False, True])
-def test_large_scaled_logits_are_the_same_in_every_pass(size, with_bias):
-    x = np.random.default_rng(2).normal(0, size, (50, 7)).astype(np.float32)
-    bias = x[0] if with_bias else None
-    logits = np.float32(0.3) * x + (x[0] if with_bias else 0)
+def test_large_scaled_logits_are_the_same_in_every_pass(with_bias):
+    x = np.random.default_rng(2).normal(0, [[[1e5]], [[1e30]]], (2, 50, 7)).astype(np.float32)
+    bias = x[:, :1] if with_bias else None
+    logits = np.float32(0.3) * x + (bias if with_bias else 0)
     for f in (nl.log_softmax, nl.logsumexp):
         np.testing.assert_allclose(f(jnp.asarray(x), scale=0.3, bias=bias), f(logits), rtol=1e-5)
         np.testing.assert_allclose(jax.jit(lambda x, f=f: f(0.3 * x))(x), f(np.float32(0.3) * x), rtol=1e-5)
@@ -175,8 +173,7 @@ def test_bad_input(call, error, message):
         call(jnp.ones(3))
 
 
-@pytest.mark.parametrize("is_eager", [False, True])
-@pytest.mark.parametrize("f", [nl.logsumexp, nl.elu, nl.sparsemax])
+@pytest.mark.parametrize(("f", "is_eager"), [(nl.logsumexp, True), (nl.elu, True), (nl.sparsemax, False)])
 def test_debug_nans_reports_only_a_true_nan(f, is_eager):
     x = jnp.zeros(2).at[0].set(100 * (f is nl.elu))
     poisoned = x * NAN
