@@ -64,8 +64,9 @@ _KINDS = {"bart": "Seq2SeqLM", "bert": "MaskedLM", "modernbert": "MaskedLM", "t5
 
 def use_chunks_of_four_tokens(monkeypatch):
     """Or the loss of a tiny model would take one plain call."""
-    monkeypatch.setattr(sweep, "_CHUNKS", dict.fromkeys(["cpu", "cuda"], (4, 0)))
-    monkeypatch.setattr(linear_loss, "_FEW_LOGITS", -1)
+    for module in (sweep, linear_loss):
+        monkeypatch.setattr(module, "chunk_size", lambda *_: 4)
+    monkeypatch.setattr(linear_loss, "is_worthwhile", lambda *_: True)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -122,11 +123,15 @@ def kept_sizes(call):
     return [x.numel() for x in kept.values()]
 
 
-def our_nodes(y):
-    """How many nodes of the autograd graph are nonlin's."""
+def graph_of(y):
     seen, waiting = set(), [y.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [parent for parent, _ in node.next_functions]
-    return sum("nonlin" in node.name().lower() for node in seen)
+    return seen
+
+
+def our_nodes(y):
+    """How many nodes of the autograd graph are nonlin's."""
+    return sum("nonlin" in node.name().lower() for node in graph_of(y))

@@ -1,5 +1,7 @@
 """linear_cross_entropy beside PyTorch's own linear layer and loss."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import (
     assert_alike,
+    graph_of,
     small_chunks,  # noqa: F401
 )
 from torch.autograd import gradcheck, gradgradcheck
@@ -18,6 +21,7 @@ from nonlin.bench.memory import peak_bytes
 from nonlin.torch import linear_cross_entropy, linear_loss, sweep
 
 CLASSES = 13
+REAL = {"chunk_size": sweep.chunk_size, "is_worthwhile": sweep.is_worthwhile}
 
 
 def eager(x, matrix, labels, *, linear_bias=None, scale=1, softcap=None, z_loss=0, reduction="mean", **options):
@@ -107,10 +111,20 @@ def test_the_padded_vocabulary_and_whole_chunks_of_a_gpu(monkeypatch):
     assert_close(results(linear_cross_entropy, *arguments), results(eager, *arguments))
 
 
-def test_few_logits_take_one_call(monkeypatch):
-    monkeypatch.setattr(linear_loss, "_FEW_LOGITS", 10 * CLASSES)
-    arguments, options = inputs(), {"softcap": 2.0, "weight": torch.rand(CLASSES).double()}
-    assert_close(*[results(f, *arguments, **options) for f in (linear_cross_entropy, eager)])
+@pytest.mark.parametrize(("dtype", "most"), [(torch.float32, 128), (torch.bfloat16, 768)])
+def test_one_plain_call_serves_until_a_sweep_would_hold_less(dtype, most, monkeypatch):
+    for name, function in REAL.items():
+        monkeypatch.setattr(sweep, name, function)
+        monkeypatch.setattr(linear_loss, name, function)
+    peaks, options = [], {"softcap": 20.0}
+    for tokens in (most, most + 1):
+        x, matrix, _, labels = inputs((tokens,), dtype=dtype, width=512, classes=8192)
+        arguments = x, (matrix / 32).detach().requires_grad_(), None, labels
+        got = results(linear_cross_entropy, *arguments, **options)
+        assert any("LinearCross" in node.name() for node in graph_of(got[0])) == (tokens > most)
+        assert_alike(got, results(eager, *arguments, **options), max(3 * torch.finfo(dtype).eps, 2e-5))
+        peaks.append(peak_bytes(partial(results, linear_cross_entropy, *arguments, **options)))
+    assert peaks[0] < 1.3 * peaks[1]
 
 
 def test_the_weights_gradient_is_added_up_in_float32(device):

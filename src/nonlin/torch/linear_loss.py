@@ -14,9 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from nonlin.catalogue import registry
 from nonlin.catalogue.losses import cross_entropy
 from nonlin.torch.state import is_compiled, is_eager, is_plain, product_dtype
-from nonlin.torch.sweep import chunk_size, options_of, sweep
-
-_FEW_LOGITS = 1 << 18  # a megabyte, which is not worth the fixed cost of a sweep
+from nonlin.torch.sweep import chunk_size, is_worthwhile, options_of, sweep
 
 
 @registry.activation
@@ -31,7 +29,7 @@ def _by_autograd(x: Tensor, matrix: Tensor, bias: Tensor | None, labels: Tensor,
         own = {name: value[chunk] if getattr(value, "ndim", 0) == 2 else value for name, value in options.items()}
         return cross_entropy(functional.linear(x[chunk], matrix, bias), labels[chunk], reduction="none", **own)
 
-    size = chunk_size(len(matrix), x.device)
+    size = chunk_size(matrix)
     chunks = [slice(start, start + size) for start in range(0, max(len(x), 1), size)]
     may_checkpoint = len(chunks) > 1 and (is_eager() or is_compiled())
     return torch.cat([checkpoint(losses, c, use_reentrant=False) if may_checkpoint else losses(c) for c in chunks])
@@ -160,7 +158,8 @@ def linear_cross_entropy(
     _check(x, linear_weight, linear_bias, labels, weight, reduction)
     shape, tokens, inputs = x.shape[:-1], math.prod(x.shape[:-1]), (x, linear_weight, linear_bias)
     numbers = [scale, softcap, label_smoothing, z_loss]
-    if is_eager() and tokens * len(linear_weight) <= _FEW_LOGITS:
+    wanted = [t is not None and t.requires_grad and torch.is_grad_enabled() for t in inputs]
+    if is_eager() and not is_worthwhile(tokens, linear_weight, wanted[1] and product_dtype(x).itemsize < 4):
         options = options_of(numbers, weight, ignore_index)
         return cross_entropy(functional.linear(*inputs), labels, reduction=reduction, **options)  # type: ignore[no-any-return]
     rows, labels = x.reshape(tokens, x.shape[-1]), labels.reshape(tokens, *labels.shape[len(shape) :])
@@ -171,7 +170,6 @@ def linear_cross_entropy(
         and not (labels.requires_grad or (weight is not None and weight.requires_grad))
     )
     if is_usual and tokens:
-        wanted = [t is not None and t.requires_grad and torch.is_grad_enabled() for t in inputs]
         facts = [math.inf if n is None else float(n) for n in numbers], ignore_index, wanted, product_dtype(x)
         loss: Tensor = NonlinLinearCrossEntropy.apply(rows, *inputs[1:], labels, weight, *facts, reduction != "none")  # type: ignore[no-untyped-call]
     else:

@@ -13,6 +13,7 @@ from nonlin.torch.kernels import losses_leaving_gradient
 
 # The least tokens in a chunk, which keep the products at full speed, and the logits that a chunk may have beyond that.
 _CHUNKS = {"cuda": (2048, 1 << 28), "cpu": (256, 1 << 20)}
+_FEW_LOGITS = 1 << 20  # which are not worth the fixed cost of a sweep
 _ALIGNMENT = 64  # cuBLAS needs rows that start on 16 bytes for its fast kernels, and gains a little more from 128
 _ROWS_AT_ONCE = 4096  # of a product that must be rounded before it is added
 _NEUTRAL = {"scale": 1.0, "softcap": math.inf, "label_smoothing": 0.0, "z_loss": 0.0}
@@ -27,9 +28,20 @@ def options_of(numbers: Sequence[Any], weight: Tensor | None, ignore_index: int)
     return options
 
 
-def chunk_size(classes: int, device: torch.device) -> int:
-    least, logits = _CHUNKS.get(device.type, _CHUNKS["cuda"])
-    return max(least, logits // max(classes, 1) // least * least)
+def chunk_size(matrix: Tensor, is_widened: bool = False) -> int:
+    """Where the matrix's gradient is added up in a wider dtype, each chunk costs a pass over that sum.
+
+    A chunk may then be as large as the matrix, which is the memory that rounding the sum takes anyway.
+    """
+    least, logits = _CHUNKS.get(matrix.device.type, _CHUNKS["cuda"])
+    tokens = max(logits // max(len(matrix), 1), matrix.shape[1] if is_widened else 0)
+    return max(least, tokens // least * least)
+
+
+def is_worthwhile(tokens: int, matrix: Tensor, is_widened: bool) -> bool:
+    """Whether a sweep holds less than all the logits and their gradient would, or has faster products."""
+    held = chunk_size(matrix, is_widened) + (2 * matrix.shape[1] if is_widened else 0)  # as so many tokens' logits
+    return tokens * len(matrix) > _FEW_LOGITS and (held < 2 * tokens or _padded_size(matrix) > len(matrix))
 
 
 def _padded_size(matrix: Tensor) -> int:
@@ -83,7 +95,8 @@ def _sweep(
     if padded > classes:  # the logits of the added classes are zeros, which then serve as their gradients
         matrix = functional.pad(matrix, (0, 0, 0, padded - classes))
         bias = None if bias is None else functional.pad(bias, (0, padded - classes))
-    size, dy = chunk_size(classes, x.device), torch.ones_like(losses) if dy is None else dy
+    size = chunk_size(matrix, wanted[1] and dmatrix.dtype != dtype)
+    dy = torch.ones_like(losses) if dy is None else dy
     room = x.new_empty(min(size, len(x)), padded)
     for total in (losses, dx, dbias):
         total.zero_()
