@@ -148,3 +148,18 @@ def test_a_known_call_keeps_no_reference():
     blocks = sys.getallocatedblocks()
     run(100)
     assert sys.getallocatedblocks() - blocks < 100
+
+
+def test_a_loss_that_was_checked_once_still_follows_its_arguments():
+    x, labels, weight = torch.randn(4, 4), torch.tensor([0, 3, 1, 1]), torch.rand(4)
+    weighted = nl.cross_entropy.bind(weight=weight)
+    for _ in range(4):
+        x, labels, _ = torch.randn_like(x), labels.roll(1), weight.add_(torch.rand(4))
+        for options in ({}, {"ignore_index": 1}, {"ignore_index": 3}, {"reduction": "sum"}, {"label_smoothing": 0.5}):
+            assert_close(nl.cross_entropy(x, labels, **options), F.cross_entropy(x, labels, **options))
+        assert_close(nl.cross_entropy(x, labels, 0), F.cross_entropy(x.T, labels))
+        assert_close(weighted(x, labels), F.cross_entropy(x, labels, weight))
+        with pytest.raises(ValueError, match="labels holds 4"):
+            nl.cross_entropy(x, labels + 1)
+        with pytest.raises(TypeError, match="expected integers"):
+            nl.cross_entropy(x, labels, ignore_index=1.0)

@@ -1,9 +1,12 @@
 """The loss: a function of each row, and then a sum or a mean of those."""
 
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
+
+from numpy import ndarray
 
 from nonlin.api.binding import check_names
 from nonlin.api.dynamo import one_node
@@ -13,6 +16,8 @@ from nonlin.frontends.wrappers import is_masked, refuse_loss, value_of
 from nonlin.runtime.call import FLOATS, working_dtype
 
 _REDUCTIONS = ("mean", "sum", "none")
+_PLAIN = frozenset((int, float, str, type(None)))
+_KEPT = 64
 
 
 class Forms(NamedTuple):
@@ -73,13 +78,10 @@ class _Loss:
             self.rows, self.args = self.forms.of_probabilities, (logits, labels)  # type: ignore[assignment]
             options.pop("ignore_index", None)
 
-    def over_count(self, form: Callable[..., Any], value: Any, **options: Any) -> Any:
-        """`value`, divided as the mean is."""
-        if "ignore_index" in self.options:
-            options["ignore_index"] = self.options["ignore_index"]
-        if self.weight is not None:
-            options["weight"] = self.forms.weight_of(self.weight, self.labels)
-        return form(value, self.labels, **options)
+    def counting(self) -> dict[str, Any]:
+        """The options that say how much each row counts in a mean."""
+        options = {name: self.options[name] for name in self.options.keys() & {"ignore_index"}}
+        return options if self.weight is None else options | {"weight": self.forms.weight_of(self.weight, self.labels)}
 
     def share(self, dy: Any) -> Any:
         """The cotangent of each row's loss, from that of their mean."""
@@ -87,23 +89,34 @@ class _Loss:
         has_masks = any(is_masked(frontend_for([x]).as_array(x)) for x in self.args[:2])
         if has_masks or (not self.has_classes and any(size != size for size in self.row_shape)):  # rows need counting
             losses = self.rows(*self.args, **self.options, dtype=working)
-            mean = partial(self.forms.mean.vjp, dy, wrt="losses")
-            return self.over_count(mean, losses) if self.has_classes else self.forms.average.vjp(dy, losses)
+            if self.has_classes:
+                return self.forms.mean.vjp(dy, losses, self.labels, wrt="losses", **self.counting())
+            return self.forms.average.vjp(dy, losses)
         if self.has_classes:
-            return self.over_count(self.forms.share, dy, dtype=working)
+            return self.forms.share(dy, self.labels, dtype=working, **self.counting())
         return dy / max(math.prod(self.row_shape), 1)
 
-    def reduced(self, of_rows: Any, *args: Any) -> Any:
-        working = working_dtype(self.own_dtype)
+    def reducer(self, of_rows: Callable[..., Any]) -> Callable[..., Any]:
+        """The whole loss, as a function of any tangent, the logits and the labels. It holds none of those."""
+        working, classes = working_dtype(self.own_dtype), self.args[2:]
         last = {"out": self.out, "dtype": self.dtype or working}
+        rows = partial(of_rows, **self.options, **(last if self.reduction == "none" else {"dtype": working}))
         if self.reduction == "none":
-            return of_rows(*args, *self.args, **self.options, **last)
-        losses = of_rows(*args, *self.args, **self.options, dtype=working)
-        if self.reduction == "sum":
-            return self.forms.sum(losses, **last)
-        return (
-            self.over_count(self.forms.mean, losses, **last) if self.has_classes else self.forms.average(losses, **last)
-        )
+            return lambda *arrays: rows(*arrays, *classes)
+        if self.reduction == "mean" and self.has_classes:
+            mean = partial(self.forms.mean, **self.counting(), **last)
+            return lambda *arrays: mean(rows(*arrays, *classes), arrays[-1])
+        total = partial(self.forms.sum if self.reduction == "sum" else self.forms.average, **last)
+        return lambda *arrays: total(rows(*arrays, *classes))
+
+
+def _key_of(logits: Any, labels: Any, *settings: Any) -> tuple[Any, ...] | None:
+    """All that the checks of a call depend on, if its arrays are plain and its settings are no arrays."""
+    kind = type(logits)
+    is_plain = kind is ndarray or kind is getattr(sys.modules.get("torch"), "Tensor", None)
+    if not (is_plain and type(labels) is kind and _PLAIN.issuperset(kinds := tuple(map(type, settings)))):
+        return None
+    return logits.dtype, logits.shape, labels.dtype, labels.shape, settings, kinds
 
 
 class CrossEntropy(RowActivation):
@@ -114,17 +127,29 @@ class CrossEntropy(RowActivation):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.inputs = ("logits", "labels")
+        self._checked: dict[Any, Callable[..., Any]] = {}
 
     @one_node
     def __call__(self, /, logits: Any, labels: Any, axis: Any = None, **options: Any) -> Any:
+        try:
+            known = self._checked.get(key := _key_of(logits, labels, axis, *options, *options.values()))
+        except TypeError:  # a compiler's symbolic sizes
+            known = key = None
+        if known:
+            return known(logits, labels)
         loss = _Loss(self, logits, labels, axis, options)
-        return loss.reduced(loss.rows)
+        whole = loss.reducer(loss.rows)
+        if key and loss.weight is None and frontend_for((logits,)).describe(logits)[0] in FLOATS:
+            if len(self._checked) >= _KEPT:
+                self._checked.clear()
+            self._checked[key] = whole
+        return whole(*loss.args[:2])
 
     @one_node
     def jvp(self, tangent: Any, /, logits: Any, labels: Any, axis: Any = None, **options: Any) -> Any:  # type: ignore[override]
         """Forward mode: the tangent of the logits, then the arguments of the forward call."""
         loss = _Loss(self, logits, labels, axis, options)
-        return loss.reduced(loss.rows.jvp, tangent)
+        return loss.reducer(loss.rows.jvp)(tangent, *loss.args[:2])
 
     @one_node
     def vjp(self, dy: Any, /, logits: Any, labels: Any, axis: Any = None, **options: Any) -> Any:  # type: ignore[override]
