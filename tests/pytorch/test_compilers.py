@@ -169,6 +169,17 @@ torch.testing.assert_close(torch.export.load("model.pt2").module()(x), want)
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120, cwd=tmp_path)
 
 
+def test_a_learned_call_of_the_operator_is_still_seen_when_it_must_be():
+    x, slope = torch.randn(2, 5)
+    module = make_fx(lambda x, slope: nl.selu(x, 2.0, slope))(x, slope)
+    for _ in range(3):
+        assert_close(module(x := torch.randn(5), slope), slope * F.elu(x, 2.0))
+    with Calls() as calls:
+        module(x, slope)
+    assert len(calls.arguments) == 1
+    assert_close(torch.autograd.grad(module(x, slope.requires_grad_()).sum(), slope)[0], F.elu(x, 2.0))
+
+
 def test_the_operator_reads_only_programs():
     text = "other:" + base64.b64encode(zlib.compress(pickle.dumps(range(3)))).decode()
     with pytest.raises(pickle.UnpicklingError, match="not part of a nonlin program"):

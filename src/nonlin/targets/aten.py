@@ -116,7 +116,7 @@ class TracedEmitter(Emitter):
         value = super().apply(node, *args)
         if node.op == "div" and self.divides_roughly:  # one step of Newton's method mends that
             excess = (value * args[1] - args[0]) / args[1]
-            return torch.where(excess.abs() > 0, value - excess, value)
+            return torch.where((excess != 0) & (excess.abs() < math.inf), value - excess, value)
         return value
 
     def _loop(self, loop: Node, fixed: dict[Node, Any]) -> Sequence[Any]:

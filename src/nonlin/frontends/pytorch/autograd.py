@@ -5,7 +5,6 @@ that transforms, compilers, tracers and tensor subclasses can see.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from importlib import import_module
 from itertools import count
 from typing import Any
@@ -17,7 +16,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import Function, forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from nonlin.frontends.pytorch.dispatcher import LIBRARY, OPERATOR, kernel
+from nonlin.frontends.pytorch.dispatcher import LIBRARY, OPERATOR
 from nonlin.frontends.pytorch.encoding import decode_call, decode_program, encode_call, encode_program
 from nonlin.frontends.pytorch.operands import Operand, restored, shape_of, tensors_in
 from nonlin.frontends.pytorch.pullback import Pullback, needed, with_saved
@@ -103,6 +102,8 @@ class Nonlin(Function):
         return None, None, *gradients(ctx, cotangents)
 
 
+# Past the search for this method at each call.
+Nonlin._backward_cls.apply = Nonlin.backward  # type: ignore[attr-defined]
 # Past the checks for torch.func, which its callers have made.
 _record: Callable[..., tuple[Tensor, ...]] = super(Function, Nonlin).apply
 
@@ -185,12 +186,5 @@ def _apply_batched(program: Program, form: Form, operands: Sequence[Any]) -> Seq
     return outputs
 
 
-def _unless_ordinary(dispatch: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    """The dispatcher takes longer than a small kernel, and a compiled graph calls the operator on ordinary tensors."""
-    is_direct = len(args) == 3 and is_ordinary(args[0]) and not requiring_grad(args[0])
-    return kernel(*args) if is_direct else dispatch(*args, **options)
-
-
-OPERATOR._op = partial(_unless_ordinary, OPERATOR._op)
 LIBRARY.impl("evaluate", _autograd_kernel, "Autograd", with_keyset=True)
 torch.library.register_vmap(OPERATOR, _batched_kernel, lib=LIBRARY)

@@ -1,7 +1,8 @@
 """The operator `nonlin::evaluate`, below autograd. Its arguments are tensors, a program and a call, both as text."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from nonlin.frontends.pytorch.encoding import decode_call, decode_program, parse
 from nonlin.frontends.pytorch.operands import Operand
 from nonlin.frontends.pytorch.pullback import with_saved
 from nonlin.frontends.pytorch.results import Results
+from nonlin.frontends.pytorch.routes import is_ordinary
 from nonlin.frontends.pytorch.shortcuts import NO_OPTIONS, Shortcuts, Task, shortcuts_of
 from nonlin.graph.program import Program
 from nonlin.runtime.call import Form
@@ -35,7 +37,7 @@ def decoded(tensors: Sequence[Any], text: str, call: str) -> tuple[Program, Form
     return *_prepared(text, call)[:2], decode_call(call, tensors)[1]
 
 
-def kernel(tensors: list[Tensor], text: str, call: str) -> list[Tensor]:
+def _kernel(tensors: list[Tensor], text: str, call: str) -> list[Tensor]:
     program, form, shortcuts = _prepared(text, call)
     operands = tensors if len(tensors) == len(program.inputs) else decode_call(call, tensors)[1]
     # A compiler passes a Python number that varies as such a tensor. As a number it keeps all its digits.
@@ -55,5 +57,27 @@ def _fake_kernel(tensors: list[Tensor], text: str, call: str) -> list[Tensor]:
     return Results(program, form, operands).allocate(operands)
 
 
-LIBRARY.impl("evaluate", kernel, "CompositeExplicitAutograd")
+@lru_cache(maxsize=1024)
+def _direct(text: str, call: str) -> Shortcuts:
+    return Shortcuts()
+
+
+def _past_the_dispatcher(dispatch: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """The dispatcher takes longer than a small kernel, and a compiled graph calls the operator on ordinary tensors."""
+    if len(args) != 3:
+        return dispatch(*args, **options)
+    tensors, shortcuts = tuple(args[0]), _direct(args[1], args[2])
+    if outputs := shortcuts.call(tensors, NO_OPTIONS):
+        return list(outputs)
+    if not is_ordinary(tensors) or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+        return dispatch(*args)
+    if not any(map(_is_number, tensors)):
+        (program, form, operands), places = decoded(*args), count()
+        at = [next(places) if isinstance(x, Tensor) else len(tensors) for x in operands]
+        shortcuts.learn_call(Task(program, form), tensors, NO_OPTIONS, operands, at)
+    return _kernel(*args)
+
+
+OPERATOR._op = partial(_past_the_dispatcher, OPERATOR._op)
+LIBRARY.impl("evaluate", _kernel, "CompositeExplicitAutograd")
 torch.library.register_fake(OPERATOR, _fake_kernel, lib=LIBRARY)
