@@ -1,18 +1,22 @@
 """Ten blocks from real models under torch.compile, with nonlin's functions and with PyTorch's own.
 
 python benchmarks/blocks.py [--device cuda] [--dtype bfloat16] [--blocks lstm_cell gated_layer]
+python benchmarks/blocks.py --compile-time
 """
 
 import argparse
 import math
+import time
 from functools import partial
 from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import fresh_cache
 
 import nonlin as nl
 from nonlin.bench.timing import geometric_mean, race
+from nonlin.torch import patch
 
 PYTORCH = SimpleNamespace(
     **{name: getattr(F, name) for name in ("gelu", "silu", "relu", "softplus", "softmax", "log_softmax")},
@@ -107,12 +111,45 @@ def finished(call, count=8):
     torch.cuda.synchronize()
 
 
+def compile_time(device):
+    """Of a training step of a two-layer Llama, from an empty cache. The first round also starts the compiler."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=4096,
+        hidden_size=256,
+        intermediate_size=1024,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        use_cache=False,
+    )
+    tokens = torch.randint(4096, (4, 128), device=device)
+    for label, options in (
+        ("warm-up", None),
+        ("patched", {}),
+        ("unpatched", None),
+        ("fused loss", {"fuse_loss": True}),
+    ):
+        torch.compiler.reset()
+        model = LlamaForCausalLM(config).to(device)
+        if options is not None:
+            patch(model, **options)
+        with fresh_cache():
+            start = time.perf_counter()
+            torch.compile(model)(tokens, labels=tokens).loss.backward()
+            print(f"{label:12}{time.perf_counter() - start:6.1f} s", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--blocks", nargs="+", choices=BLOCKS, default=list(BLOCKS))
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--compile-time", action="store_true", help="time the compilation of a patched model")
     options = parser.parse_args()
+    if options.compile_time:
+        compile_time(options.device)
+        return
     print(f"torch {torch.__version__}, {options.device}, {options.dtype}: PyTorch's time over ours, and ours in µs")
     print(f"{'':26}{'forward':>16}{'with backward':>16}")
     ratios = {False: [], True: []}

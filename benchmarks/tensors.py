@@ -1,20 +1,23 @@
-"""nonlin on CPU tensors beside eager PyTorch and torch.compile, and the memory of a gated layer.
+"""nonlin on CPU tensors beside eager PyTorch, and the memory of a gated layer.
 
-python benchmarks/tensors.py [calls] [memory] [speed] [--functions gelu swiglu] [--dtype bfloat16]
+python benchmarks/tensors.py [matrix] [memory] [--functions gelu swiglu] [--dtypes bfloat16]
 """
 
 import argparse
 from functools import partial
+from itertools import product
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
 import nonlin as nl
+from nonlin.bench.compare import draw_shape
 from nonlin.bench.timing import geometric_mean, race
 from nonlin.torch import GatedMLP
 
-SIZES = (1 << 14, 1 << 18, 1 << 22, 1 << 25)
-ROW = 1024
+SIZES = (300, 20_000, 200_000, 4_000_000)
+DTYPES = ("float32", "float64", "bfloat16")
 EAGER = {
     "relu": torch.relu,
     "sigmoid": torch.sigmoid,
@@ -36,46 +39,39 @@ def both_ways(f, inputs, dy):
     return torch.autograd.grad(f(*inputs), inputs, dy)
 
 
-def speed(names, dtype):
-    print("Times as fast as the faster of eager and torch.compile, which is compiled for each size")
-    labels = "".join(f"{size >> 20}M".rjust(7) if size >> 20 else f"{size >> 10}K".rjust(7) for size in SIZES)
-    print(f"{'':12}{'forward':>28}   {'forward and backward':>28}\n{'':12}{labels}   {labels}")
-    ratios = {"forward": [], "forward and backward": []}
-    source = [torch.randn(SIZES[-1] // ROW, ROW, dtype=dtype) for _ in range(3)]
-    for name in names:
-        ours = nl.get(name)
-        for size in SIZES:
-            torch.compiler.reset()
-            compiled = torch.compile(lambda *inputs, name=name: EAGER[name](*inputs), dynamic=False)
-            contenders = {"nonlin": ours, "eager": EAGER[name], "compiled": compiled}
-            dy, *inputs = (x[: size // ROW].detach() for x in source[: 1 + len(ours.inputs)])
-            leaves = [x.detach().requires_grad_() for x in inputs]
-            for kind, calls in {
-                "forward": {who: partial(f, *inputs) for who, f in contenders.items()},
-                "forward and backward": {who: partial(both_ways, f, leaves, dy) for who, f in contenders.items()},
-            }.items():
-                times = race(calls, rounds=3 if size == SIZES[-1] else 7)
-                ratios[kind].append(min(times["eager"], times["compiled"]) / times["nonlin"])
-        halves = ("".join(f"{ratio:7.2f}" for ratio in each[-len(SIZES) :]) for each in ratios.values())
-        print(f"{name:12}" + "   ".join(halves), flush=True)
-    for kind, each in ratios.items():
-        by_size = ", ".join(f"{geometric_mean(each[index :: len(SIZES)]):.2f}" for index in range(len(SIZES)))
-        print(f"geometric mean, {kind}: {geometric_mean(each):.2f} (by size: {by_size})")
+def score(name, dtype, size, backward, random):
+    ours, shape = nl.get(name), draw_shape(size, random)
+    dy, *inputs = (2 * torch.randn(1 + len(ours.inputs), *shape)).to(getattr(torch, dtype))
+    inputs = [x.clone().requires_grad_(backward) for x in inputs]
+    contenders = {"nonlin": ours, "eager": EAGER[name]}
+    calls = {
+        who: partial(both_ways, f, inputs, dy) if backward else partial(f, *inputs) for who, f in contenders.items()
+    }
+    for _ in range(3):  # it learns a call that it has seen twice
+        calls["nonlin"]()
+    times = race(calls, rounds=3)
+    return times["eager"] / times["nonlin"]
 
 
-def calls(names, dtype):
-    print("One call on 256 values without gradients, in µs")
-    for name in names:
-        ours = nl.get(name)
-        inputs = [torch.randn(256, dtype=dtype) for _ in ours.inputs]
-        times = race({"nonlin": partial(ours, *inputs), "eager": partial(EAGER[name], *inputs)}, rounds=9)
-        mine, theirs = times["nonlin"] * 1e6, times["eager"] * 1e6
-        print(f"{name:12} nonlin {mine:5.2f}   eager {theirs:5.2f}   {mine / theirs:4.2f} times as long")
+def matrix(names, dtypes):
+    """The cases of matrix.py, on shapes drawn afresh."""
+    print(f"Eager's time over ours on about {SIZES} values: forward, then with backward")
+    random, columns, scores = np.random.default_rng(), list(product((False, True), SIZES)), {}
+    for name, dtype in product(names, dtypes):
+        row = {(name, dtype, *column): score(name, dtype, column[1], column[0], random) for column in columns}
+        print(f"{name:12}{dtype:9}" + "".join(f"{each:7.2f}" for each in row.values()), flush=True)
+        scores |= row
+    by_column = [[each for case, each in scores.items() if case[2:] == column] for column in columns]
+    for label, summary in {"geometric mean": geometric_mean, "lowest": min}.items():
+        print(f"{label:21}" + "".join(f"{summary(each):7.2f}" for each in by_column))
+    below = sum(each < 1 for each in scores.values())
+    print(f"geometric mean of {len(scores)} cases: {geometric_mean(scores.values()):.2f}; {below} are below 1")
 
 
-def memory(names, dtype, tokens=2048, dim=576, hidden=1536):
+def memory(names, dtypes, tokens=2048, dim=576, hidden=1536):
     """Counts live allocations, so a tensor is seen however it is held."""
     print(f"Memory that a gated layer holds for its backward pass, in tensors of {tokens} x {hidden}")
+    dtype = getattr(torch, dtypes[0])
     mlp, x = GatedMLP(dim, hidden, dtype=dtype), torch.randn(tokens, dim, dtype=dtype, requires_grad=True)
     recomputing = GatedMLP(dim, hidden, dtype=dtype, recompute=True)
     for label, call in {
@@ -92,14 +88,14 @@ def memory(names, dtype, tokens=2048, dim=576, hidden=1536):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (calls, memory, speed)}
+    parts = {part.__name__: part for part in (matrix, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--functions", nargs="+", choices=EAGER, default=list(EAGER))
-    parser.add_argument("--dtype", choices=("float32", "float64", "bfloat16", "float16"), default="float32")
+    parser.add_argument("--dtypes", nargs="+", choices=(*DTYPES, "float16"), default=DTYPES)
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"no part is named {unknown.pop()}")
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {arguments.dtype}")
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
     for part in arguments.parts or parts:
-        parts[part](arguments.functions, getattr(torch, arguments.dtype))
+        parts[part](arguments.functions, arguments.dtypes)
