@@ -7,7 +7,11 @@ import contextlib
 import ctypes
 import re
 import struct
+import subprocess
 import sys
+from pathlib import Path
+
+import triton
 
 LIBRARY = """
 #include <cuda.h>
@@ -16,6 +20,14 @@ static long loads;
 void (*on_launch)(long, unsigned, unsigned, void *, void **);
 CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction f, void **arguments, void **extra) {
     if (on_launch) on_launch((long)f, c->gridDimX * c->gridDimY * c->gridDimZ, c->blockDimX, c->hStream, arguments);
+    return 0;
+}
+CUresult cuTensorMapEncodeTiled(
+    CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address, const cuuint64_t *sizes,
+    const cuuint64_t *strides, const cuuint32_t *tile, const cuuint32_t *steps, CUtensorMapInterleave interleave,
+    CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill
+) {
+    map->opaque[0] = (cuuint64_t)address + (rank == 3 ? strides[1] : 0);  /* where its last matrix begins */
     return 0;
 }
 CUresult cuCtxGetCurrent(CUcontext *context) { *context = (CUcontext)1; return 0; }
@@ -29,13 +41,26 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice dev
 """
 
 
+def build(folder):
+    """Gives the environment in which a new process loads the stand-in."""
+    backend = Path(triton.__file__).parent / "backends" / "nvidia"
+    used = set(re.findall(r"\b(cu[A-Z]\w+)\(", "".join(path.read_text() for path in backend.glob("driver.*"))))
+    rest = sorted(name for name in used if f"{name}(" not in LIBRARY)
+    (folder / "main.c").write_text(LIBRARY)
+    (folder / "rest.c").write_text("".join(f"int {name}{v}() {{ return 0; }}\n" for name in rest for v in ("", "_v2")))
+    compiler = ["gcc", "-shared", "-fPIC", f"-I{backend / 'include'}", "-Wl,-soname,libcuda.so.1"]
+    subprocess.run([*compiler, "main.c", "rest.c", "-o", "libcuda.so.1"], cwd=folder, check=True)
+    return dict.fromkeys(("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"), str(folder))
+
+
 class OnDevice:
     """A CPU tensor that claims to be on a GPU."""
 
     def __init__(self, tensor, index=0):
         self.tensor, self.index, self.device = tensor, index, sys.modules["torch"].device("cuda", index)
-        self.dtype, self.shape, self.stride, self.data_ptr = tensor.dtype, tensor.shape, tensor.stride, tensor.data_ptr
-        self.ndim = tensor.ndim
+
+    def __getattr__(self, name):
+        return getattr(self.tensor, name)
 
     def get_device(self):
         return self.index
@@ -52,7 +77,6 @@ class Machine:
 
     def __init__(self):
         import torch
-        import triton
         from triton.backends.nvidia.driver import CudaDriver
 
         from nonlin.runtime.cuda import kernels as cuda_kernels
@@ -83,9 +107,17 @@ class Machine:
 
     def on_launch(self, function, blocks, threads, stream, pointers):
         compiled, loaded_on = self.loaded[function - 1]
-        widths = re.findall(r"\.param \.[a-z](\d+)", compiled.asm["ptx"].split(".entry")[1].split(")")[0])
-        raw = [ctypes.string_at(pointers[index], int(width) // 8) for index, width in enumerate(widths)]
-        arguments = dict(zip(compiled.src.signature, raw, strict=False))
+        widths = re.findall(r"\.param .*?\.[a-z](\d+) ", compiled.asm["ptx"].split(".entry")[1].split(")")[0])
+        names = [  # a descriptor brings its sizes and strides
+            each
+            for name, kind in compiled.src.signature.items()
+            for each in [name, *[""] * 2 * (kind.count("[") + kind.count(","))]
+        ]
+        raw = [
+            ctypes.string_at(pointers[index], int(width) // 8 if int(width) > 8 else 8)
+            for index, width in enumerate(widths)
+        ]
+        arguments = dict(zip(names, raw, strict=False))
         launch = {"name": compiled.name, "blocks": blocks, "threads": threads, "stream": stream or 0}
         self.launches.append(launch | {"devices": (loaded_on, self.device)} | arguments)
 
@@ -96,6 +128,7 @@ def main():
     import nonlin as nl
     from nonlin.runtime.call import Form
     from nonlin.runtime.cuda import launch as cuda
+    from nonlin.runtime.cuda.product import gated_product
 
     machine = Machine()
 
@@ -132,6 +165,13 @@ def main():
 
     (launch,) = call(nl.softmax, 100, 128_256, dtype=torch.bfloat16)
     assert (launch["name"], launch["patience"]) == ("nonlin_softmax_met", struct.pack("i", 2000))
+
+    w_up, w_gate = map(OnDevice, torch.empty(2, 8192, 64, dtype=torch.bfloat16))
+    x, program = OnDevice(torch.empty(1000, 64, dtype=torch.bfloat16)), nl.reglu.resolve([w_gate] * 2, {})[0].program
+    y, launch = gated_product(program, [], x, w_gate, w_up), machine.launches[-1]
+    assert (launch["blocks"], launch["threads"], launch["tokens"]) == (132, 256, struct.pack("i", 1000))
+    for name, matrix in (("x", x), ("weights", w_gate), ("y", y)):
+        assert launch[name] == struct.pack("Q", matrix.data_ptr())
 
     count = len(machine.loaded)
     for _ in range(3):

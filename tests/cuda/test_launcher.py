@@ -1,14 +1,11 @@
 """The host side of a launch."""
 
 import os
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-import triton
 
 import nonlin as nl
 from nonlin.runtime.call import Form
@@ -25,20 +22,8 @@ def run_python(*arguments, **environment):
     return done.stdout
 
 
-def build_libcuda(folder):
-    backend = Path(triton.__file__).parent / "backends" / "nvidia"
-    used = set(re.findall(r"\b(cu[A-Z]\w+)\(", "".join(path.read_text() for path in backend.glob("driver.*"))))
-    rest = sorted(name for name in used if f"{name}(" not in mock_driver.LIBRARY)
-    (folder / "main.c").write_text(mock_driver.LIBRARY)
-    (folder / "rest.c").write_text("".join(f"int {name}{v}() {{ return 0; }}\n" for name in rest for v in ("", "_v2")))
-    compiler = ["gcc", "-shared", "-fPIC", f"-I{backend / 'include'}", "-Wl,-soname,libcuda.so.1"]
-    subprocess.run([*compiler, "main.c", "rest.c", "-o", "libcuda.so.1"], cwd=folder, check=True)
-
-
 def test_tritons_launcher_gets_the_right_arguments_device_and_stream(tmp_path):
-    build_libcuda(tmp_path)
-    paths = dict.fromkeys(("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"), str(tmp_path))
-    assert run_python("-P", mock_driver.__file__, **paths) == "ok\n"
+    assert run_python("-P", mock_driver.__file__, **mock_driver.build(tmp_path)) == "ok\n"
 
 
 def test_the_interpreter_as_users_turn_it_on():

@@ -36,7 +36,7 @@ def _is_aligned(matrix: Tensor) -> bool:
 
 def gated_product(program: Program, numbers: Sequence[float], x: Tensor, w_gate: Tensor, w_up: Tensor) -> Tensor | None:
     """program(x·w_gateᵀ, x·w_upᵀ, *numbers) for matrices with memory, or None if it is better done apart."""
-    device, dtype, (tokens, depth), hidden = x.get_device(), x.dtype, x.shape, len(w_gate)
+    device, dtype, (tokens, depth), hidden = x.get_device(), x.dtype, x.shape, w_gate.shape[0]
     chip, format = kernels.chip_of(device), _FORMATS.get(dtype)
     if format is None or not chip.is_hopper or hidden % _LANES or depth % _LANES or max(tokens, hidden) >= 2**24:
         return None
