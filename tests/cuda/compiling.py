@@ -42,18 +42,21 @@ class Binary(NamedTuple):
     @property
     def usual_path(self):
         """The instructions on the shortest way to the end. It takes no rare branch, and never works alone."""
-        lines = re.findall(r"^(\.L\w+):|/\*[0-9a-f]{4,}\*/\s+(@!?\w+\s+)?(\w+)([^;]*);", self.sass, re.MULTILINE)
+        lines = re.findall(r"^(\.L\w+):|/\*[0-9a-f]{4,}\*/\s+(@!?\w+\s+)?([\w.]+)([^;]*);", self.sass, re.MULTILINE)
         places = {label: place for place, (label, *_) in enumerate(lines)}
         paths, queue = {0: ()}, [0]
         for place in queue:
             _, guard, name, rest = lines[place]
-            if name == "EXIT" and not guard:
+            if name == "EXIT" and (not guard or any(each.startswith("STG") for each in paths[place])):
                 return [name for name in paths[place] if name]
-            targets = [places[label] for label in re.findall(r"\.L\w+", rest)] if name == "BRA" else []
+            targets = [places[label] for label in re.findall(r"\.L\w+", rest)] if name.startswith("BRA") else []
             for target in {*targets, *[place + 1] * bool(guard or not targets)} - paths.keys():
                 paths[target] = (*paths[place], name)
                 queue.append(target)
         raise AssertionError("the kernel has no end")
+
+    def usual(self, pattern):
+        return sum(bool(re.match(pattern, name)) for name in self.usual_path)
 
     @property
     def per_value(self):

@@ -8,6 +8,7 @@ import torch
 
 import nonlin as nl
 from nonlin.targets.triton.printer import print_kernel
+from nonlin.targets.triton.variant import WARP
 
 from .compiling import SMALL_CHIP, backward, empty, forward
 
@@ -46,11 +47,11 @@ each_gpu = pytest.mark.parametrize("capability", [80, 90])
 
 @each_gpu
 @pytest.mark.parametrize("case", WIDE)
-def test_every_access_is_16_bytes(case, capability):
+def test_every_usual_access_is_16_bytes(case, capability):
     (binary,) = WIDE[case].binaries(capability)
-    assert binary.count(r"LDG.*\.128") == binary.count("LDG") > 0
-    assert binary.count(r"STG.*\.128") == binary.count("STG") > 0
-    assert binary.local_bytes == 0
+    for access in ("LDG", "STG"):  # a tile that needs a rare side starts again, in small pieces
+        assert binary.usual(rf"{access}.*\.128") == binary.usual(access) > 0
+    assert not binary.usual("STL|LDL")
 
 
 @each_gpu
@@ -69,8 +70,8 @@ def test_the_bulk_moves_16_bytes_at_a_time(case, capability):
 )
 def test_blocks_that_meet_read_once_and_spill_nothing_in_under_40_instructions_a_value(case):
     (binary,) = case.binaries()
-    assert binary.variant.method == "met" and binary.per_value < 40 and not {"STL", "LDL"} & set(binary.usual_path)
-    assert binary.usual_path.count("LDG") <= binary.usual_path.count("STG") * len(case.inputs[:2]) + 2
+    assert binary.variant.method == "met" and binary.per_value < 40 and not binary.usual("STL|LDL")
+    assert binary.usual(r"LDG.*\.128") * 16 * WARP * binary.variant.warps == 16 * 1024
 
 
 @pytest.mark.parametrize("f", [nl.silu, nl.gelu, nl.gelu_tanh, nl.tanh, nl.mish, nl.softplus], ids=lambda f: f.__name__)

@@ -147,7 +147,7 @@ class _Planner:
     def _long(self, variant: Variant, *, is_few: bool) -> None:
         work, chunks = self.work, self._chunks(variant)
         if not work.steps:
-            return self._launch(variant._replace(seats=0), chunks)
+            return self._launch(variant._replace(seats=0, pieces=1, columns=variant.width), chunks)
         # A block that works alone reads the chunks of the others, so they must not be overwritten.
         fits = variant.precision.width == 32 and chunks <= min(variant.seats, self.chip.processors)
         can_meet = fits and not self.operands.is_in_place

@@ -87,8 +87,18 @@ def capacity(chip: Chip, demand: Demand) -> int:
     return chip.on_chip // demand.words // (1 if demand.is_lean else 2)
 
 
+def _single(chip: Chip, demand: Demand, columns: int) -> Shape:
+    """One piece, and 16 entries for each thread until only one block would fit. So softmax runs as fast as a copy."""
+    rows = max(chip.block_bytes // demand.item_size // columns, 1)
+    words = rows * columns * demand.words
+    return Shape(rows, columns, max(4, min(words // (16 * WARP), 16), words // (32 * WARP)))
+
+
 def along(chip: Chip, demand: Demand, span: int, lanes: int) -> Shape:
     """For rows that fit on chip. The fewer threads share a row, the less passes between them."""
+    is_simple = demand.is_lean or (demand.searches and lanes > 1 and span <= WARP * lanes)
+    if is_simple and 4 * span > 3 * power_above(span):
+        return _single(chip, demand, power_above(span))
     values, fewest = _values(demand), min(max(16 // demand.item_size // lanes, 2), power_above(cover(span, lanes)))
     threads = min(max(power_above(cover(4 * span, 5 * values)), fewest), WARP * 32)
     columns = _widened(span, threads * lanes)
@@ -119,7 +129,9 @@ def chunk_along(chip: Chip, demand: Demand, *, is_few: bool) -> Shape:
         return Shape(1, chip.chunk // 2, 4)
     # Blocks stand idle while they meet, so four must fit on a multiprocessor; five, if each brings only 16 KiB.
     is_light = demand.words == 1 and demand.item_size == 2 and not demand.reduces
-    return Shape(1, chip.chunk // min(demand.words, 4), 4, registers=96 if is_light else 128)
+    # In one piece, Triton 3.6 would compute all the terms of a sum before it added any.
+    width = chip.chunk // min(demand.words, 4)
+    return Shape(1, width // 4, 4, 4, registers=96 if is_light else 128)
 
 
 def chunk_across(chip: Chip, demand: Demand) -> Shape:

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from nonlin.graph.node import REDUCTIONS, Node, walk
+from nonlin.graph.node import REDUCTIONS, Node, rewrite, walk
 from nonlin.graph.rare import is_rare
 
 if TYPE_CHECKING:
     from nonlin.targets.triton.arithmetic import Arithmetic, Known
+
+
+def without_rare_sides(roots: Sequence[Node]) -> list[Node]:
+    return rewrite(roots, lambda node, args: args[2] if is_rare(node) else None)
 
 
 def _given(test: Node, slow: Sequence[Node], known: Known) -> list[Node]:

@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 
 from nonlin.graph.node import REDUCTIONS, Node, make, substitute, walk
 from nonlin.graph.ops import position
 from nonlin.graph.program import Program
+from nonlin.graph.rare import is_rare, usual_args
 from nonlin.targets.emitter import pending
 from nonlin.targets.triton.arithmetic import Known
+from nonlin.targets.triton.branches import without_rare_sides
 from nonlin.targets.triton.meeting import Meetings
 from nonlin.targets.triton.outputs import Outputs
 from nonlin.targets.triton.source import Printed
 from nonlin.targets.triton.steps import Stage, chunks_of, follow, steps_of
-from nonlin.targets.triton.tiles import Rows, Tile, all_of, tiles_of
+from nonlin.targets.triton.tiles import Edge, Rows, Tile, all_of, tiles_of
 from nonlin.targets.triton.values import Block, Span, Values, spans_of
-from nonlin.targets.triton.variant import FORMATS, NUMBER, Variant, alignment
+from nonlin.targets.triton.variant import FORMATS, NUMBER, WARP, Variant, alignment
 
 
 class _Kernel:
@@ -74,9 +77,39 @@ class _Kernel:
             yield
         self.outputs.close()
 
+    def _start_again_if(self, test: Node) -> None:
+        """Where a rare side is needed, read the tile again, two elements to a thread.
+
+        Then the rare sides take no registers from the usual ones, and blocks enough fit to keep the memory busy.
+        """
+        block, rows, variant, known = self.block, self.rows, self.variant, self._of_rows().of_rows
+        tiles, usual = tiles_of(rows, rows.chunk), without_rare_sides([test, *self.work.outputs])
+        tests, *values = self._read(tiles, usual, known).compute(usual)
+
+        def write_in_full(tile: Tile) -> None:
+            found = block.arithmetic.evaluate_all(self.work.outputs, known | block.of_tile(tile, self.needed))
+            self.outputs.write([[value] for value in found], rows, rows.chunk, [tile])
+
+        flags = [block.anywhere(each, rows.live, tile.live) for each, tile in zip(tests, tiles, strict=True)]
+        is_needed = self.let(" | ".join(flags), "is_needed")
+        for tile in tiles:  # in a branch, the stores would draw half the work after them, and its values would wait
+            tile.is_stored = f"tl.full([1, 1], 0, tl.int32) == {is_needed}.to(tl.int32)"
+        self.outputs.write(values, rows, rows.chunk, tiles)
+        with self.source.block(f"if {is_needed}"):
+            turns = min(max(variant.rows * variant.width // (2 * variant.warps * WARP), 1), variant.width)
+            with self.source.loop(rows.zero, str(turns)) as turn:
+                write_in_full(Tile(rows.in_pieces(turns), rows.chunk, turn))
+            if variant.ragged:
+                write_in_full(Edge(rows, rows.chunk))
+
     def whole(self) -> None:
+        roots, is_summed = self.work.outputs, any(x.sums_rows or x.sums_columns for x in self.variant.operands)
+        tests = [node.args[0] for node in walk(roots, usual_args) if is_rare(node)]
+        if tests and not (self.program.spans_rows or is_summed or self.variant.walks):
+            self._start_again_if(reduce(Node.__or__, dict.fromkeys(tests)))
+            return
         with self._each_turn():
-            chunk, roots = self.rows.chunk, self.work.outputs
+            chunk = self.rows.chunk
             values = self._read(tiles := tiles_of(self.rows, chunk), self._first_read(), self._of_rows().of_rows)
             follow(self.work.steps, values, lambda stage, values: values.compute_rows(chunks_of(stage)), self.rows.live)
             self.outputs.write(self._read_more(values, tiles, roots).compute(roots), self.rows, chunk, tiles)

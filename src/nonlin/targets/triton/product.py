@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from nonlin.graph.lowering import lower
-from nonlin.graph.node import rewrite, walk
+from nonlin.graph.node import walk
 from nonlin.graph.program import Program
-from nonlin.graph.rare import is_rare
+from nonlin.targets.triton.branches import without_rare_sides
 from nonlin.targets.triton.source import Printed
 from nonlin.targets.triton.values import Block
 from nonlin.targets.triton.variant import FORMATS, NUMBER, WIDEST_ACCESS, Access, Variant
@@ -36,8 +36,7 @@ class _Kernel:
     def _activated(self, *projections: str) -> str:
         """Without the rare sides of `graph.full_range`, for which the accumulators leave no registers."""
         arithmetic = self.block.arithmetic
-        usual = rewrite(self.program.outputs, lambda node, args: args[2] if is_rare(node) else None)
-        outputs = lower(usual, arithmetic.machine)
+        outputs = lower(without_rare_sides(self.program.outputs), arithmetic.machine)
         known = self.block.read(set(walk(outputs)), projections.__getitem__)
         (value,) = arithmetic.evaluate(outputs, known)
         return arithmetic.encode(f"tl.broadcast({value}, {projections[0]})[0]", self.format)

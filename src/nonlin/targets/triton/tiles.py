@@ -49,6 +49,12 @@ class Rows:
         rows.count, rows.indices = variant.rows, [*self.indices[:-1], tile][: variant.outer]
         return rows
 
+    def in_pieces(self, count: int) -> "Rows":
+        """With each chunk cut into that many."""
+        rows = copy(self)
+        rows.variant = self.variant._replace(pieces=count, columns=self.variant.width // count)
+        return rows
+
     @property
     def zero(self) -> str:
         return f"tl.full([], 0, {self.index_type})"
@@ -127,10 +133,12 @@ class Rows:
 class Tile:
     """One piece of one chunk of some rows. `live` marks the columns inside the row, and is None if all are."""
 
-    def __init__(self, rows: Rows, chunk: str, piece: int) -> None:
+    is_stored: str | None = None  # a condition for all its stores
+
+    def __init__(self, rows: Rows, chunk: str, piece: int | str) -> None:
         self.rows, self.source, self.variant = rows, rows.source, rows.variant
         variant, let = self.variant, self.source.let
-        self.columns, self._shift = variant.columns, piece * variant.columns
+        self.columns, self._shift = variant.columns, f"{piece} * {variant.columns}"
         self.origin = let(f"{chunk} * {variant.width}", "origin")
         self.head, self.end = "0", rows.integer("length")  # the elements before the first whole access, and after them
         if variant.ragged:
@@ -138,7 +146,7 @@ class Tile:
             self.head = let(f"(0 - ({rows.offset(lead, dict(enumerate(rows.indices)))})) & {variant.lanes - 1}", "head")
             self.end = f"tl.maximum({self.end} - {self.head}, 0)"
         self.end = self.end if variant.across else let(rows.on_grid(self.end), "end")
-        is_full = not (variant.chunked or variant.ragged) and (piece < variant.pieces - 1 or variant.flush)
+        is_full = not (variant.chunked or variant.ragged) and (piece != variant.pieces - 1 or variant.flush)
         position = let(" + ".join(self._along(1)), "position")
         self.live = None if is_full else let(f"{position} < {self.end}", "live")
         self.column = let(f"{position} + {self.head}", "column") if variant.ragged else position
@@ -147,7 +155,7 @@ class Tile:
 
     def _along(self, step: int) -> tuple[str, str]:
         """In pairs there are two elements for each column."""
-        lanes = f"({self.rows.arange(step * self.columns)} + {step * self._shift})[None, :]"
+        lanes = f"({self.rows.arange(step * self.columns)} + {step} * {self._shift})[None, :]"
         return f"{step} * {self.origin}", lanes
 
     def _pointers(self, operand: int) -> str:
@@ -176,7 +184,8 @@ class Tile:
         return f"{halves}[0]", f"{halves}[1]"
 
     def store(self, operand: int, value: str) -> None:
-        self.source.do(f"tl.store({self._pointers(operand)}, {value}, {self._mask(self.variant.operands[operand])})")
+        mask = all_of(self._mask(self.variant.operands[operand]), self.is_stored)
+        self.source.do(f"tl.store({self._pointers(operand)}, {value}, {mask})")
 
     def store_pair(self, even: int, *values: str) -> None:
         joined = f"tl.join({', '.join(f'tl.broadcast_to({value}, {self._shape()})' for value in values)})"
