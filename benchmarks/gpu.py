@@ -2,7 +2,6 @@
 
     pip install liger-kernel
     python benchmarks/gpu.py [--only TEXT] [--json FILE]
-    python benchmarks/gpu_chart.py FILE
 
 `--smoke` runs each kind of work once on small CPU tensors, without Liger-Kernel, and checks that the contenders agree.
 It shows that this script works; it prints no figures.
@@ -12,6 +11,7 @@ import argparse
 import importlib.metadata
 import itertools
 import json
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -24,6 +24,7 @@ import torch
 import torch.nn.functional as F
 
 import nonlin as nl
+from nonlin.torch import linear_cross_entropy
 from nonlin.torch.product import gated_product
 
 PEERS = ("eager", "compile", "liger", "apart")  # the last is cuBLAS, followed by our elementwise kernel
@@ -46,8 +47,10 @@ class Case:
     mode: str = "forward"  # or "with backward", "backward alone", "host time", "host time with backward"
     compiles: bool = True
     dtypes: tuple[torch.dtype, ...] = (BF16, F32)
-    share_of_copy: tuple[float, float] = (0, 0)  # the targets: a share of the copy's bandwidth in each dtype,
+    share_of_copy: tuple[float, float] = (0, 0)  # the targets: a share of the copy's speed in each dtype,
     speedups: dict[str, float] = field(default_factory=dict)  # and a speed-up over each peer, which is 1 by default
+    share_of_memory: float = math.inf  # of torch.compile's peak
+    floor: Callable | None = None  # what takes the copy's place, where memory is not the limit
 
     @property
     def title(self) -> str:
@@ -57,7 +60,7 @@ class Case:
 def operand(kind: str, shape: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:
     """A product's shape is its tokens, its width and its hidden size."""
     if kind == "labels":
-        return torch.randint(shape[-1], shape[:-1], device=device)
+        return torch.randint(shape[-1], shape[:1], device=device)
     if kind == "mask":
         return torch.ones(shape[-2:], dtype=torch.bool, device=device).tril()
     sizes = {"row": shape[-1:], "one": (1,), "tokens": shape[:2], "matrix": shape[:0:-1]}.get(kind, shape)
@@ -83,12 +86,20 @@ def sorted_top_k_and_p(x: torch.Tensor) -> torch.Tensor:
     ).softmax(-1)
 
 
+def three_products(x: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor) -> None:
+    """Those of the last layer and its backward pass, by 2,048 tokens."""
+    for part in x.split(2048):
+        logits = F.linear(part, weight)
+        logits @ weight, logits.T @ part
+
+
 def elementwise_cases() -> Iterator[Case]:
     case, big, gelu_tanh = partial(Case, "elementwise"), (8192, 14336), partial(F.gelu, approximate="tanh")
     for ours, eager in ((nl.relu, F.relu), (nl.silu, F.silu), (nl.gelu, F.gelu), (nl.gelu_tanh, gelu_tanh)):
         yield case(ours.__name__, big, ours, eager, share_of_copy=(0.92, 0.92))
     for entry in (
         (nl.swiglu, lambda gate, up: F.silu(gate) * up, liger("swiglu")),
+        (nl.geglu, lambda gate, up: F.gelu(gate) * up, None),
         (nl.geglu_tanh, lambda gate, up: gelu_tanh(gate) * up, liger("geglu")),
     ):
         yield case(entry[0].__name__, big, *entry, "x x", 3, share_of_copy=(0.92, 0.92))
@@ -124,7 +135,7 @@ def softmax_cases() -> Iterator[Case]:
     )
     long, ahead = partial(Case, "long rows"), dict.fromkeys(PEERS, 1.2)
     short, odd, wide, widest = (4096, 32_000), (2048, 50_257), (1024, 151_936), (512, 262_144)
-    for shape in (odd, wide, widest):
+    for shape in (odd, (2048, 128_256), wide, widest):
         yield long("softmax", shape, *both, share_of_copy=(0.8, 0.95))
     for shape in (odd, wide):
         yield long("log_softmax", shape, nl.log_softmax, log_softmax, share_of_copy=(0.8, 0.95))
@@ -167,6 +178,20 @@ def family_cases() -> Iterator[Case]:
         losses = nl.cross_entropy, lambda x, labels: F.cross_entropy(x.float(), labels), liger("cross_entropy")
         goal = {"compile": 1.3, "liger": 1.3}
         yield Case("loss", "cross_entropy", shape, *losses, "x labels", 3, "with backward", speedups=goal)
+    last_layer = partial(
+        Case,
+        "loss",
+        "last layer and loss",
+        ours=linear_cross_entropy,
+        eager=lambda x, weight, labels: F.cross_entropy(F.linear(x, weight).float(), labels),
+        liger=liger("fused_linear_cross_entropy"),
+        operands="tokens matrix labels",
+        mode="with backward",
+        dtypes=(BF16,),
+        floor=three_products,
+    )
+    yield last_layer((16_384, 2048, 128_256), share_of_copy=(1 / 1.15, 0), share_of_memory=0.4, speedups={"compile": 0})
+    yield last_layer((8192, 768, 50_257))
 
 
 def other_cases() -> Iterator[Case]:
@@ -232,6 +257,11 @@ def calls_of(case: Case, functions: dict[str, Callable], dtype: torch.dtype, *, 
     shape, device = (tuple(min(size, 24) for size in case.shape), "cpu") if smoke else (case.shape, "cuda")
     operands = [operand(kind, shape, dtype, device) for kind in case.operands.split()]
 
+    def copies() -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Liger-Kernel overwrites some operands, and its loss does so in the forward pass."""
+        own = [x.clone().requires_grad_(x.is_floating_point()) for x in operands]
+        return own, [x for x in own if x.requires_grad]
+
     def call_of(function: Callable) -> Callable:
         if "new shapes" in case.name:  # more of them than any cache holds
             whole = operands[0].repeat(2 if smoke else 512, 1)[:, :64].contiguous()
@@ -239,14 +269,21 @@ def calls_of(case: Case, functions: dict[str, Callable], dtype: torch.dtype, *, 
             return lambda: function(next(views))
         if "backward" not in case.mode:
             return partial(function, *operands)
-        own = [x.clone().requires_grad_(x.is_floating_point()) for x in operands]  # Liger-Kernel overwrites some
-        leaves, y = [x for x in own if x.requires_grad], function(*own)
+        own, leaves = copies()
+        y = function(*own)
         dy = operands[0].flip(0).to(y.dtype) if y.shape == shape else torch.ones_like(y)
         if case.mode == "backward alone":
             return lambda: torch.autograd.grad(y, leaves, dy, retain_graph=True)
+        own, leaves = copies()
         return lambda: torch.autograd.grad(function(*own), leaves, dy)
 
-    return {name: call_of(function) for name, function in functions.items()}
+    calls = {name: call_of(function) for name, function in functions.items()}
+    check_agreement(calls, dtype)
+    if case.floor:
+        calls["copy"] = partial(case.floor, *operands)
+    elif case.passes:
+        calls["copy"] = partial(torch.empty_like(operands[0]).copy_, operands[0])
+    return calls
 
 
 def check_agreement(calls: dict[str, Callable], dtype: torch.dtype) -> None:
@@ -278,38 +315,43 @@ def device_seconds(call: Callable, count: int) -> float:
     return start.elapsed_time(end) / 1000 / count
 
 
+def peak_bytes(call: Callable) -> int:
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
 def measure(case: Case, dtype: torch.dtype, functions: dict[str, Callable]) -> dict:
     """Each time is the median of alternating rounds."""
     calls = calls_of(case, functions, dtype, smoke=False)
-    check_agreement(calls, dtype)
-    if case.passes:
-        calls["copy"] = partial(
-            torch.empty(case.shape, dtype=dtype, device="cuda").copy_, operand("x", case.shape, dtype, "cuda")
-        )
+    peaks = {name: peak_bytes(call) for name, call in calls.items()}
     if case.group == "host":
         clock, rounds, counts = host_seconds, 5 * ROUNDS, dict.fromkeys(calls, 200)
     else:
         clock, rounds = device_seconds, ROUNDS
         counts = {name: min(max(round(BURST / clock(call, 1)), 2), 8) for name, call in calls.items()}
     samples = [{name: clock(call, counts[name]) for name, call in calls.items()} for _ in range(rounds)]
-    return record(case, dtype, {name: statistics.median(each[name] for each in samples) for name in calls})
+    return record(case, dtype, {name: statistics.median(each[name] for each in samples) for name in calls}, peaks)
 
 
-def record(case: Case, dtype: torch.dtype, seconds: dict[str, float]) -> dict:
+def record(case: Case, dtype: torch.dtype, seconds: dict[str, float], peaks: dict[str, int]) -> dict:
     ours = seconds["nonlin"]
     share = case.passes / 2 * seconds["copy"] / ours if case.passes else None
     speedups = {peer: seconds[peer] / ours for peer in PEERS if peer in seconds}
     is_met = (share or 0) >= case.share_of_copy[dtype == F32] and all(
         speedup >= case.speedups.get(peer, 1) * TIE for peer, speedup in speedups.items()
     )
+    is_met &= peaks["nonlin"] <= case.share_of_memory * peaks.get("compile", math.inf)
     facts = {"group": case.group, "work": case.title, "shape": case.shape, "dtype": str(dtype).removeprefix("torch.")}
-    return facts | {"seconds": seconds, "of_copy": share, "speedups": speedups, "met": is_met}
+    return facts | {"seconds": seconds, "peak_bytes": peaks, "of_copy": share, "speedups": speedups, "met": is_met}
 
 
 def table_row(found: dict) -> str:
     cells = [found["work"], " × ".join(map(str, found["shape"])), found["dtype"]]
     cells += [f"{found['seconds']['nonlin'] * 1e6:.1f}", f"{found['of_copy']:.0%}" if found["of_copy"] else ""]
     cells += [f"{found['speedups'][peer]:.2f}×" if peer in found["speedups"] else "" for peer in PEERS]
+    cells.append(f"{found['peak_bytes']['nonlin'] / 2**20:.0f}")
     return f"| {' | '.join(cells)} | {'met' if found['met'] else 'missed'} |"
 
 
@@ -327,14 +369,16 @@ def main() -> None:
     if not options.smoke:
         if not torch.cuda.is_available():
             parser.error("no CUDA GPU was found; --smoke checks the script without one")
-        print(f"{machine()}\n\n| work | shape | dtype | µs | of copy | {' | '.join(PEERS)} | target |\n{'|---' * 10}|")
+        heads = ["work", "shape", "dtype", "µs", "of copy", *PEERS, "peak MiB", "target"]
+        print(f"{machine()}\n\n| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
     for case, dtype in {each[0].title: each for each in cases()}.values() if options.smoke else cases():
         if options.only not in f"{case.group}, {case.title}":
             continue
         torch.compiler.reset()
         functions = contenders(case, smoke=options.smoke)
         if options.smoke:
-            check_agreement(calls_of(case, functions, dtype, smoke=True), dtype)
+            for call in calls_of(case, functions, dtype, smoke=True).values():
+                call()
             print(f"{case.title}, {dtype}: the contenders agree")
             continue
         records.append(measure(case, dtype, functions))

@@ -1,35 +1,39 @@
-"""Draw docs/images/gpu.png from the figures that `gpu.py --json` has saved."""
+"""Draw docs/images/gpu.png from the table of results in docs/cuda.md."""
 
-import json
-import sys
+import re
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from nonlin.bench.timing import geometric_mean
+DOCS = Path(__file__).parents[1] / "docs"
+CONTENDERS = {"nonlin": "tab:red", "eager PyTorch": "0.72", "torch.compile": "tab:blue", "Liger-Kernel": "tab:olive"}
+BAR = 0.2
 
-PEERS = ("eager", "compile", "liger")
+
+def results() -> dict[str, list[float | None]]:
+    """For each work, each contender's bandwidth as a percentage of a copy's."""
+    found = {}
+    for line in re.findall(r"^\| (.*% \|.*)\|$", (DOCS / "cuda.md").read_text(), re.MULTILINE):
+        work, shape, _, share, *ratios = (cell.strip(" `%×") for cell in line.split("|"))
+        found[f"{work.replace('`', '')}\n{shape}"] = [float(share) / float(x) if x else None for x in ("1", *ratios)]
+    return found
 
 
-def draw(machine: str, records: list[dict]) -> None:
-    scores: dict[str, list[float]] = {}
-    for record in records:
-        if speedups := [record["speedups"][peer] for peer in PEERS if peer in record["speedups"]]:
-            scores.setdefault(record["group"], []).append(min(speedups))
-    groups = sorted(scores, key=lambda group: geometric_mean(scores[group]))
-    figure, axes = plt.subplots(figsize=(8, 3.8), layout="constrained")
-    for place, group in enumerate(groups):
-        cases = axes.scatter(scores[group], [place] * len(scores[group]), s=14, color="tab:blue", alpha=0.4, lw=0)
-        mean = axes.scatter(geometric_mean(scores[group]), place, marker="D", s=36, color="tab:red")
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", yticks=range(len(groups)), yticklabels=groups)
-    axes.set_xlabel("the time of the fastest of PyTorch, torch.compile and Liger-Kernel, over nonlin's")
-    axes.set_title(machine, fontsize="medium")
-    axes.set_xticks(ticks := [0.5, 1, 1.5, 2, 3, 5, 10, 20, 30], [f"{tick:g}×" for tick in ticks])
-    axes.minorticks_off()
-    axes.legend([cases, mean], ["one case", "geometric mean"], loc="lower right")
-    figure.savefig(Path(__file__).parents[1] / "docs/images/gpu.png", dpi=110)
+def main() -> None:
+    found = results()
+    figure, axes = plt.subplots(figsize=(8, 5.2), layout="constrained")
+    for column, (name, colour) in enumerate(CONTENDERS.items()):
+        bars = {
+            row + (column - 1.5) * BAR: shares[column] for row, shares in enumerate(found.values()) if shares[column]
+        }
+        axes.barh(list(bars), list(bars.values()), BAR, color=colour, label=name)
+    axes.axvline(100, color="black", linewidth=0.8)
+    axes.set(yticks=range(len(found)), yticklabels=found, ylim=(len(found) - 0.5, -0.5))
+    axes.set_xlabel("speed, as a percentage of copying the same bytes")
+    axes.set_title("NVIDIA H100, bfloat16, commit a053cb7", fontsize="medium")
+    figure.legend(loc="outside lower center", ncols=len(CONTENDERS), frameon=False)
+    figure.savefig(DOCS / "images/gpu.png", dpi=110)
 
 
 if __name__ == "__main__":
-    draw(**json.loads(Path(sys.argv[1]).read_text()))
+    main()
