@@ -245,7 +245,9 @@ def contenders(case: Case, *, smoke: bool) -> dict[str, Callable]:
     compile = partial(torch.compile, dynamic=False, backend="eager" if smoke else "inductor")
     functions = {"nonlin": compile(case.ours) if case.group == "in torch.compile" else case.ours}
     if case.eager:
-        functions |= {"eager": case.eager} | ({"compile": compile(case.eager)} if case.compiles else {})
+        functions["eager"] = case.eager
+    if case.compiles and not (smoke and case.group != "in torch.compile"):
+        functions["compile"] = compile(case.eager)
     if case.group == "gated product":
         functions["apart"] = lambda x, *weights: nl.swiglu(*(F.linear(x, weight) for weight in weights))
     if case.liger and not smoke:

@@ -22,7 +22,7 @@ def test_the_contenders_agree(benchmark, monkeypatch, capsys):
 
 
 def test_measuring_on_a_stand_in_for_the_clock(benchmark, monkeypatch):
-    case = replace(next(case for case, _ in benchmark.cases() if case.floor), shape=(8, 8, 8), compiles=False)
+    case = replace(next(case for case, _ in benchmark.cases() if case.floor), shape=(8, 8, 8))
     monkeypatch.setattr(benchmark, "calls_of", lambda *args, smoke, of=benchmark.calls_of: of(*args, smoke=True))
     monkeypatch.setattr(benchmark, "device_seconds", lambda call, count: (call(), 1e-3)[1])
     monkeypatch.setattr(benchmark, "peak_bytes", lambda call: 1)

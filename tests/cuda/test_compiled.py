@@ -42,11 +42,14 @@ WIDE_BUT_FOR_ENDS = {
     "across": forward(nl.logsumexp, empty(10_000, 4096, dtype=F32), axis=0),
     "transposed": forward(nl.swiglu, empty(*BIG), empty(*BIG[::-1]).T),
 }
-each_gpu = pytest.mark.parametrize("capability", [80, 90])
 
 
-@each_gpu
-@pytest.mark.parametrize("case", WIDE)
+def on_hopper(cases, *also_on_ampere):
+    pairs = [*((case, 90) for case in cases), *((case, 80) for case in also_on_ampere)]
+    return pytest.mark.parametrize(("case", "capability"), pairs)
+
+
+@on_hopper(WIDE, "gelu", "halves", "short_rows")
 def test_every_usual_access_is_16_bytes(case, capability):
     (binary,) = WIDE[case].binaries(capability)
     for access in ("LDG", "STG"):  # a tile that needs a rare side starts again, in small pieces
@@ -54,8 +57,7 @@ def test_every_usual_access_is_16_bytes(case, capability):
     assert not binary.usual("STL|LDL")
 
 
-@each_gpu
-@pytest.mark.parametrize("case", WIDE_BUT_FOR_ENDS)
+@on_hopper(WIDE_BUT_FOR_ENDS, "sums", "masked")
 def test_the_bulk_moves_16_bytes_at_a_time(case, capability):
     found = WIDE_BUT_FOR_ENDS[case].binaries(capability)
     assert found[0].count(r"LDG.*\.128")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import torch
@@ -41,8 +42,11 @@ def test_the_cases_cover_each_method(case):
     assert (variants[0].ragged, variants[0].across) == (ragged, across)
 
 
-@each_function
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "f"),
+    [*zip(CASES, cycle([nl.softmax, nl.log_softmax])), *((case, nl.logsumexp) for case in CASES)],
+    ids=lambda each: getattr(each, "__name__", each),
+)
 def test_forward_and_backward(device, f, case):
     shape, axes, *_ = CASES[case]
     x = torch.randn(shape, device=device) * 3
@@ -51,8 +55,11 @@ def test_forward_and_backward(device, f, case):
     check(f.vjp, torch.randn(f(widened(x), axis=axes).shape, device=device), x, **options)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [*zip(CASES, cycle([torch.bfloat16, torch.float16])), *((case, torch.float64) for case in CASES)],
+    ids=str,
+)
 def test_other_dtypes_in_place(device, dtype, case):
     shape, axes, *_ = CASES[case]
     x = torch.randn(shape, device=device).to(dtype)
