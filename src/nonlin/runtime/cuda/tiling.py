@@ -129,9 +129,10 @@ def chunk_along(chip: Chip, demand: Demand, *, is_few: bool) -> Shape:
         return Shape(1, chip.chunk // 2, 4)
     # Blocks stand idle while they meet, so four must fit on a multiprocessor; five, if each brings only 16 KiB.
     is_light = demand.words == 1 and demand.item_size == 2 and not demand.reduces
-    # In one piece, Triton 3.6 would compute all the terms of a sum before it added any.
     width = chip.chunk // min(demand.words, 4)
-    return Shape(1, width // 4, 4, 4, registers=96 if is_light else 128)
+    # In one piece, Triton 3.6 would compute all of a thread's terms before it added any, and spill them.
+    columns = min(width, 16 * 4 * WARP)
+    return Shape(1, columns, 4, width // columns, registers=96 if is_light else 128)
 
 
 def chunk_across(chip: Chip, demand: Demand) -> Shape:
