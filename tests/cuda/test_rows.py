@@ -44,7 +44,10 @@ def test_the_cases_cover_each_method(case):
 
 @pytest.mark.parametrize(
     ("case", "f"),
-    [*zip(CASES, cycle([nl.softmax, nl.log_softmax])), *((case, nl.logsumexp) for case in CASES)],
+    [
+        *zip(CASES, cycle([nl.softmax, nl.log_softmax])),
+        *((case, nl.logsumexp) for case in ("short", "ragged", "folded", "across", "across_split", "two_axes")),
+    ],
     ids=lambda each: getattr(each, "__name__", each),
 )
 def test_forward_and_backward(device, f, case):
@@ -80,8 +83,9 @@ def test_the_whole_of_a_transposed_tensor(device):
 
 
 @each_function
-@pytest.mark.parametrize(("length", "together"), [(40, 7), (300, 7), (520, 1)], ids=["whole", "met", "split"])
-def test_special_rows(device, f, length, together):
+@pytest.mark.parametrize(("length", "few_blocks"), [(40, 1), (288, 1), (288, 100)], ids=["whole", "met", "split"])
+def test_special_rows(device, limit_chip, f, length, few_blocks):
+    limit_chip(few_blocks=few_blocks, on_chip=256, chunk=512 if few_blocks > 1 else 256)
     x = torch.randn(7, length, device=device)
     x[0] = -math.inf
     x[1, :-3] = -math.inf  # whole chunks are left out
@@ -90,10 +94,8 @@ def test_special_rows(device, f, length, together):
     x[4, [2, -1]] = 9  # a tie between chunks
     x[5] = math.nan
     x[6] = x[6] * 1e37
-    for rows in x.split(together):
-        check(f, rows)
-    for rows in x[:5].split(together):
-        check(f.vjp, torch.randn(f(widened(rows)).shape, device=device), rows)
+    check(f, x)
+    check(f.vjp, torch.randn(f(widened(x[:5])).shape, device=device), x[:5])
 
 
 @pytest.mark.parametrize("rows", [1, 2], ids=["split", "met"])

@@ -17,7 +17,9 @@ from nonlin.targets.triton.source import Printed
 from nonlin.targets.triton.steps import Stage, chunks_of, follow, steps_of
 from nonlin.targets.triton.tiles import Edge, Rows, Tile, all_of, tiles_of
 from nonlin.targets.triton.values import Block, Span, Values, spans_of
-from nonlin.targets.triton.variant import FORMATS, NUMBER, WARP, Variant, alignment
+from nonlin.targets.triton.variant import FORMATS, NUMBER, Variant, alignment
+
+_MOST_TURNS = 8
 
 
 class _Kernel:
@@ -78,7 +80,7 @@ class _Kernel:
         self.outputs.close()
 
     def _start_again_if(self, test: Node) -> None:
-        """Where a rare side is needed, read the tile again, two elements to a thread.
+        """Where a rare side is needed, read the tile again in small pieces.
 
         Then the rare sides take no registers from the usual ones, and blocks enough fit to keep the memory busy.
         """
@@ -96,7 +98,7 @@ class _Kernel:
             tile.is_stored = f"tl.full([1, 1], 0, tl.int32) == {is_needed}.to(tl.int32)"
         self.outputs.write(values, rows, rows.chunk, tiles)
         with self.source.block(f"if {is_needed}"):
-            turns = min(max(variant.rows * variant.width // (2 * variant.warps * WARP), 1), variant.width)
+            turns = min(_MOST_TURNS, variant.width)
             with self.source.loop(rows.zero, str(turns)) as turn:
                 write_in_full(Tile(rows.in_pieces(turns), rows.chunk, turn))
             if variant.ragged:
