@@ -1,5 +1,6 @@
 """From a program to the text of a Triton kernel."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
@@ -108,7 +109,7 @@ class _Kernel:
         roots, is_summed = self.work.outputs, any(x.sums_rows or x.sums_columns for x in self.variant.operands)
         tests = [node.args[0] for node in walk(roots, usual_args) if is_rare(node)]
         if tests and not (self.program.spans_rows or is_summed or self.variant.walks):
-            self._start_again_if(reduce(Node.__or__, dict.fromkeys(tests)))
+            self._start_again_if(reduce(operator.or_, dict.fromkeys(tests)))
             return
         with self._each_turn():
             chunk = self.rows.chunk
