@@ -130,6 +130,8 @@ def test_memory_mapped_arrays(tmp_path):
         (lambda: nl.gelu.jacobian(np.broadcast_to(0.0, (10**9, 2))), ValueError, "use vjp"),
         (lambda: nl.swiglu.packed(X), TypeError, "layout"),
         (lambda: nl.swiglu.packed(X, layout="first"), ValueError, "gate_first"),
+        (lambda: nl.swiglu.packed.vjp(1.0, X, layout="gate_first", out=X.copy()), TypeError, "takes no out="),
+        (lambda: nl.gelu.jacobian(X[0], out=X), TypeError, "takes no out="),
         (lambda: nl.swiglu.packed(X.T, layout="gate_first"), ValueError, "even"),
         (lambda: nl.gated(nl.softmax), ValueError, "elementwise"),
         (lambda: nl.gated_mlp(X, X.T, X.T, X), ValueError, r"\(hidden, in\)"),

@@ -1,5 +1,6 @@
 """A call that recurs is done in compiled code. It must give what the first one gave, and refuse what that refused."""
 
+import gc
 import sys
 
 import numpy as np
@@ -23,6 +24,7 @@ CALLS = {
     "dtype": lambda: nl.logsumexp(X, 0, keepdims=True, dtype=np.float64),
     "out": lambda: nl.swiglu(X, X[0], out=np.empty((40, 6), np.float32).T),
     "sums": lambda: nl.prelu.vjp(X, X, SLOPES, wrt=("x", "slope")),
+    "batch of one": lambda: nl.prelu.vjp(X[:1], X[:1], SLOPES, wrt=("x", "slope")),
     "dropped dy": lambda: nl.logsumexp.vjp(X[:, 0], X),
     "jvp": lambda: nl.softmax.jvp(X, X, 0),
     "loss": lambda: nl.cross_entropy(X, LABELS),
@@ -56,10 +58,20 @@ def test_a_plan_is_fitted_to_other_sizes(f):
 @pytest.mark.parametrize("f", [nl.swiglu, nl.prelu, nl.rms_norm])
 def test_a_plan_with_a_row_of_parameters_is_fitted_to_other_counts_of_rows(f):
     random, fresh = np.random.default_rng(2), f.bind()
-    for rows, length in ((1, 40), (2, 40), (64, 3), (64, 40), (512, 1000)):
+    for rows, length in ((1, 40), (2, 2), (2, 40), (64, 3), (64, 40), (512, 1000)):
         for _ in range(6):
             x = random.normal(size=(random.integers(rows // 2, rows) + 1, length)).astype("float32")
             assert fresh(x, x[0], out=np.empty_like(x)).tobytes() == f.bind()(x, x[0]).tobytes()
+
+
+def test_a_long_row_keeps_its_kernels_while_other_shapes_come_and_go():
+    x = np.linspace(1, 2, 600_000, dtype=np.float32)
+    first, *_ = [nl.rms_norm(x) for _ in range(4)]
+    for length in range(2, 200):
+        nl.rms_norm(x[length::-1])
+    gc.collect()
+    nl.activation(lambda x: x + 1)(x)  # a compile frees the code of dead programs
+    assert nl.rms_norm(x).tobytes() == first.tobytes()
 
 
 def test_parameters_are_checked_on_every_call():

@@ -55,6 +55,12 @@ def test_sums_repeat_their_bits_and_keep_their_digits(f, thread_count):
         assert_allclose(got, want, rtol=1e-6)
 
 
+def test_a_sum_over_long_scattered_rows_starts_from_zero():
+    x, dy = np.random.default_rng(0).normal(size=(2, 600, 3, 300))
+    terms = dy * (x - x.mean((0, 2), keepdims=True))
+    assert_allclose(centred.vjp(dy, x, b=np.ones(300), axis=(0, 2), wrt="b"), terms.sum((0, 1)), atol=1e-10)
+
+
 def test_no_gradient_is_held_in_full():
     x, a = np.ones((1024, 1024), np.float32), np.ones(1024, np.float32)
     affine.vjp(x, x, a, a, wrt=("a", "b"))

@@ -139,8 +139,10 @@ class Activation:
         return assemble(frontend, *frontend.evaluate(request.on(request.program.derivative(1, by)), operands))
 
     def resolve(self, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Request, list[Any]]:
-        """What a call with these arguments asks, and its operands."""
+        """What a call with these arguments asks, and its operands, for a caller that makes its own result."""
         binding, values = self._value.binding(tuple(args), options)
+        if binding.out is not None:
+            raise TypeError(f"this call of {self.__name__} takes no out=: use the array that it returns")
         return binding.apply(values)[:2]
 
     @cached_property

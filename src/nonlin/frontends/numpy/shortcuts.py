@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nonlin.frontends.numpy import FRONTEND, blanks, gives_float, plan_for
-from nonlin.frontends.numpy.operands import lies_alike, view_of
+from nonlin.frontends.numpy.operands import NDArray, Operand, lies_alike, view_of
 from nonlin.runtime.call import Call, Request
 from nonlin.runtime.cpu import plan, shortcut
 from nonlin.runtime.cpu.arguments import FLOAT_TYPES, HIGHEST_RANK, MOST_VALUES, is_signed_whole
@@ -23,21 +23,21 @@ def _is_recognisable(value: Any) -> bool:
     return value.ndim <= HIGHEST_RANK if type(value) is np.ndarray else is_signed_whole(value)
 
 
-def _reach(x: np.ndarray[Any, Any], grows: bool) -> tuple[int, int, int]:
+def _reach(x: NDArray, grows: bool) -> tuple[int, int, int]:
     if grows:
         return 0, 0, x.itemsize
     spans = [stride * (size - 1) for size, stride in zip(x.shape, x.strides, strict=True)]
     return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + x.itemsize, 0
 
 
-def _may_stretch(call: Call, steps: bytes) -> bool:
+def _may_stretch(call: Call, steps: bytes, operands: Sequence[Operand], results: Sequence[NDArray]) -> bool:
     """Whether the plan of a call with a loose signature serves the other sizes of that too."""
-    program, has_rows = call.program, call.program.spans_rows or any(0 < len(x) < len(call.shape) for x in call.shapes)
-    if call.restored or any(call.form.collapsed(program)) or call.form.axes != ((-1,) if program.spans_rows else ()):
+    is_along_axis = call.program.spans_rows
+    if call.restored or any(y.shape != call.shape for y in results) or (is_along_axis and call.form.axes != (-1,)):
         return False
-    size = math.prod(call.shape)
-    length = call.shape[-1] if has_rows else size
-    return length > 1 and plan.extents(steps) == [size // length, length]  # the strides of one entry are zero
+    size, item_sizes = math.prod(call.shape), [np.asarray(x).itemsize for x in (*operands, *results)]
+    length = call.shape[-1] if is_along_axis or any(0 < len(x) < len(call.shape) for x in call.shapes) else size
+    return length > 1 and plan.may_stretch(steps, size // length, length, item_sizes)  # one entry has no strides
 
 
 class Shortcuts:
@@ -109,7 +109,8 @@ class Shortcuts:
         checked = [
             operands[seeds + at] for check in request.checks if not check.spares_arrays for at in check.positions
         ]
-        is_loose = loose is not None and _may_stretch(call, steps) and all(np.shape(x) != call.shape for x in checked)
+        checks_grow = any(np.shape(x) == call.shape for x in checked)
+        is_loose = loose is not None and not checks_grow and _may_stretch(call, steps, operands, results)
 
         def source(place: int, x: Any) -> Source:
             is_own = place < len(given) and type(given[place]) in (np.ndarray, *FLOAT_TYPES)

@@ -64,13 +64,6 @@ def encode(steps: Sequence[Sequence[int]], workspace: int, cleared: int, flags: 
     return array("q", [len(steps), workspace, cleared, flags, *(word for step in steps for word in step)]).tobytes()
 
 
-def extents(plan: bytes) -> list[int]:
-    """The size of each dimension, for a plan of one step."""
-    words = memoryview(plan).cast("q")
-    operands = words[FIRST_STEP + OPERANDS]
-    return list(words[FIRST_STEP + HEADER + TABLES * operands + SIZE :: JUMPS + operands]) if words[STEPS] == 1 else []
-
-
 def table(step: Word, which: int) -> Word:
     return step + 8 * (HEADER + step[OPERANDS] * which)
 
@@ -81,9 +74,10 @@ def record(step: Word, dimension: Word | int) -> Word:
 
 def may_stretch(plan: bytes, rows: int, length: int, item_sizes: Sequence[int]) -> bool:
     """Whether it is one step over such rows, in which each operand is packed or broadcast."""
-    if extents(plan) != [rows, length]:
+    words, count = memoryview(plan).cast("q"), len(item_sizes)
+    step = words[FIRST_STEP:]
+    if words[STEPS] != 1 or list(step[HEADER + TABLES * count + SIZE :: JUMPS + count]) != [rows, length]:
         return False
-    step, count = memoryview(plan).cast("q")[FIRST_STEP:], len(item_sizes)
     row_strides, strides = (step[HEADER + count * which :][:count] for which in (ROW_STRIDES, STRIDES))
     return all(
         stride in (0, size) and (rows == 1 or row_stride in (0, stride * length or size))

@@ -10,8 +10,8 @@ from functools import cache
 
 import numpy as np
 
+from nonlin.graph import ops
 from nonlin.graph.node import Node, const, placeholder
-from nonlin.graph.ops import row_sum, where
 from nonlin.graph.primitive import DOUBLE, Precision
 from nonlin.graph.program import Program
 from nonlin.graph.stages import needs_whole_rows
@@ -27,12 +27,14 @@ _LONGEST_WHOLE_ROW = 1 << 19  # a longer one is cut into segments, which threads
 _SEGMENT = 1 << 14
 _HALVES = ("float16", "bfloat16")
 _LINE = 64  # bytes
+# A plan holds only the addresses of its kernels, so any program but the caller's must live for good.
+_ZERO, _LENGTH = Program("zero", [], [const(0)]), Program("length", [], [ops.length()])
 
 
 @cache
 def _copy(summed: bool = False) -> Program:
     x = placeholder("x")
-    return Program("sum" if summed else "copy", [x], [row_sum(x) if summed else x])
+    return Program("sum" if summed else "copy", [x], [ops.row_sum(x) if summed else x])
 
 
 class Planner:
@@ -73,6 +75,14 @@ class Planner:
                 whole = Dimension(length, row[0].strides if row else (0,) * len(operands))
                 tiling = Tiler(program, self.precision, formats, summed, math.prod(shape)).rows(outside, whole)
             self._add_tiles(tiling, operands)
+
+    def length_of_row(self, entries: int, rank: int) -> Operand:
+        """That number, in the workspace. One kernel writes it for every length, and reads no entry."""
+        holder = self.allocate((1,) * rank, self.working)
+        self._add_tiles(
+            Tiler(_LENGTH, self.precision, [self.working], [], 1).rows([], Dimension(entries, (0,))), [holder]
+        )
+        return holder
 
     def _add_tiles(self, tiling: Tiling, operands: Sequence[Operand]) -> None:
         tiled, placed, jumps, merges = tiling.tiled, [], [], []
@@ -130,6 +140,7 @@ class Planner:
             for piece, copy in zip(pieces[first:], copies[first:], strict=True):
                 if copy is not piece:
                     self.add(_copy(), slab, (copy, piece))
+        self.used = self.size  # the last slab may be the smallest, and later partial sums need memory that is untouched
 
 
 def _slabs(shape: Shape, whole_axes: tuple[int, ...]) -> Iterator[tuple[Shape, Shape]]:
@@ -160,12 +171,9 @@ class _Segments(Chunks[Operand]):
         self.rows = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
     def add(self, program: Program, inputs: Sequence[Operand]) -> None:
-        length, ones = math.prod(self.shape[axis] for axis in self.axes), (1,) * len(self.shape)
-        holder, constant = self.planner.allocate(ones, self.planner.working), placeholder("unused")
-        writer = program.recent(("length", length), lambda: Program("length", [constant], [const(length)]))
         self.per_row = program.per_row
-        self.planner.add(writer, ones, (holder, holder))
-        self.run(program, self.planner.precision, inputs, holder)
+        length = self.planner.length_of_row(math.prod(self.shape[axis] for axis in self.axes), len(self.shape))
+        self.run(program, self.planner.precision, inputs, length)
 
     def _split(self, x: Operand, first: int, stretch: int) -> Operand:
         stride = x.strides[self.cut]
@@ -217,9 +225,6 @@ def plan(program: Program, form: Form, views: Sequence[View]) -> bytes:
     return planner.encoded()
 
 
-_ZERO = Program("zero", [], [const(0)])
-
-
 def plan_checks(program: Program, checks: Sequence[Check], views: Sequence[View | None], first: int = 0) -> bytes:
     """A plan that raises a flag if some inputs fail their checks. None is for an input that cannot be read.
 
@@ -245,5 +250,5 @@ def _failures(checks: Sequence[Check], positions: Sequence[int]) -> Program:
     inputs = {position: placeholder("x") for position in positions}
     failed: Node = const(0)
     for check in checks:
-        failed = where(check.holds(*(inputs[position] for position in check.positions)), failed, 1)
+        failed = ops.where(check.holds(*(inputs[position] for position in check.positions)), failed, 1)
     return Program("failures", list(inputs.values()), [failed])
