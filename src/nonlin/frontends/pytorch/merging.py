@@ -167,7 +167,7 @@ def _merge_near(node: fx.Node, backward: Container[fx.Node], changed: set[int | 
 def merge(graph: fx.Graph) -> None:
     backward = {node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)}
     for node in graph.nodes:
-        if not backward.isdisjoint(node.all_input_nodes):
+        if node.op != "output" and not backward.isdisjoint(node.all_input_nodes):  # that holds both passes' results
             backward.add(node)
     changed = {
         get_node_storage(node.all_input_nodes[0])
