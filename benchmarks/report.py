@@ -33,10 +33,6 @@ def table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def marked(score: float) -> str:
-    return f"**{score:.2f}**" if score < 1 else f"{score:.1f}"
-
-
 def summary(records: list[dict]) -> str:
     def row(label: str, **facts: object) -> list[str]:
         means = [mean_score(records, size=size, **facts) for size in SIZES] + [mean_score(records, **facts)]
@@ -47,16 +43,15 @@ def summary(records: list[dict]) -> str:
     return table(["geometric mean", *SIZES.values(), "all"], [*rows, row(f"all {len(records)} cases")])
 
 
-def every_case(records: list[dict]) -> str:
+def by_function(records: list[dict]) -> str:
     columns = [(passes, size) for passes in PASSES for size in SIZES]
     header = [f"{SIZES[size]}{' +b' * (passes == 'both')}" for passes, size in columns]
 
-    def row(name: str, dtype: str) -> list[str]:
-        scores = (mean_score(records, function=name, dtype=dtype, passes=passes, size=size) for passes, size in columns)
-        return [f"`{name}`", *map(marked, scores)]
+    def row(name: str) -> list[str]:
+        scores = (mean_score(records, function=name, passes=passes, size=size) for passes, size in columns)
+        return [f"`{name}`", *(f"{score:.1f}" for score in scores)]
 
-    names = distinct(records, "function")
-    return "\n".join(table([dtype, *header], (row(n, dtype) for n in names)) for dtype in distinct(records, "dtype"))
+    return table(["over the three dtypes", *header], map(row, distinct(records, "function")))
 
 
 def worst(records: list[dict]) -> str:
@@ -95,7 +90,7 @@ def draw(records: list[dict]) -> None:
 if __name__ == "__main__":
     measured, page = json.loads(Path(sys.argv[1]).read_text()), DOCS / "performance.md"
     text = page.read_text()
-    for part in (summary, every_case, worst, counts):
+    for part in (summary, by_function, worst, counts):
         pattern = rf"(<!-- {part.__name__} -->\n).*?(<!-- end -->)"
         text = re.sub(pattern, rf"\g<1>{part(measured)}\g<2>", text, flags=re.DOTALL)
     page.write_text(text)
