@@ -7,6 +7,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 import nonlin as nl
 from nonlin import accuracy
 from nonlin.accuracy.inputs import numpy_dtype
+from nonlin.targets.triton import printer
 
 from .interpreting import to_numpy, to_torch
 
@@ -27,9 +28,10 @@ def rough_hardware(monkeypatch):
 
 
 @pytest.fixture
-def one_block(limit_chip, device):
+def one_block(limit_chip, monkeypatch, device):
     if device == "cpu":  # the interpreter's time goes by the block
         limit_chip(block_bytes=1 << 17)
+        monkeypatch.setattr(printer, "_MOST_TURNS", 1)
 
 
 @pytest.mark.usefixtures("rough_hardware", "one_block")

@@ -120,6 +120,17 @@ def test_second_derivatives_take_more_stages(device, f, shape):
     assert_close(curvature(f, x), widened(curvature(lambda x: getattr(torch, f.__name__)(x, -1), x)), 1000)
 
 
+def test_forward_mode_over_the_gradient_of_a_masked_row(device):
+    x, dy, dx = torch.randn(3, 1, 300, dtype=torch.float64, device=device)
+    keep = torch.rand(300, device=device) > 0.3
+
+    def curvature(f):
+        return torch.func.jvp(torch.func.grad(lambda x: (f(x) * dy).sum()), (x,), (dx,))[1]
+
+    want = curvature(lambda x: x.masked_fill(~keep, -math.inf).softmax(-1))
+    assert_close(curvature(lambda x: nl.softmax(x, where=keep)), widened(want), 1000)
+
+
 @each_function
 def test_long_rows_are_read_once_for_all_their_sums(f):
     x = empty(1, 1024, dtype=torch.float32)

@@ -114,7 +114,9 @@ class _Planner:
         streams = max(sum(bool(role != "mask" and down and along) for role, down, along in inputs), 1)
         words, reduces = power_above(streams) * width // 32, self.program.reduces
         is_lean = is_plain and width == 32 and not reduces and sum(map(len, self.work.stages)) <= 2
-        return Demand(operands.item_size, words, is_lean, self.sums.go_down_columns, self.work.searches, reduces)
+        along_rows = sum(map(bool, operands.inside[-1].strides[: operands.inputs]))
+        is_light = along_rows == 1 and operands.item_size == 2 and not reduces
+        return Demand(operands.item_size, words, is_lean, self.sums.go_down_columns, self.work.searches, is_light)
 
     def _along(self) -> None:
         operands, chip, length = self.operands, self.chip, self.operands.length

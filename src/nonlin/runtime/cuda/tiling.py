@@ -35,7 +35,7 @@ class Demand(NamedTuple):
     is_lean: bool  # it has one wide input, and as little to do as softmax
     walks: bool
     searches: bool
-    reduces: bool
+    is_light: bool  # it turns one 16-bit row into another
 
 
 class Shape(NamedTuple):
@@ -126,13 +126,12 @@ def chunk_along(chip: Chip, demand: Demand, *, is_few: bool) -> Shape:
     if demand.walks:
         return Shape(1, chip.chunk // 4, 8)
     if is_few or demand.searches:
-        return Shape(1, chip.chunk // 2, 4)
+        return Shape(1, chip.chunk // 2, 4 if demand.searches else 8)
     # Blocks stand idle while they meet, so four must fit on a multiprocessor; five, if each brings only 16 KiB.
-    is_light = demand.words == 1 and demand.item_size == 2 and not demand.reduces
     width = chip.chunk // min(demand.words, 4)
     # In one piece, Triton 3.6 would compute all of a thread's terms before it added any, and spill them.
     columns = min(width, 16 * 4 * WARP)
-    return Shape(1, columns, 4, width // columns, registers=96 if is_light else 128)
+    return Shape(1, columns, 4, width // columns, registers=96 if demand.is_light else 128)
 
 
 def chunk_across(chip: Chip, demand: Demand) -> Shape:
