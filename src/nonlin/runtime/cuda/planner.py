@@ -150,13 +150,13 @@ class _Planner:
         work, chunks = self.work, self._chunks(variant)
         if not work.steps:
             return self._launch(variant._replace(seats=0, pieces=1, columns=variant.width), chunks)
-        # A block that works alone reads the chunks of the others, so they must not be overwritten.
         fits = variant.precision.width == 32 and chunks <= min(variant.seats, self.chip.processors)
-        can_meet = fits and not self.operands.is_in_place
-        if fits:  # a meeting needs a seat for each thread, and a call in place must give the same bits
-            variant = variant._replace(seats=max(variant.seats, variant.warps * WARP // variant.rows))
         is_read_once = self.program.reduces and len(work.stages) == 1
-        if can_meet and (work.searches or not (is_few or is_read_once or self.sums.go_down_columns)):
+        would_meet = fits and (work.searches or not (is_few or is_read_once or self.sums.go_down_columns))
+        if would_meet:  # a meeting needs a seat for each thread, and a call in place must give the same bits
+            variant = variant._replace(seats=max(variant.seats, variant.warps * WARP // variant.rows))
+        # A block that works alone reads the chunks of the others, so they must not be overwritten.
+        if would_meet and not self.operands.is_in_place:
             size = 2 * max(map(len, work.stages)) * self.operands.rows * chunks * 8
             table = self.plan.reserve(size, zeroed=True)
             return self._launch(variant._replace(method="met"), chunks, workspace=table, patience=self.chip.patience)
