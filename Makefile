@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Compiling every installed module takes minutes. Python caches the few that are used.
+INSTALL := $(BIN)/python -m pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test
 
@@ -12,13 +15,13 @@ test: .venv/test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 .venv/core: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q -e .
+	$(INSTALL) -e .
 	touch $@
 
 .venv/test: .venv/core
-	$(BIN)/python -m pip install -q torch==2.13.0 -e ".[test]"
+	$(INSTALL) torch==2.13.0 -e ".[test]"
 	touch $@
