@@ -116,6 +116,8 @@ def test_memory_mapped_arrays(tmp_path):
         (lambda: nl.hard_tanh(X, low=2), ValueError, "low <= high"),
         (lambda: nl.swiglu(X, X.T), ValueError, r"gate \(3, 4\), up \(4, 3\)"),
         (lambda: nl.gelu.vjp(np.ones((2, 3, 4)), X), ValueError, "dy has shape"),
+        (lambda: nl.gelu.vjp(X), TypeError, "takes dy first"),
+        (lambda: nl.webgpu.apply(nl.cross_entropy, X, [0, 1, 2]), TypeError, "use log_softmax"),
         (lambda: nl.gelu.vjp(X, X, wrt="y"), ValueError, "wrt must name"),
         (lambda: nl.gelu.derivative(X, order=3), ValueError, "1 or 2"),
         (lambda: nl.softmax.derivative(X), TypeError, "use vjp"),

@@ -104,6 +104,21 @@ def test_dask(f, reference):
     assert_all_close(da.compute(f(lazy, *parameters), *f.vjp(dy, lazy, *parameters, wrt=EVERY), scheduler="sync"), want)
 
 
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, gain=2.0: np.ones_like(x) * x.mean(-1, keepdims=True) * gain,
+        lambda x: np.sum(np.ones_like(x), axis=-1) * x.mean(-1) + np.zeros_like(x.max(-1)),
+        lambda x: np.maximum(np.zeros_like(x), x) / x.shape[-1],
+    ],
+)
+def test_a_constant_like_an_array_has_its_shape(formula):
+    f, x = nl.activation(formula), np.arange(6.0).reshape(2, 3) - 2.5
+    assert_all_close([f(x)], [formula(x)])
+    slopes = [(formula(x + step) - formula(x)).sum() / 0.25 for step in 0.25 * np.eye(6).reshape(6, 2, 3)]
+    assert_all_close([f.vjp(1.0, x)], [np.reshape(slopes, x.shape)])
+
+
 @nl.activation
 def softmax_with_sink(x, sink=0.0):
     top = np.maximum(x.max(axis=-1, keepdims=True), sink)

@@ -4,8 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from nonlin.api.definition import Definition
 from nonlin.graph.node import Node, Operand, number
 from nonlin.graph.ops import at_least, bits, clip, is_nan, where
@@ -54,10 +52,7 @@ def allowed_ulps(definition: Definition, format: Format, order: int) -> float:
 
 def forgiven_nudge(definition: Definition, parameters: Mapping[str, Any], format: Format, order: int) -> float:
     """The bound grows by the effect of changing the input by this share of itself."""
-    rounds = definition.rounds_input
-    if isinstance(rounds, str):
-        rounds = bool(np.any(parameters.get(rounds, definition.defaults[rounds]) != 1))
-    return format.nudge * _NUDGES[order] if order or rounds else 0
+    return format.nudge * _NUDGES[order] if order or definition.rounds(parameters) else 0
 
 
 def error_in_ulps(format: Format, got: Node, want: Node, slack: Operand) -> Node:

@@ -17,7 +17,7 @@ def samples(dtype: Any, count: int = 100_000, seed: int = 0) -> NDArray:
     """Every value of a 16-bit type. Otherwise about `count`: the extremes, any bit pattern, and where curves bend."""
     dtype = numpy_dtype(dtype)
     if dtype.itemsize == 2:
-        return np.frombuffer(np.arange(2**16, dtype=np.uint16), numpy_dtype(dtype))
+        return np.frombuffer(np.arange(2**16, dtype=np.uint16), dtype)
     format, random, share = FORMATS[dtype.name], np.random.default_rng(seed), max(count // 6, 1)
     underflow = 1.06 * -np.log(format.smallest)
     extremes = np.array([0, np.inf, np.nan, format.largest, format.smallest, format.smallest_normal])

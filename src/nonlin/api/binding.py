@@ -78,7 +78,8 @@ class Binding:
         places = {name: place for name, place in places.items() if not definition.is_omitted(name, values[place])}
         program = definition.specialised(places)
         if missing := [name for name in program.names if name not in places]:
-            raise TypeError(f"{definition.name}{definition.signature} is missing {' and '.join(missing)}")
+            hint = f": {purpose.mode} takes {'dy' if purpose.mode == 'vjp' else 'the tangent'} first" if seeds else ""
+            raise TypeError(f"{definition.name}{definition.signature} is missing {' and '.join(missing)}{hint}")
         for name, role in zip(program.names, program.roles, strict=True):
             check_type(definition.name, name, role, values[places[name]])
 

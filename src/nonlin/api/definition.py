@@ -12,6 +12,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from nonlin.api.requirements import Requirement, finite_parameter, parse_requirement
 from nonlin.frontends.base import BUILT_IN_DEFINITIONS
 from nonlin.graph.node import Input
@@ -99,6 +101,11 @@ class Definition:
             for name in parameters
         ]
         return [*finite, *(parse_requirement(entry) if isinstance(entry, str) else entry for entry in self.requires)]
+
+    def rounds(self, parameters: Mapping[str, Any]) -> bool:
+        """Whether the input is rounded first, with these parameters in the place of the defaults."""
+        name = self.rounds_input
+        return bool(np.any(parameters.get(name, self.defaults[name]) != 1)) if isinstance(name, str) else name
 
     def own_name(self, name: str) -> str:
         """PyTorch's `dim` and `keepdim` mean `axis` and `keepdims`."""

@@ -1,4 +1,4 @@
-"""Gated activations, activation(gate)·up, and the feed-forward layer built on them."""
+"""Gated activations, activation(gate)·up, on two arrays or on the halves of one."""
 
 from __future__ import annotations
 

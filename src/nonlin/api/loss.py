@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from numpy import ndarray
 
@@ -160,6 +160,9 @@ class CrossEntropy(RowActivation):
         if loss.reduction == "mean":
             dy = loss.share(dy)
         return loss.rows.vjp(dy, *loss.args, **loss.options, out=loss.out, dtype=loss.dtype or loss.own_dtype)
+
+    def resolve(self, args: Any, options: Any) -> NoReturn:
+        raise TypeError(f"{self.__name__} takes several kernels, so it cannot run here: use log_softmax")
 
     def jacobian(self, /, *args: Any, **options: Any) -> Any:
         """The gradient of the loss, or of each row's loss, by the logits."""

@@ -21,26 +21,13 @@ def register(entry: A) -> A:
     return entry
 
 
-def built_in(
-    *,
-    ulp: float = 4,
-    rounds_input: bool | str = False,
-    requires: tuple[str, ...] = (),
-    unbounded: tuple[str, ...] = (),
-    parameters: Collection[str] = (),
-) -> Callable[[Callable[..., Any]], Activation]:
+def built_in(*, parameters: Collection[str] = (), **facts: Any) -> Callable[[Callable[..., Any]], Activation]:
     """Enter an elementwise formula. See `Definition` for the facts; `parameters` names those without a default."""
 
     def decorate(formula: Callable[..., Any]) -> Activation:
-        facts: dict[str, Any] = {
-            "ulp": ulp,
-            "rounds_input": rounds_input,
-            "requires": requires,
-            "unbounded": unbounded,
-            "module": PACKAGE,
-        }
         declared = [Input(name, "parameter") for name in parameters]
-        return register(Activation(Definition.of(formula, formula.__name__, declared=declared, defer=True, **facts)))
+        stated: dict[str, Any] = {"ulp": 4, "declared": declared, "module": PACKAGE, "defer": True, **facts}
+        return register(Activation(Definition.of(formula, formula.__name__, **stated)))
 
     return decorate
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from nonlin.accuracy.bounds import FORMATS, allowed_ulps, forgiven_nudge
 from nonlin.api.base import Activation
 from nonlin.api.gated import GatedActivation
 from nonlin.catalogue.registry import BUILT_INS
@@ -27,8 +26,7 @@ def error_bound(f: Activation) -> str | None:
     """On the value, in float32 and float64. A user's formula has none."""
     if f.definition.ulp is None or f.definition.bound:
         return f.definition.bound and f.definition.bound.text
-    ulps = f"{allowed_ulps(f.definition, FORMATS['float32'], 0):g}"
-    return f"{ulps} ULP" + (" + 4ε·|x·f′(x)|" if forgiven_nudge(f.definition, f.bound, FORMATS["float32"], 0) else "")
+    return f"{f.definition.ulp:g} ULP" + (" + 4ε·|x·f′(x)|" if f.definition.rounds(f.bound) else "")
 
 
 def summary(f: Activation) -> dict[str, Any]:

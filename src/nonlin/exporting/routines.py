@@ -95,9 +95,7 @@ def _value_bound(activation: Activation, values: dict[str, float], to: str) -> s
         return _SHADER_BOUND
     if definition.bound:
         return f"Error bound, at any row length: {definition.bound.text.translate(_IN_ASCII)}."
-    rounds = definition.rounds_input
-    is_rounded = values[rounds] != 1 if isinstance(rounds, str) else rounds
-    return f"Error: at most {definition.ulp:g} ULP" + " + 4 eps * |x * f'(x)|" * is_rounded + "."
+    return f"Error: at most {definition.ulp:g} ULP" + " + 4 eps * |x * f'(x)|" * definition.rounds(values) + "."
 
 
 def _derivatives(name: str, activation: Activation, program: Program, to: str) -> list[Routine]:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from nonlin.graph.derivatives import mixes_row
-from nonlin.graph.node import Extent, FormulaError, Node, placeholder, rewrite, walk
+from nonlin.graph.node import Extent, FormulaError, Node, const, make, placeholder, rewrite, walk
+from nonlin.graph.program import ROW_LEAVES
 
+MARKS = ("dropped", "restored", "filled")
 _AMBIGUOUS = (
     "{} combines a reduction that has dropped the row's axis with a value that has it, so NumPy would pair the wrong "
     "axes: write keepdims=True in the reduction"
@@ -43,5 +45,11 @@ def settle(name: str, inputs: Sequence[Node], outputs: Sequence[Node]) -> tuple[
             if extent == "scalar" and x.attr.role == "data":
                 raise FormulaError(_AMBIGUOUS.format(name))
             settled[x] = placeholder(x.attr.name, x.attr.role, extent)
-    bare = rewrite(outputs, lambda node, args: args[0] if node.op in ("dropped", "restored") else None, settled)
-    return [settled.get(x, x) for x in inputs], bare, drops
+    has_rows = any(mixes_row(node) or node.op in ROW_LEAVES for node in lacks)
+
+    def unmarked(node: Node, args: list[Node]) -> Node | None:
+        if node.op == "filled" and has_rows:  # it must still have a value for each entry
+            return make("stated", *args, const(0))
+        return args[0] if node.op in MARKS else None
+
+    return [settled.get(x, x) for x in inputs], rewrite(outputs, unmarked, settled), drops

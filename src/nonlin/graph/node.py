@@ -11,6 +11,7 @@ found by identity.
 | min, max | the first argument, unless the second is strictly beyond it: a NaN first argument survives |
 | lt, le, eq, ne, and, or, not, where | comparisons, logic and selection |
 | bits | `attr` is a list of (operator, integer) steps, applied to the bit pattern as an unsigned integer |
+| lookup, inverse_root, exp2 | instructions of some machines; see `graph.ops.OPTIONAL` |
 | leftover | what rounding a Python number to the working precision lost |
 | row_sum, row_max | the `REDUCTIONS` along the row; `row_max` may ignore NaN |
 | position, length | an entry's place in its row, from 0; and the number of entries |
@@ -19,6 +20,7 @@ found by identity.
 | stated, twin, frozen | the first argument, with other derivatives |
 | named, kept | the first argument, with a name for generated source, or as worth saving for a backward pass |
 | dropped, restored | while tracing: the first argument, without the row's axis or with it again |
+| filled | while tracing: the first argument, a constant, with the shape of the second |
 """
 
 from __future__ import annotations

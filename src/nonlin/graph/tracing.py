@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from nonlin.graph.axes import settle
+from nonlin.graph.axes import MARKS, settle
 from nonlin.graph.float_mode import default_float_mode
 from nonlin.graph.node import FormulaError, Input, Node, make, node_budget, number, walk
 from nonlin.graph.program import Deferred, Program
@@ -65,7 +65,7 @@ def trace(
         raise too_large
     if {node for node in nodes if node.op == "input"} - set(inputs):
         raise FormulaError(f"{name} uses an argument of another formula: pass that value in as an argument")
-    if any(node.op in ("dropped", "restored") for node in nodes):
+    if any(node.op in MARKS for node in nodes):
         inputs, outputs, drops = settle(name, inputs, outputs)
     program = Program(name, inputs, outputs, short=short)
     if not program.spans_rows and ("axis" in values or any(x.attr.extent == "dropped" for x in inputs)):

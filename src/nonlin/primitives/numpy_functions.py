@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nonlin.graph.derivatives import sign
-from nonlin.graph.node import NUMPY_FUNCTIONS, FormulaError, Node, Operand, condition, const, number
+from nonlin.graph.node import NUMPY_FUNCTIONS, FormulaError, Node, Operand, condition, const, make, number
 from nonlin.graph.ops import at_least, at_most, copysign, frozen, is_nan, sqrt, times, twin, where
 from nonlin.graph.primitive import Machine, Primitive
 from nonlin.primitives.exponential import exp, exp2, expm1
@@ -25,7 +25,7 @@ def _or_nan(result: Node, other: Node) -> Node:
 
 
 def _extreme(a: Node, b: Node, pick: Callable[[Node, Node], Node]) -> Node:
-    a, b = (b, a) if a.op == "const" else (a, b)
+    a, b = (b, a) if a.op in ("const", "filled") else (a, b)
     # At a tie each side has half the slope, so that max(x, 0) + log1p(exp(-|x|)) has slope 1/2 at zero.
     return twin(_or_nan(pick(a, b), b), where(a == b, 0.5 * a + 0.5 * b, pick(a, b)))
 
@@ -99,7 +99,7 @@ def _on_numbers(function: Callable[..., Any]) -> Callable[..., Node]:
 
 
 def _filled(value: Operand) -> Callable[..., Node]:
-    return lambda like: number(value)
+    return lambda like: make("filled", number(value), number(like))
 
 
 _NUMERIC: dict[str, Callable[..., Any]] = {

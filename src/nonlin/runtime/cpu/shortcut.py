@@ -34,7 +34,7 @@ from nonlin.runtime.cpu.threads import RUN_PLAN, settings
 from nonlin.targets.llvm.builder import Function, Word, module
 
 # A table is a tuple of these. It maps each signature to an entry: its words, that signature, and all they point to.
-# The last is a list of one entry.
+# The last is a list of one entry. `Arguments` reads the bound values.
 _ENTRIES, _BOUND_VALUES, _HAS_ROWS, _LATEST = range(4)
 # The words of an entry: this header, a record for each input, and one for each output.
 _PLAN, _CHECKS, _INPUTS, _OUTPUTS, _OUT, _RESULT, _SIZE, _LARGEST, _HEADER = range(9)

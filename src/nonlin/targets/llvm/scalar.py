@@ -6,9 +6,11 @@ Arguments and result are float64, as the words that hold their bits. Once it is 
 import re
 
 from nonlin.graph.lowering import lower
-from nonlin.graph.node import Node, make, walk
+from nonlin.graph.node import make, rewrite
+from nonlin.graph.ops import where
 from nonlin.graph.primitive import Machine, Precision
 from nonlin.graph.program import Program
+from nonlin.graph.rare import is_rare
 from nonlin.targets.llvm.builder import Function, module
 from nonlin.targets.llvm.isa import AVX2, BASELINE
 from nonlin.targets.llvm.vectors import Known, Vectors
@@ -33,19 +35,11 @@ class _Scalars(Vectors):
         return self.select(is_finite, lost, self.constant(0))
 
 
-def _without_hints(root: Node) -> Node:
-    """`rarely` becomes a plain selection."""
-    new: dict[Node, Node] = {}
-    for node in walk([root]):
-        new[node] = make(node.op, *(new[arg] for arg in node.args), attr=None if node.op == "where" else node.attr)
-    return new[root]
-
-
 def scalar_module(name: str, program: Program, precision: Precision, *, fused: bool) -> str:
     """The text of a module with that one function. Whoever compiles it adds the attributes, #0."""
     isa = AVX2 if fused else BASELINE  # any processor with FMA has the scalar operations of AVX2
     machine = Machine(precision, fused=fused, wide_scalars=True, instructions=isa.instructions)
-    root = _without_hints(*lower(program.outputs, machine))
+    (root,) = rewrite(lower(program.outputs, machine), lambda node, args: where(*args) if is_rare(node) else None)
     function = Function(name, len(program.inputs))
     scalars = _Scalars(function, isa, precision)
     known: Known = {}
