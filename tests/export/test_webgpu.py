@@ -47,6 +47,11 @@ def test_own_formula():
     cases.check_own_formula(call, "float32")
 
 
+def test_an_input_that_only_a_derivative_reads_is_not_bound():
+    f = nl.activation(lambda x, like: nl.straight_through(x - x.max(-1, keepdims=True), like))
+    assert apply(f, [1.0, 3.0], [5.0, 7.0]).tolist() == [-2, 0]
+
+
 def test_whole_export_compiles():
     runtime._device().create_shader_module(code=nl.export(cases.ALL, "wgsl", shader=True))
 

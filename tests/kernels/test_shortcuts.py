@@ -64,6 +64,12 @@ def test_a_plan_with_a_row_of_parameters_is_fitted_to_other_counts_of_rows(f):
             assert fresh(x, x[0], out=np.empty_like(x)).tobytes() == f.bind()(x, x[0]).tobytes()
 
 
+def test_a_formula_may_have_rows_in_some_calls_only():
+    f = nl.activation(lambda x, centre=0.0: np.where(centre > 0, x - x.max(-1, keepdims=True), x))
+    for args, want in (((), X), ((1.0,), X - X.max(-1, keepdims=True))):
+        assert [f(X, *args).tobytes() for _ in range(4)] == [want.tobytes()] * 4
+
+
 def test_a_long_row_keeps_its_kernels_while_other_shapes_come_and_go():
     x = np.linspace(1, 2, 600_000, dtype=np.float32)
     first, *_ = [nl.rms_norm(x) for _ in range(4)]

@@ -8,12 +8,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from nonlin.graph.lowering import expand_rows
 from nonlin.graph.node import Node, walk
 from nonlin.graph.primitive import SINGLE
 from nonlin.graph.program import Program
 from nonlin.graph.stages import needs_whole_rows
 from nonlin.runtime.chunks import Chunks
 from nonlin.targets.source.printer import Routine
+from nonlin.targets.source.wgsl.functions import MACHINE
 from nonlin.targets.source.wgsl.printer import ROW_LANES, WORKGROUP_SIZE, WgslPrinter
 
 NDArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -53,8 +55,8 @@ def adapter_info() -> dict[str, Any]:
 
 
 def _as_read(program: Program) -> tuple[Program, list[int]]:
-    """A shader binds only what it reads."""
-    nodes = set(walk(program.outputs))
+    """A shader binds only what it reads, and it reads nothing that serves only a derivative."""
+    nodes = set(walk(expand_rows(program.outputs, MACHINE)))
     read = [index for index, x in enumerate(program.inputs) if x in nodes]
     return Program(program.name, [program.inputs[i] for i in read], program.outputs, per_row=program.per_row), read
 

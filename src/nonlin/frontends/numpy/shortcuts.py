@@ -33,7 +33,11 @@ def _reach(x: NDArray, grows: bool) -> tuple[int, int, int]:
 def _may_stretch(call: Call, steps: bytes, operands: Sequence[Operand], results: Sequence[NDArray]) -> bool:
     """Whether the plan of a call with a loose signature serves the other sizes of that too."""
     is_along_axis = call.program.spans_rows
-    if call.restored or any(y.shape != call.shape for y in results) or (is_along_axis and call.form.axes != (-1,)):
+    if (
+        call.restored
+        or any(y.shape != call.shape for y in results)
+        or call.form.axes != ((-1,) if is_along_axis else ())
+    ):
         return False
     size, item_sizes = math.prod(call.shape), [np.asarray(x).itemsize for x in (*operands, *results)]
     length = call.shape[-1] if is_along_axis or any(0 < len(x) < len(call.shape) for x in call.shapes) else size
@@ -45,6 +49,7 @@ class Shortcuts:
 
     def __init__(self, bound_values: tuple[Any, ...], *, is_single: bool) -> None:
         self._bound_values, self._is_single = bound_values, is_single
+        self._has_rows = False  # as the compiled code takes it of every call
         self._entries: dict[bytes, tuple[Any, ...]] = {}
         self._seen: set[bytes] = set()
         self._calls = 0
@@ -63,7 +68,8 @@ class Shortcuts:
         if self._calls == 1:  # it may be the only one
             return None
         if not self._functions:
-            table = shortcut.table(self._entries, self._bound_values, request.program.spans_rows)
+            self._has_rows = request.program.spans_rows
+            table = shortcut.table(self._entries, self._bound_values, self._has_rows)
             self._functions = [make(table) for make in shortcut.entries()]
         run, sign = self._functions
         exact, loose = sign(args, options, False), sign(args, options, True)
@@ -109,8 +115,9 @@ class Shortcuts:
         checked = [
             operands[seeds + at] for check in request.checks if not check.spares_arrays for at in check.positions
         ]
-        checks_grow = any(np.shape(x) == call.shape for x in checked)
-        is_loose = loose is not None and not checks_grow and _may_stretch(call, steps, operands, results)
+        # A default that is compiled in may leave a formula without its reductions, in some calls and not in others.
+        is_fixed = call.program.spans_rows != self._has_rows or any(np.shape(x) == call.shape for x in checked)
+        is_loose = loose is not None and not is_fixed and _may_stretch(call, steps, operands, results)
 
         def source(place: int, x: Any) -> Source:
             is_own = place < len(given) and type(given[place]) in (np.ndarray, *FLOAT_TYPES)
