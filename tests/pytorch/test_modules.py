@@ -94,6 +94,15 @@ def test_counterparts_compile_as_one_graph():
     assert_close(each(x), [module(x) for module in model])
 
 
+def test_fx_traces_every_counterpart():
+    modules = [getattr(nonlin.torch, name)(*ARGUMENTS.get(name, [()])[-1]) for name in NAMES]
+    x, labels = torch.randn(2, 4, 6), torch.randint(4, (2, 6))
+    for module in (*modules, nonlin.torch.RMSNorm(6), nonlin.torch.LayerNorm(6)):
+        assert_close(torch.fx.symbolic_trace(module)(x), module(x))
+    loss = nonlin.torch.CrossEntropyLoss()
+    assert_close(torch.fx.symbolic_trace(loss)(x, labels), loss(x, labels))
+
+
 def test_activation_holds_numbers_buffers_and_parameters(device):
     module = Activation(nl.selu.bind(scale=np.full(3, 2.0)), alpha=nn.Parameter(torch.ones(3))).to(device)
     assert list(module.state_dict()) == ["alpha", "scale"]

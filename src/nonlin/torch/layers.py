@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from nonlin.catalogue import losses, norms
 
 
-def _axes(module: nn.RMSNorm | nn.LayerNorm, x: Tensor) -> int | tuple[int, ...]:
-    shape = module.normalized_shape
+@torch.fx.wrap
+def _axes(shape: tuple[int, ...], x: Tensor) -> int | tuple[int, ...]:
     if x.shape[-len(shape) :] != shape:
         raise RuntimeError(f"expected an input whose shape ends in {shape}, but it is {tuple(x.shape)}")
     return -1 if len(shape) == 1 else tuple(range(-len(shape), 0))
@@ -19,17 +19,28 @@ def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+@torch.fx.wrap
 def _dtype(x: Tensor) -> torch.dtype | None:
     """On CUDA, autocast gives PyTorch's norms in float32."""
     return torch.float32 if x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda") else None
+
+
+@torch.fx.wrap
+def _eps(given: float | None, x: Tensor) -> float:
+    return torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if given is None else given
+
+
+@torch.fx.wrap
+def _class_axis(logits: Tensor) -> int:
+    return min(logits.ndim - 1, 1)
 
 
 class RMSNorm(nn.RMSNorm):
     """torch.nn.RMSNorm, by nl.rms_norm."""
 
     def forward(self, x: Tensor) -> Any:
-        eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if self.eps is None else self.eps
-        return norms.rms_norm(x, axis=_axes(self, x), eps=eps, **_given(weight=self.weight, dtype=_dtype(x)))
+        options = _given(weight=self.weight, dtype=_dtype(x))
+        return norms.rms_norm(x, axis=_axes(self.normalized_shape, x), eps=_eps(self.eps, x), **options)
 
 
 class LayerNorm(nn.LayerNorm):
@@ -37,7 +48,7 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Any:
         options = _given(weight=self.weight, bias=self.bias, dtype=_dtype(input))
-        return norms.layer_norm(input, axis=_axes(self, input), eps=self.eps, **options)
+        return norms.layer_norm(input, axis=_axes(self.normalized_shape, input), eps=self.eps, **options)
 
 
 class CrossEntropyLoss(nn.CrossEntropyLoss):
@@ -47,7 +58,7 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
         return losses.cross_entropy(
             input,
             target,
-            min(input.ndim - 1, 1),
+            _class_axis(input),
             weight=self.weight,
             ignore_index=self.ignore_index,
             label_smoothing=self.label_smoothing,

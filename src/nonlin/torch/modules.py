@@ -123,16 +123,19 @@ class LeakyReLU(nn.LeakyReLU):
         return rectifiers.leaky_relu(input, self.negative_slope, out=input if self.inplace else None)
 
 
+@torch.fx.wrap
+def _slopes(weight: Tensor, x: Tensor) -> Tensor:
+    channels = weight.numel()
+    if channels != 1 and (x.ndim < 2 or x.shape[1] != channels):
+        raise RuntimeError(f"PReLU has {channels} slopes, which do not match axis 1 of shape {tuple(x.shape)}")
+    return weight.reshape(() if channels == 1 else (channels, *[1] * (x.ndim - 2)))
+
+
 class PReLU(nn.PReLU):
     """torch.nn.PReLU, by nl.prelu. Channels lie on axis 1."""
 
     def forward(self, input: Tensor) -> Any:
-        channels = self.weight.numel()
-        if channels != 1 and (input.ndim < 2 or input.shape[1] != channels):
-            raise RuntimeError(f"PReLU has {channels} slopes, which do not match axis 1 of shape {tuple(input.shape)}")
-        return rectifiers.prelu(
-            input, self.weight.reshape(() if channels == 1 else (channels, *[1] * (input.ndim - 2)))
-        )
+        return rectifiers.prelu(input, _slopes(self.weight, input))
 
 
 class ELU(nn.ELU):
@@ -183,6 +186,7 @@ class Softshrink(nn.Softshrink):
         return rectifiers.soft_shrink(input, self.lambd)
 
 
+@torch.fx.wrap
 def _as_autocast_would(x: Tensor) -> Tensor:
     """On CUDA, autocast gives PyTorch's softmax and softplus in float32."""
     return x.float() if x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda") else x
@@ -209,6 +213,7 @@ class GLU(nn.GLU):
         return gates.glu.packed(input.movedim(self.dim, -1), layout="gate_last").movedim(-1, self.dim)
 
 
+@torch.fx.wrap
 def _axis(dim: int | None, x: Tensor) -> int:
     """PyTorch's choice when no `dim` is given."""
     return dim if dim is not None else 0 if x.ndim in (0, 1, 3) else 1
@@ -228,13 +233,18 @@ class Softmin(nn.Softmin):
         return along_axis.softmax(_as_autocast_would(input), _axis(self.dim, input), scale=-1.0)
 
 
+@torch.fx.wrap
+def _channels(x: Tensor) -> int:
+    if x.ndim not in (3, 4):
+        raise ValueError(f"Softmax2d needs 3 or 4 axes, not {x.ndim}")
+    return -3
+
+
 class Softmax2d(nn.Softmax2d):
     """torch.nn.Softmax2d, by nl.softmax."""
 
     def forward(self, input: Tensor) -> Any:
-        if input.ndim not in (3, 4):
-            raise ValueError(f"Softmax2d needs 3 or 4 axes, not {input.ndim}")
-        return along_axis.softmax(_as_autocast_would(input), -3)
+        return along_axis.softmax(_as_autocast_would(input), _channels(input))
 
 
 class LogSoftmax(nn.LogSoftmax):
