@@ -24,8 +24,8 @@ import torch
 import torch.nn.functional as F
 
 import nonlin as nl
+from nonlin.catalogue.gates import hidden_values
 from nonlin.torch import linear_cross_entropy
-from nonlin.torch.product import gated_product
 
 PEERS = ("eager", "compile", "liger", "apart")  # the last is cuBLAS, followed by our elementwise kernel
 TIE = 0.98
@@ -200,7 +200,7 @@ def other_cases() -> Iterator[Case]:
             "gated product",
             "gated product",
             shape,
-            partial(gated_product, nl.swiglu),
+            partial(hidden_values, nl.swiglu),
             lambda x, w_gate, w_up: F.silu(F.linear(x, w_gate)) * F.linear(x, w_up),
             operands="tokens matrix matrix",
             passes=0,

@@ -11,7 +11,7 @@ from nonlin.catalogue.spellings import get
 from nonlin.frontends.base import Frontend
 from nonlin.frontends.numpy import NumPyFrontend
 from nonlin.frontends.numpy.operands import NDArray, Operand, numpy_dtype
-from nonlin.graph.node import placeholder, substitute, to_single, walk
+from nonlin.graph.node import lost_in_single, placeholder, substitute, to_single, walk
 from nonlin.graph.program import Program
 from nonlin.runtime.call import Form, common_shape
 
@@ -82,5 +82,5 @@ def _with_leftovers(program: Program, operands: Sequence[Operand]) -> tuple[Prog
         extra = {node: placeholder("leftover", "parameter", "row") for node in wanted}
         return program.rewritten([*program.inputs, *extra.values()], substitute(program.outputs, extra))
 
-    lost = [numbers[node.args[0]] - to_single(numbers[node.args[0]]) for node in wanted]
+    lost = [lost_in_single(numbers[node.args[0]]) for node in wanted]
     return program.cached(("leftovers", *map(id, wanted)), build) if wanted else program, (*operands, *lost)

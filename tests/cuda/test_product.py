@@ -6,10 +6,10 @@ import torch
 from torch.nn.functional import linear
 
 import nonlin as nl
+from nonlin.catalogue.gates import hidden_values
 from nonlin.runtime.cuda import product
 from nonlin.targets.triton.product import Product, print_product
 from nonlin.torch import GatedMLP
-from nonlin.torch.product import gated_product
 
 from .compiling import binary, empty
 from .interpreting import assert_close, widened
@@ -41,7 +41,7 @@ def matrices(device, tokens, depth, hidden, dtype=torch.float16):
 
 
 def check_product(f, x, w_gate, w_up):
-    assert_close(gated_product(f, x, w_gate, w_up), f(widened(x) @ widened(w_gate).T, widened(x) @ widened(w_up).T))
+    assert_close(hidden_values(f, x, w_gate, w_up), f(widened(x) @ widened(w_gate).T, widened(x) @ widened(w_up).T))
 
 
 @pytest.mark.parametrize("tokens", [3, 40, 200])
@@ -67,7 +67,7 @@ def test_other_operands_take_the_usual_route(device, fused):
         (x[:0], w_gate, w_up),
     ):
         assert torch.equal(
-            gated_product(nl.swiglu, *operands), nl.swiglu(*(linear(operands[0], w) for w in operands[1:]))
+            hidden_values(nl.swiglu, *operands), nl.swiglu(*(linear(operands[0], w) for w in operands[1:]))
         )
     assert not fused
 
@@ -90,9 +90,9 @@ def test_layers_fuse_when_gate_and_up_are_not_kept(device, fused):
 def test_full_sizes_in_a_graph(sizes):
     x, *weights = matrices("cuda", *sizes, torch.bfloat16)
     check_product(nl.geglu, x[-9:], *weights)
-    gated_product(nl.geglu, x, *weights)
+    hidden_values(nl.geglu, x, *weights)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y = gated_product(nl.geglu, x, *weights)
+        y = hidden_values(nl.geglu, x, *weights)
     x.normal_()
     graph.replay()
     torch.testing.assert_close(

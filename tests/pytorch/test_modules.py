@@ -149,6 +149,13 @@ def test_gated_mlp_passes_gradcheck_to_second_order(recompute, device):
     assert gradgradcheck(call, inputs)
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_gated_mlp_takes_an_activation_along_the_row(recompute):
+    centred = nl.activation(lambda gate, up: (gate - gate.mean(-1, keepdims=True)) * up)
+    mlp, x = GatedMLP(2, 3, centred, recompute=recompute, dtype=torch.float64), torch.randn(2, 2, dtype=torch.float64)
+    assert gradcheck(mlp, x.requires_grad_())
+
+
 def hidden_tensors_kept(call):
     return kept_sizes(call).count(5 * 24)
 

@@ -296,6 +296,11 @@ def to_single(value: float) -> float:
     return math.copysign(math.inf, value) if overflows else float(struct.unpack("f", struct.pack("f", value))[0])
 
 
+def lost_in_single(value: float) -> float:
+    """What rounding `value` to float32 loses, or zero if that overflows."""
+    return value - rounded if math.isfinite(rounded := to_single(value)) else 0.0
+
+
 def _simplify(op: str, args: tuple[Node, ...]) -> Node | None:
     first, last = args[0], args[-1]
     is_constant = first.op == last.op == "const" and all(arg.op == "const" for arg in args)

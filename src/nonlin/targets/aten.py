@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nonlin.graph.loops import parts_of
-from nonlin.graph.node import REDUCTIONS, Node, make, to_single, walk
+from nonlin.graph.node import REDUCTIONS, Node, lost_in_single, make, walk
 from nonlin.graph.primitive import HALF, SINGLE, Machine, Precision
 from nonlin.graph.program import Program
 from nonlin.targets.emitter import BIT_STEPS, ArrayEmitter, array_operations, lowered
@@ -27,7 +27,7 @@ _FOR_HALVES = EXPONENTIALS | {"bell": lambda a: torch.exp(-0.5 * a * a)}
 def _leftover(x: Tensor | float) -> Tensor | float:
     """What float32 loses of a Python number, which a compiler may pass as a float64 tensor."""
     if not isinstance(x, Tensor):
-        return x - to_single(x) if math.isfinite(to_single(x)) else 0.0
+        return lost_in_single(x)
     if x.ndim or x.dtype != torch.float64:
         return 0.0
     return torch.where((lost := x - x.float().double()).abs() < math.inf, lost, 0)

@@ -12,7 +12,6 @@ from nonlin.catalogue import gates
 from nonlin.torch.checkpointing import is_checkpointed, recomputed
 from nonlin.torch.gated_linear import NonlinGatedLayer, NonlinGatedLinear
 from nonlin.torch.modules import Activation
-from nonlin.torch.product import gated_product
 from nonlin.torch.state import autocast_dtype, is_bare, is_compiled, is_eager, is_plain, is_plain_linear, product_dtype
 
 
@@ -43,7 +42,7 @@ def from_weights(
     if w_gate.shape != w_up.shape:
         return None
     if not torch.is_grad_enabled() or not (x.requires_grad or w_gate.requires_grad or w_up.requires_grad):
-        hidden = gated_product(activation, *_for_a_product(x, w_gate, w_up))
+        hidden = gates.hidden_values(activation, *_for_a_product(x, w_gate, w_up))
         return hidden if down is None else down(hidden)
     if recompute and x.numel() and not is_checkpointed() and weights_of([down]):
         y = NonlinGatedLayer.apply(activation, *_for_a_product(_rows(x), w_gate, w_up, down.weight))  # type: ignore[no-untyped-call]
@@ -100,9 +99,10 @@ class GatedMLP(nn.Module):
             )
 
     def _activation(self) -> base.Activation | None:
-        """The function that can stand for `act_fn` just now. Either way the same tensors are saved in a checkpoint."""
+        """The elementwise function that can stand for `act_fn` now. A checkpoint saves the same tensors either way."""
         act = self.act_fn
-        return act.activation if type(act) is Activation and is_bare(act) and not act._tensor_names else None
+        is_simple = type(act) is Activation and is_bare(act) and not act._tensor_names
+        return act.activation if is_simple and not act.activation.definition.program.spans_rows else None
 
     def _after_projections(self, gate: Tensor, up: Tensor) -> Any:
         return self.down_proj(self.act_fn(gate, up))

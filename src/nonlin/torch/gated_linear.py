@@ -7,8 +7,8 @@ from torch.autograd import Function
 from torch.nn.functional import linear
 
 from nonlin.api.base import Activation
+from nonlin.catalogue.gates import hidden_values
 from nonlin.torch.kernels import gradients_and_value
-from nonlin.torch.product import gated_product
 
 
 class NonlinGatedLinear(Function):
@@ -36,7 +36,7 @@ class NonlinGatedLayer(Function):
     def forward(ctx: Any, activation: Activation, x: Tensor, w_gate: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
         ctx.activation = activation
         ctx.save_for_backward(x, w_gate, w_up, w_down)
-        return linear(gated_product(activation, x, w_gate, w_up), w_down)
+        return linear(hidden_values(activation, x, w_gate, w_up), w_down)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:

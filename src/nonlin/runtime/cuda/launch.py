@@ -4,14 +4,13 @@ A plan is made once for a class of layouts, and printed as a Python function. Th
 its integers from the sizes at hand, and launches.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 import triton
 
-from nonlin.graph.node import to_single
+from nonlin.graph.node import lost_in_single
 from nonlin.graph.program import Program
 from nonlin.runtime.call import Form
 from nonlin.runtime.cuda import kernels
@@ -27,10 +26,6 @@ Fill: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Any]
 Launcher: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], bool]  # False if it declines
 
 _CLASSES_KEPT = 64
-
-
-def leftover(value: float) -> float:
-    return value - rounded if math.isfinite(rounded := to_single(value)) else 0.0
 
 
 def _traced(chip: Chip, program: Program, form: Form, operands: Sequence[Any], trace: Trace) -> Plan:
@@ -56,7 +51,7 @@ class _Writer:
         self.chip, self.device, self.inputs = chip, device, inputs
         self.names = [f"x{index}" for index in range(len(operands))]
         self.ranks = {index: len(x.shape) for index, x in enumerate(operands) if not isinstance(x, float)}
-        self.scope: dict[str, Any] = {"torch": torch, "leftover": leftover}
+        self.scope: dict[str, Any] = {"torch": torch, "leftover": lost_in_single}
         self.wanted: list[Any] = []
 
     def _integer(self, value: Any) -> str:

@@ -8,9 +8,9 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from nonlin.graph.node import lost_in_single
 from nonlin.graph.program import Program
 from nonlin.runtime.cuda import kernels
-from nonlin.runtime.cuda.launch import leftover
 from nonlin.runtime.cuda.tiling import Chip, cover, power_above
 from nonlin.targets.triton.product import Product, print_product
 from nonlin.targets.triton.variant import WIDEST_ACCESS
@@ -65,7 +65,7 @@ def gated_product(program: Program, numbers: Sequence[float], x: Tensor, w_gate:
         tile = [2, product.hidden, product.depth]
         given["weights"] = TensorDescriptor(w_up if distance < 0 else w_gate, [2, hidden, depth], strides, tile)
     for operand, value in enumerate(numbers, 2):
-        given[f"operand{operand}"], given[f"leftover{operand}"] = value, leftover(value)
+        given[f"operand{operand}"], given[f"leftover{operand}"] = value, lost_in_single(value)
 
     def load() -> kernels.Kernel:
         return kernels.loaded(print_product(program, format, product, interpreted=chip.interpreted), chip, device)
