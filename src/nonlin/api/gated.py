@@ -5,11 +5,13 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+from numpy import ndarray
+
 from nonlin.api.base import Activation
 from nonlin.api.definition import BY_TOKEN, Definition
 from nonlin.api.dynamo import capture, is_traced, run_while_capturing
 from nonlin.frontends import frontend_for
-from nonlin.frontends.base import PackedLayout
+from nonlin.frontends.base import PackedLayout, halves
 from nonlin.frontends.wrappers import is_masked, value_of
 from nonlin.graph.full_range import gated_product
 from nonlin.graph.node import Node, placeholder, substitute
@@ -36,6 +38,9 @@ class Packed:
         self.activation = activation
 
     def __call__(self, x: Any, *, layout: PackedLayout, out: Any = None, **parameters: Any) -> Any:
+        if type(x) is ndarray:  # two views, on which a call can take its shortcut
+            gate, up = halves(x.shape, layout)
+            return self.activation(x[..., gate], x[..., up], out=out, **parameters)
         if is_traced(self.activation, (x,), parameters):
             return capture("packed.__call__", self.activation, (x,), {"layout": layout, "out": out, **parameters})
         request, (x, _, *values) = self.activation.resolve((x, x), parameters)

@@ -1,16 +1,18 @@
 """Dense Jacobians. Most are a diagonal, with at most an outer product around it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
 
+from nonlin.api.binding import Purpose
+from nonlin.api.definition import Definition
+from nonlin.api.method import Method
 from nonlin.frontends.base import Array, Frontend
-from nonlin.graph.node import placeholder
+from nonlin.graph.node import Input, Node
 from nonlin.graph.ops import where
 from nonlin.graph.program import Program
-from nonlin.runtime.call import request_for
 
 MAX_ENTRIES = 2**31
 
@@ -27,15 +29,17 @@ def check_size(frontend: Frontend, program: Program, operands: Sequence[Array]) 
         )
 
 
+def _diagonal(diagonal: Node, on_diagonal: Node) -> Node:
+    return where(on_diagonal, diagonal, 0)
+
+
+def _with_outer_product(diagonal: Node, on_diagonal: Node, left: Node, right: Node) -> Node:
+    return where(on_diagonal, diagonal, 0 - left * right)
+
+
 @cache
-def _program(has_outer_product: bool) -> Program:
-    diagonal, on_diagonal = placeholder("diagonal"), placeholder("on_diagonal", "mask")
-    left, right = placeholder("left"), placeholder("right")
-    if has_outer_product:
-        return Program(
-            "jacobian", [diagonal, on_diagonal, left, right], [where(on_diagonal, diagonal, 0 - left * right)]
-        )
-    return Program("jacobian", [diagonal, on_diagonal], [where(on_diagonal, diagonal, 0)])
+def _assembler(formula: Callable[..., Node]) -> Method:
+    return Method(Definition.of(formula, "jacobian", declared=[Input("on_diagonal", "mask")]), {}, Purpose())
 
 
 def assemble(frontend: Frontend, diagonal: Array, *factors: Array) -> Array:
@@ -44,4 +48,5 @@ def assemble(frontend: Frontend, diagonal: Array, *factors: Array) -> Array:
     operands = [diagonal[..., None, :], frontend.identity_mask(diagonal.shape[-1], diagonal)]
     if factors:
         operands += [factors[0][..., :, None], factors[1][..., None, :]]
-    return frontend.evaluate(request_for(_program(bool(factors))), operands)[0]
+    method, args = _assembler(_with_outer_product if factors else _diagonal), tuple(operands)
+    return method.call(args, {}) if (matrices := method.quick(args, {})) is None else matrices

@@ -100,7 +100,7 @@ class Request(Memo):
 
     def on(self, program: Program, **changes: Any) -> Request:
         """The same request of another program, whose first inputs are this one's."""
-        return request_for(program, **{entry.name: getattr(self, entry.name) for entry in fields(self)[1:]} | changes)
+        return request_for(program, **{name: getattr(self, name) for name in _SETTINGS} | changes)
 
     def changed(self, **changes: Any) -> Request:
         return self.recent(tuple(changes.items()), lambda: self.on(self.program, **changes))
@@ -115,6 +115,9 @@ class Request(Memo):
             index = operand - self.seeds if operand >= self.seeds else self.by[operand]
             return bool(self.program.inputs[index].attr.extent == "dropped")
         return self.program.per_row[operand] and not self.keepdims
+
+
+_SETTINGS = [entry.name for entry in fields(Request)[1:]]
 
 
 def row_axes(axis: Any, rank: int) -> tuple[int, ...]:
