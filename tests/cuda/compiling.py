@@ -17,8 +17,9 @@ from nonlin.runtime.cuda.kernels import compile_for
 from nonlin.runtime.cuda.planner import plan
 from nonlin.runtime.cuda.tiling import Chip
 from nonlin.runtime.layout import View, broadcast, layout_of
+from nonlin.targets.emitter import NUMBER
 from nonlin.targets.triton.printer import print_kernel
-from nonlin.targets.triton.variant import NUMBER, WARP, Variant
+from nonlin.targets.triton.variant import WARP, Variant
 
 H100 = Chip()
 # Limits so low that rows of some hundreds take the methods for long rows.

@@ -8,7 +8,8 @@ from weakref import WeakSet
 import numpy as np
 
 from nonlin.graph.program import Program
-from nonlin.runtime.call import FLOATS, NUMBER, Call, Form, Request, Shape, check_dtypes, run_checks, widest
+from nonlin.runtime.call import FLOATS, Call, Form, Request, Shape, check_dtypes, run_checks, widest
+from nonlin.targets.emitter import NUMBER
 
 Array: TypeAlias = Any
 PackedLayout: TypeAlias = Literal["gate_first", "gate_last", "interleaved"]

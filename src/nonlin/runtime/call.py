@@ -15,11 +15,11 @@ from nonlin.graph.primitive import Precision
 from nonlin.graph.program import Memo, Program
 from nonlin.graph.stages import needs_whole_rows
 from nonlin.runtime.layout import broadcast
+from nonlin.targets.emitter import NUMBER
 
 Mode: TypeAlias = Literal["value", "vjp", "jvp"]
 Shape: TypeAlias = tuple[int, ...]
 
-NUMBER = "number"  # the dtype of a Python number
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 INTEGERS = tuple(f"{sign}int{width}" for sign in ("", "u") for width in (8, 16, 32, 64))
 _SCALARS = ("float", "SymFloat", "SymInt")  # testing a compiler's symbol leaves it a guard

@@ -11,6 +11,7 @@ from nonlin.graph.node import COMPARISONS, REDUCTIONS, Node, walk
 from nonlin.graph.primitive import Machine
 from nonlin.graph.program import Program
 
+NUMBER = "number"  # the format of a Python number: a float64 that all elements share
 BIT_STEPS = {"<<": operator.lshift, ">>": operator.rshift, "&": operator.and_, "|": operator.or_, "+": operator.add}
 
 

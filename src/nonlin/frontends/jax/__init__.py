@@ -11,7 +11,8 @@ from nonlin.frontends.jax import autodiff, kernels  # noqa: F401 (autodiff regis
 from nonlin.frontends.numpy.operands import dtype_format, to_array
 from nonlin.graph.node import to_single
 from nonlin.graph.program import Program
-from nonlin.runtime.call import FLOATS, NUMBER, Form, Request, run_checks, working_dtype
+from nonlin.runtime.call import FLOATS, Form, Request, run_checks, working_dtype
+from nonlin.targets.emitter import NUMBER
 from nonlin.targets.jax import Static, padded
 
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from nonlin.frontends.base import numpy_name
 from nonlin.frontends.wrappers import refuse_loss, type_name
-from nonlin.runtime.call import FLOATS, INTEGERS, NUMBER
+from nonlin.runtime.call import FLOATS, INTEGERS
 from nonlin.runtime.layout import View
+from nonlin.targets.emitter import NUMBER
 from nonlin.targets.llvm.formats import SWAPPED
 
 NDArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]

@@ -26,7 +26,8 @@ from nonlin.frontends.pytorch.operands import (
 from nonlin.frontends.pytorch.routes import is_ordinary, untraced
 from nonlin.frontends.pytorch.shortcuts import NO_OPTIONS, shortcuts_of
 from nonlin.graph.program import Program
-from nonlin.runtime.call import NUMBER, Call, Form, Request, Shape, run_checks
+from nonlin.runtime.call import Call, Form, Request, Shape, run_checks
+from nonlin.targets.emitter import NUMBER
 
 _NUMBERS = (float, int, np.floating, np.integer)
 

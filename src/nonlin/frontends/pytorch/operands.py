@@ -11,6 +11,7 @@ from torch import Tensor
 from nonlin.frontends.numpy import operands as numpy_operands
 from nonlin.runtime import call
 from nonlin.runtime.layout import View
+from nonlin.targets.emitter import NUMBER
 
 Operand: TypeAlias = Tensor | float
 SYMBOLS = (torch.SymFloat, torch.SymInt)  # numbers that vary under a compiler
@@ -30,7 +31,7 @@ def shape_of(operand: Operand) -> tuple[int, ...]:
 
 def view_of(x: Operand) -> View:
     if not isinstance(x, Tensor):
-        return View(call.NUMBER)
+        return View(NUMBER)
     return View(NAMES[x.dtype], x.shape, tuple([stride * x.itemsize for stride in x.stride()]))
 
 

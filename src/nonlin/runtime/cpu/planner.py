@@ -15,11 +15,12 @@ from nonlin.graph.node import Node, const, placeholder
 from nonlin.graph.primitive import DOUBLE, Precision
 from nonlin.graph.program import Program
 from nonlin.graph.stages import needs_whole_rows
-from nonlin.runtime.call import NUMBER, Check, Form, Shape
+from nonlin.runtime.call import Check, Form, Shape
 from nonlin.runtime.chunks import Chunks
 from nonlin.runtime.cpu.plan import Operand, encode, encode_step
 from nonlin.runtime.cpu.tiling import Tiler, Tiling
 from nonlin.runtime.layout import Dimension, Layout, View, dimensions_of, layout_of
+from nonlin.targets.emitter import NUMBER
 from nonlin.targets.llvm.formats import item_size
 
 _SLAB = 1 << 17  # elements in a copy of scattered rows

@@ -19,8 +19,9 @@ from nonlin.runtime.cuda.plans import Place, Plan, Step
 from nonlin.runtime.cuda.symbols import Trace
 from nonlin.runtime.cuda.tiling import Chip
 from nonlin.runtime.layout import View, layout_of
+from nonlin.targets.emitter import NUMBER
 from nonlin.targets.triton.printer import print_kernel
-from nonlin.targets.triton.variant import NUMBER, Variant
+from nonlin.targets.triton.variant import Variant
 
 Fill: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Any]
 Launcher: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], bool]  # False if it declines

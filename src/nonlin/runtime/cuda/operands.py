@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from nonlin.runtime.layout import Dimension, Layout, merge
-from nonlin.targets.triton.variant import FORMATS, NUMBER, WIDEST_ACCESS, Access, alignment
+from nonlin.targets.emitter import NUMBER
+from nonlin.targets.triton.variant import FORMATS, WIDEST_ACCESS, Access, alignment
 
 _NEAR = 2**31 - 2**20  # offsets below this fit 32 bits, with room for the last tile to overhang
 

@@ -16,9 +16,10 @@ from nonlin.runtime.cuda.plans import Place, Plan, Step
 from nonlin.runtime.cuda.sums import Sums, Total
 from nonlin.runtime.cuda.tiling import Chip, Demand, Shape, cover, power_above
 from nonlin.runtime.layout import Layout
+from nonlin.targets.emitter import NUMBER
 from nonlin.targets.triton.arithmetic import machine_of
 from nonlin.targets.triton.steps import steps_of
-from nonlin.targets.triton.variant import FORMATS, NUMBER, WARP, WIDEST_ACCESS, Method, Variant
+from nonlin.targets.triton.variant import FORMATS, WARP, WIDEST_ACCESS, Method, Variant
 
 _HALVES = frozenset(FLOATS[2:])
 _LONGEST_WALK = 512  # tiles, which are added in a chain

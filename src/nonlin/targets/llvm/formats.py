@@ -2,9 +2,9 @@
 
 from typing import Literal, NamedTuple
 
+from nonlin.targets.emitter import NUMBER
 from nonlin.targets.llvm.vectors import Vectors
 
-NUMBER = "number"  # a Python number: a float64 that all elements share
 SWAPPED = ">"  # a prefix for the other byte order
 
 _FLOATS = {"float32": "float", "float64": "double", NUMBER: "double"}

@@ -11,10 +11,10 @@ from contextlib import AbstractContextManager, nullcontext
 from nonlin.graph.node import REDUCTIONS, Node, walk
 from nonlin.graph.ops import length, position
 from nonlin.graph.schedule import Loop, Pass
+from nonlin.targets.emitter import NUMBER
 from nonlin.targets.llvm.accumulators import Accumulator, accumulator_for, term_of
 from nonlin.targets.llvm.branches import in_any_lane
 from nonlin.targets.llvm.builder import Slot, Word
-from nonlin.targets.llvm.formats import NUMBER
 from nonlin.targets.llvm.kernel import Kernel
 from nonlin.targets.llvm.memory import Access, Span, Stream, fold_lanes, live_lanes
 from nonlin.targets.llvm.vectors import Known

@@ -9,7 +9,7 @@ from nonlin.graph.node import REDUCTIONS, Node, make, substitute, walk
 from nonlin.graph.ops import position
 from nonlin.graph.program import Program
 from nonlin.graph.rare import is_rare, usual_args
-from nonlin.targets.emitter import pending
+from nonlin.targets.emitter import NUMBER, pending
 from nonlin.targets.triton.arithmetic import Known
 from nonlin.targets.triton.branches import without_rare_sides
 from nonlin.targets.triton.meeting import Meetings
@@ -18,7 +18,7 @@ from nonlin.targets.triton.source import Printed
 from nonlin.targets.triton.steps import Stage, chunks_of, follow, steps_of
 from nonlin.targets.triton.tiles import Edge, Rows, Tile, all_of, tiles_of
 from nonlin.targets.triton.values import Block, Span, Values, spans_of
-from nonlin.targets.triton.variant import FORMATS, NUMBER, Variant, alignment
+from nonlin.targets.triton.variant import FORMATS, Variant, alignment
 
 _MOST_TURNS = 8
 

@@ -5,10 +5,11 @@ from typing import NamedTuple
 from nonlin.graph.lowering import lower
 from nonlin.graph.node import walk
 from nonlin.graph.program import Program
+from nonlin.targets.emitter import NUMBER
 from nonlin.targets.triton.branches import without_rare_sides
 from nonlin.targets.triton.source import Printed
 from nonlin.targets.triton.values import Block
-from nonlin.targets.triton.variant import FORMATS, NUMBER, WIDEST_ACCESS, Access, Variant
+from nonlin.targets.triton.variant import FORMATS, WIDEST_ACCESS, Access, Variant
 
 BAND = 8  # tiles of tokens go in bands, which share the weights in the cache
 

@@ -11,11 +11,11 @@ from nonlin.graph.ops import leftover, length, position
 from nonlin.graph.primitive import HALF, SINGLE
 from nonlin.graph.rare import usual_args
 from nonlin.graph.schedule import levels
-from nonlin.targets.emitter import pending
+from nonlin.targets.emitter import NUMBER, pending
 from nonlin.targets.triton.arithmetic import Arithmetic, Known
 from nonlin.targets.triton.source import Source
 from nonlin.targets.triton.tiles import Rows, Tile, all_of
-from nonlin.targets.triton.variant import NUMBER, WARP, Variant
+from nonlin.targets.triton.variant import WARP, Variant
 
 _LONGEST_IN_SINGLE = 32
 

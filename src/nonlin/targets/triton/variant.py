@@ -4,7 +4,6 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from nonlin.graph.primitive import Precision
 
-NUMBER = "number"  # the format of a Python number, which is passed by value
 WIDEST_ACCESS = 16  # bytes
 WARP = 32
 
