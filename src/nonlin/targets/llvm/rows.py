@@ -20,6 +20,7 @@ from nonlin.targets.llvm.memory import Access, Span, Stream, fold_lanes, live_la
 from nonlin.targets.llvm.vectors import Known
 
 BLOCK = 4  # also the number of vectors in an unrolled step
+_SHORT = 1024  # entries; such a row is done before memory can answer
 
 
 class _Rows(ABC):
@@ -135,10 +136,11 @@ class _Rows(ABC):
             self.kernel.write(known, streams, spans)
         return [self._each(known[term], len(spans)) for term in terms]
 
-    def prefetch(self, each: Pass, spans: list[Span], rows_ahead: int) -> None:
+    def prefetch(self, each: Pass, spans: list[Span], at_once: int) -> None:
         """Memory is idle during the longest pass, so that pass fetches the rows to come."""
         passes = [step for step in self.schedule.steps if isinstance(step, Pass)]
-        if len(passes) > 1 and each is max(passes, key=lambda step: len(step.work)) and spans[0].room is None:
+        if len(passes) > 1 and each is max(passes, key=lambda step: len(step.work)):
+            rows_ahead = self.function.choose(self.kernel.length < _SHORT, 3 * at_once, at_once)
             for stream, access in zip(self.streams, self.kernel.variant.operands, strict=True):
                 for span in spans if access.step == 1 and not access.summed and stream.bypasses_cache is None else ():
                     stream.prefetch(span._replace(row=(span.row or self.function.constant(0)) + rows_ahead))
