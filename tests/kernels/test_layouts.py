@@ -136,7 +136,7 @@ def test_integers_become_float64(dtype):
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
 def test_outputs_that_bypass_the_cache(dtype):
     row = np.random.default_rng(0).normal(size=3001).astype(dtype)
-    x = np.tile(row, (15_000_000 // row.nbytes, 1))
+    x = np.tile(row, (20_000_000 // row.nbytes, 1))
     want = np.tile(nl.silu(row), len(x)).tobytes()
     assert nl.silu(x).tobytes() == nl.silu(np.broadcast_to(row, x.shape)).tobytes() == want
     assert nl.silu(x.ravel(), out=np.empty(x.size + 1, dtype)[1:]).tobytes() == nl.silu(x, out=x).tobytes() == want
@@ -145,7 +145,7 @@ def test_outputs_that_bypass_the_cache(dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_rows_that_bypass_the_cache(dtype):
     row = np.random.default_rng(0).normal(size=3000).astype(dtype)
-    x = np.tile(row, (15_000_000 // row.nbytes, 1))
+    x = np.tile(row, (20_000_000 // row.nbytes, 1))
     want, unaligned = np.tile(nl.softmax(row), len(x)).tobytes(), np.empty(x.size + 1, dtype)[1:].reshape(x.shape)
     assert nl.softmax(x).tobytes() == nl.softmax(x, out=unaligned).tobytes() == nl.softmax(x, out=x).tobytes() == want
 
