@@ -47,6 +47,7 @@ def test_values_and_derivatives_against_mpmath(name, dtype):
 def test_values_on_many_inputs_and_at_the_edge_of_overflow(name, dtype):
     edge = np.log(np.finfo(dtype).max) + np.linspace(-1, 1, 999)
     x = np.concatenate([accuracy.samples(dtype, 120_000), np.array([1, -1, *edge, *edge / np.log(2)], dtype)])
+    x[np.isnan(x)] = np.nan  # NumPy warns when it widens a signalling one
     assert accuracy.errors(FORMULAS[name](x), in_numpy(name, x.astype(np.longdouble)), dtype).max() <= 3
 
 

@@ -104,3 +104,29 @@ def test_an_out_is_checked_on_every_call():
         assert nl.softsign(memory[source], out=memory[9:59]).tolist() == want.tolist()
     with pytest.raises(ValueError, match="read-only"):
         nl.softsign(memory[:50], out=np.frombuffer(bytes(400)))
+
+
+def test_a_learned_call_needs_no_python_frame_and_keeps_its_references():
+    f, x, frames = nl.activation(lambda x, a=1.0: a * x), np.ones(5), []
+    for _ in range(4):
+        f(x), f(x, a=2.0), f(3.0)
+    held = f, x, f._value, f._value.quick
+    counts = list(map(sys.getrefcount, held))
+    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
+    results = f(x), f(x, a=2.0), f(3.0)
+    sys.setprofile(None)
+    assert not frames
+    assert [np.sum(y) for y in results] == [5, 10, 3]
+    with pytest.raises(TypeError, match="no parameter 'b'"):
+        f(x, b=1)
+    gc.collect()
+    assert list(map(sys.getrefcount, held)) == counts
+
+
+def test_a_subclass_keeps_its_own_call():
+    class Doubled(nl.Activation):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    f = Doubled(nl.relu.definition)
+    assert [f(np.ones(3)).sum() + nl.relu(np.ones(3)).sum() for _ in range(6)] == [9] * 6

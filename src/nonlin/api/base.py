@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cache, cached_property
 from typing import Any, ClassVar, Self, TypeAlias
 
 from numpy import ndarray
@@ -19,8 +20,10 @@ from nonlin.api.method import Method
 from nonlin.api.names import KINDS
 from nonlin.api.requirements import checks_of
 from nonlin.frontends import frontend_for
+from nonlin.frontends.base import decline
 from nonlin.frontends.wrappers import value_of
 from nonlin.runtime.call import Mode, Request, run_checks
+from nonlin.runtime.cpu.call_slot import try_first
 
 Names: TypeAlias = str | Sequence[str] | None
 
@@ -72,11 +75,12 @@ class Activation:
             return capture("__call__", self, args, options)
         if (y := self._value.foreign(args, options)) is not None:
             return y
-        if args and type(args[0]) is float and (y := self._value.quick(args, options)) is not None:
-            return y
         if is_traced(self, args, options):
             return capture("__call__", self, args, options)
-        return self._value.call(args, options)
+        y = self._value.call(args, options)
+        if self._value.quick is not decline:
+            _hasten(type(self))  # type: ignore[arg-type]
+        return y
 
     def bind(self, **parameters: Any) -> Self:
         """The same activation with other defaults. It shares its kernels with every other binding."""
@@ -184,6 +188,13 @@ class Activation:
 
 
 KINDS[Activation.kind] = Activation
+
+
+@cache
+def _hasten(kind: type[Activation]) -> None:
+    if kind.__call__ is Activation.__call__:
+        with suppress(PermissionError):  # a process that may compile no more keeps what it has
+            try_first(kind, "_value", "quick")
 
 
 def _check_bound(definition: Definition, bound: Mapping[str, Any]) -> None:

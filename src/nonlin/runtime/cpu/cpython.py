@@ -17,6 +17,7 @@ T = TypeVar("T")
 _HEAD = object.__basicsize__ // 8
 TYPE = _HEAD - 1
 TUPLE_LENGTH, TUPLE_ITEMS = _HEAD, tuple.__basicsize__ // 8
+TYPE_CALL = _HEAD + 14  # tp_call
 LIST_ITEMS = _HEAD + 1
 FLOAT_VALUE = DICT_LENGTH = _HEAD
 ARRAY_DATA, ARRAY_RANK, ARRAY_SHAPE, ARRAY_STRIDES = (_HEAD + field for field in range(4))
