@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from nonlin.catalogue import losses, norms
+from nonlin.torch.state import is_widened_by_autocast
 
 
 @torch.fx.wrap
@@ -21,8 +22,7 @@ def _given(**options: Any) -> dict[str, Any]:
 
 @torch.fx.wrap
 def _dtype(x: Tensor) -> torch.dtype | None:
-    """On CUDA, autocast gives PyTorch's norms in float32."""
-    return torch.float32 if x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda") else None
+    return torch.float32 if is_widened_by_autocast(x) else None
 
 
 @torch.fx.wrap

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from nonlin.api import base
 from nonlin.catalogue import along_axis, exponential, gates, rectifiers, registry, saturating, smooth, spellings
 from nonlin.frontends.pytorch.operands import to_tensor
+from nonlin.torch.state import is_widened_by_autocast
 
 
 class Activation(nn.Module):
@@ -188,8 +189,7 @@ class Softshrink(nn.Softshrink):
 
 @torch.fx.wrap
 def _as_autocast_would(x: Tensor) -> Tensor:
-    """On CUDA, autocast gives PyTorch's softmax and softplus in float32."""
-    return x.float() if x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda") else x
+    return x.float() if is_widened_by_autocast(x) else x
 
 
 @registry.activation

@@ -26,6 +26,11 @@ def is_compiled() -> bool:
     return torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
 
 
+def is_widened_by_autocast(x: torch.Tensor) -> bool:
+    """On CUDA, autocast gives PyTorch's softmax, softplus and norms in float32."""
+    return x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda")
+
+
 def is_plain(x: Any) -> bool:
     """Whether this is a dense tensor of floats, of no subclass, on a device that we have kernels for."""
     is_tensor = type(x) is Tensor or type(x) is nn.Parameter

@@ -42,6 +42,10 @@ def _times(x: Tensor, factor: Operand) -> Tensor:
     return x if type(factor) is float and factor == 1 else x * factor
 
 
+def _swish(x: Tensor, beta: Operand = 1.0) -> Tensor:
+    return x * torch.sigmoid(_times(x, beta))
+
+
 def _leaky_relu(x: Tensor, slope: Operand) -> Tensor:
     if isinstance(slope, Tensor):
         return _operator("PRelu", x, slope)
@@ -67,9 +71,9 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "tanh": torch.tanh,
     "exponential": torch.exp,
     "erf": torch.erf,
-    "silu": lambda x: x * torch.sigmoid(x),
-    "swish": lambda x, beta: x * torch.sigmoid(_times(x, beta)),
-    "quick_gelu": lambda x: x * torch.sigmoid(x * 1.702),
+    "silu": _swish,
+    "swish": _swish,
+    "quick_gelu": lambda x: _swish(x, 1.702),
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "leaky_relu": _leaky_relu,
     "prelu": _leaky_relu,

@@ -172,7 +172,7 @@ class Tiler:
         elif row.size <= _LONGEST_ABREAST and count >= _FEWEST_ABREAST:
             traversal, at_once = "abreast", BLOCK
         stash, scratch = self._stash(accesses, row.size * at_once)
-        is_aligned = not any(stride % 16 for stride in dimensions[-1].strides[self.first_output :][:1])
+        is_aligned = dimensions[-1].strides[self.first_output] % 16 == 0
         streams = traversal == "along" and stash != "output" and is_aligned and self._is_beyond_cache(accesses, row)
         kernel = compiled(self.program, Variant(self.isa, self.precision, tuple(accesses), traversal, stash, streams))
         elements, length = self._elements(kernel), max(row.size, 1)
