@@ -126,8 +126,10 @@ def _wait_for_workers(function: Function, shared: Word) -> None:
 
 def _print_openmp_member(work: Function) -> Function:
     function = Function("openmp_member", 1)
-    number = function.call(function.constant(ctypes.addressof(settings))[OPENMP_THREAD_NUMBER])
-    function.call(work, function.arguments[0], number & 0xFFFFFFFF)
+    (job,) = function.arguments
+    me = function.call(function.constant(ctypes.addressof(settings))[OPENMP_THREAD_NUMBER]) & 0xFFFFFFFF
+    with function.when(me < job[_MEMBERS]):  # the team may be larger than the job, which has no words for the rest
+        function.call(work, job, me)
     return function
 
 
