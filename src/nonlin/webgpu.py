@@ -13,7 +13,7 @@ from nonlin.frontends.numpy import NumPyFrontend
 from nonlin.frontends.numpy.operands import NDArray, Operand, numpy_dtype
 from nonlin.graph.node import lost_in_single, placeholder, substitute, to_single, walk
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form, common_shape
+from nonlin.runtime.call import OutputSpec, common_shape
 
 
 def adapter_info() -> dict[str, Any]:
@@ -44,15 +44,15 @@ def apply(f: Activation | str, /, *arrays: Any, order: int = 0, **params: Any) -
 class _WebGpu(NumPyFrontend):
     evaluate = Frontend.evaluate  # a result with no axes stays an array
 
-    def run(self, program: Program, form: Form, operands: Sequence[Operand]) -> list[NDArray]:
+    def run(self, program: Program, spec: OutputSpec, operands: Sequence[Operand]) -> list[NDArray]:
         from nonlin.runtime.webgpu import run
 
-        shape, axes = common_shape(program, list(map(np.shape, operands))), form.axes
-        dtype = "float32" if form.dtypes == ("float64",) else form.dtypes[0]
+        shape, axes = common_shape(program, list(map(np.shape, operands))), spec.axes
+        dtype = "float32" if spec.dtypes == ("float64",) else spec.dtypes[0]
         if 0 in shape:
-            return super().run(program, form._replace(dtypes=(dtype,)), operands)
+            return super().run(program, spec._replace(dtypes=(dtype,)), operands)
         program, operands = _with_leftovers(program, operands)
-        last, (result,) = tuple(range(-len(axes), 0)), form.shapes(program, shape)
+        last, (result,) = tuple(range(-len(axes), 0)), spec.shapes(program, shape)
         per_row = tuple(1 if axis in axes else size for axis, size in enumerate(shape, -len(shape)))
 
         def flat(x: NDArray) -> NDArray:

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from nonlin.frontends import frontend_for
 from nonlin.graph.saving import saving
-from nonlin.runtime.call import Form
+from nonlin.runtime.call import OutputSpec
 from nonlin.runtime.cuda.kernels import compile_for
 from nonlin.runtime.cuda.planner import plan
 from nonlin.runtime.cuda.tiling import Chip
@@ -77,7 +77,7 @@ class Case(NamedTuple):
     """A launch on tensors without memory. Their storage counts as aligned, and as far from any other."""
 
     program: object
-    form: Form
+    spec: OutputSpec
     inputs: list
     given: list | None = None  # outputs that are not simply allocated
 
@@ -87,7 +87,7 @@ class Case(NamedTuple):
 
     @property
     def outputs(self):
-        shapes = zip(self.form.shapes(self.program, self.shape), self.form.dtypes, strict=True)
+        shapes = zip(self.spec.shapes(self.program, self.shape), self.spec.dtypes, strict=True)
         return self.given or [empty(*shape, dtype=getattr(torch, dtype)) for shape, dtype in shapes]
 
     def plan(self, chip=H100):
@@ -96,7 +96,7 @@ class Case(NamedTuple):
         storages = [id(x if x._base is None else x._base) if torch.is_tensor(x) else 0 for x in operands]
         offsets = [x.storage_offset() * x.itemsize if torch.is_tensor(x) else 0 for x in operands]
         addresses = [(storage << 40) + offset for storage, offset in zip(storages, offsets, strict=True)]
-        return plan(chip, self.program, self.form, layout_of(views, self.form.axes), addresses)
+        return plan(chip, self.program, self.spec, layout_of(views, self.spec.axes), addresses)
 
     def methods(self, chip=H100):
         return " ".join(step.variant.method for step in self.plan(chip).steps)
@@ -111,7 +111,7 @@ def forward(f, *inputs, **options):
     frontend = frontend_for(operands)
     operands = frontend.prepare(request, operands)
     call = frontend.analyse(request, operands)
-    return Case(call.program, call.form, list(call.aligned(operands)))
+    return Case(call.program, call.spec, list(call.aligned(operands)))
 
 
 def backward(f, *inputs, saved=False, **options):
@@ -119,12 +119,12 @@ def backward(f, *inputs, saved=False, **options):
     case = forward(f, *inputs, **options)
     by = tuple(i for i, x in enumerate(case.inputs) if torch.is_tensor(x) and x.is_floating_point())
     program, operands, sources = case.program.vjp(by), [*case.outputs, *case.inputs], [case.inputs[i] for i in by]
-    form = case.form.of_gradients(program, [x.shape for x in sources], case.shape, list(map(name_of, sources)))
+    spec = case.spec.of_gradients(program, [x.shape for x in sources], case.shape, list(map(name_of, sources)))
     if saved:
-        _, program, extra = saving(case.program, by, form.precision(case.program))
-        shape = [1 if axis in form.axes else size for axis, size in enumerate(case.shape, -len(case.shape))]
+        _, program, extra = saving(case.program, by, spec.precision(case.program))
+        shape = [1 if axis in spec.axes else size for axis, size in enumerate(case.shape, -len(case.shape))]
         operands += [empty(*shape, dtype=torch.float32) for _ in range(extra)]
-    return Case(program, form, operands)
+    return Case(program, spec, operands)
 
 
 def binary(printed, variant=None, capability=90):

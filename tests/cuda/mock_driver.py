@@ -126,7 +126,7 @@ def main():
     import torch
 
     import nonlin as nl
-    from nonlin.runtime.call import Form
+    from nonlin.runtime.call import OutputSpec
     from nonlin.runtime.cuda import launch as cuda
     from nonlin.runtime.cuda.product import gated_product
 
@@ -137,7 +137,7 @@ def main():
         request, operands = f.resolve([x], options)
         machine.launches.clear()
         name = str(dtype).removeprefix("torch.")
-        cuda.filler(request.program, Form((-1,), (name,), name), operands, index)(operands, [y])
+        cuda.filler(request.program, OutputSpec((-1,), (name,), name), operands, index)(operands, [y])
         assert machine.launches[-1]["operand0"] == struct.pack("Q", x.data_ptr())
         assert machine.launches[-1][f"operand{len(operands)}"] == struct.pack("Q", y.data_ptr())
         return machine.launches

@@ -40,7 +40,7 @@ def launched(monkeypatch, small_chip, limit_chip):
 def run(case):
     inputs = [torch.empty(x.shape) if x.is_meta else x for x in case.inputs]
     outputs = [torch.empty(y.shape) for y in case.outputs]
-    launch.filler(case.program, case.form, inputs, -1)(inputs, outputs)
+    launch.filler(case.program, case.spec, inputs, -1)(inputs, outputs)
     return case._replace(inputs=inputs, given=outputs)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import nonlin as nl
-from nonlin.runtime.call import Form
+from nonlin.runtime.call import OutputSpec
 from nonlin.runtime.cuda import kernels
 from nonlin.runtime.cuda import launch as cuda
 
@@ -32,9 +32,9 @@ import sys, torch, nonlin as nl
 import nonlin.frontends.pytorch, nonlin.torch
 from nonlin.runtime.cuda import launch as cuda
 x, y = torch.randn(3, 100), torch.empty(3, 100)
-from nonlin.runtime.call import Form
+from nonlin.runtime.call import OutputSpec
 request, operands = nl.softmax.resolve([x], {"scale": 0.5})
-cuda.filler(request.program, Form((-1,), ("float32",), "float32"), operands, -1)(operands, [y])
+cuda.filler(request.program, OutputSpec((-1,), ("float32",), "float32"), operands, -1)(operands, [y])
 torch.testing.assert_close(y, (0.5 * x).softmax(1))
 print("llvmlite" in sys.modules)
 """
@@ -42,7 +42,9 @@ print("llvmlite" in sys.modules)
 
 
 def launch_relu(x, y):
-    cuda.filler(nl.relu.resolve([x], {})[0].program, Form((), ("float32",), "float32"), [x], x.get_device())([x], [y])
+    cuda.filler(nl.relu.resolve([x], {})[0].program, OutputSpec((), ("float32",), "float32"), [x], x.get_device())(
+        [x], [y]
+    )
 
 
 def test_addresses_that_a_gpu_cannot_reach_are_refused(monkeypatch):

@@ -8,7 +8,7 @@ from weakref import WeakSet
 import numpy as np
 
 from nonlin.graph.program import Program
-from nonlin.runtime.call import FLOATS, Call, Form, Request, Shape, check_dtypes, run_checks, widest
+from nonlin.runtime.call import FLOATS, Call, OutputSpec, Request, Shape, check_dtypes, run_checks, widest
 from nonlin.targets.emitter import NUMBER
 
 Array: TypeAlias = Any
@@ -53,7 +53,7 @@ class Frontend:
         if out is not None:
             self.write(call, call.aligned(operands), out)
             return (out,)
-        return self.results(call, self.run(call.program, call.form, call.aligned(operands)))
+        return self.results(call, self.run(call.program, call.spec, call.aligned(operands)))
 
     def prepare(self, request: Request, values: Sequence[Array]) -> list[Array]:
         """Arrays of this library, and floats."""
@@ -109,7 +109,7 @@ class Frontend:
         """The values of a parameter, unless they are on a device, lazy or traced."""
         return np.asanyarray(x) if isinstance(x, np.ndarray | np.generic | list | tuple | int | float) else None
 
-    def run(self, program: Program, form: Form, operands: Sequence[Array]) -> Sequence[Array]:
+    def run(self, program: Program, spec: OutputSpec, operands: Sequence[Array]) -> Sequence[Array]:
         """The outputs, each with as many axes as the operands have together."""
         raise NotImplementedError
 

@@ -135,7 +135,7 @@ def request_for(program: Program, **settings: Any) -> Request:
     return program.recent((Request, *sorted(settings.items())), lambda: Request(program, **settings))
 
 
-class Form(NamedTuple):
+class OutputSpec(NamedTuple):
     """What a back end needs beside a program and operands. Axes count from the end, so vmap leaves it as it is."""
 
     axes: tuple[int, ...]  # of a row, in ascending order
@@ -156,17 +156,19 @@ class Form(NamedTuple):
     def shapes(self, program: Program, full: Shape) -> list[Shape]:
         return [_collapse(full, axes) if axes else full for axes in self.collapsed(program)]
 
-    def of_outputs(self, outputs: Sequence[int]) -> Form:
+    def of_outputs(self, outputs: Sequence[int]) -> OutputSpec:
         sums = tuple([self.sums[index] for index in outputs]) if self.sums else ()
         return self._replace(dtypes=tuple([self.dtypes[index] for index in outputs]), sums=sums)
 
-    def of_gradients(self, backward: Program, shapes: Sequence[Shape], full: Shape, dtypes: Sequence[str]) -> Form:
-        """The form of a vjp by inputs of these shapes: each gradient is summed where its input was broadcast."""
+    def of_gradients(
+        self, backward: Program, shapes: Sequence[Shape], full: Shape, dtypes: Sequence[str]
+    ) -> OutputSpec:
+        """The output spec of a vjp by inputs of these shapes: each gradient is summed where its input was broadcast."""
         sums = tuple(
             tuple(axis for axis in _broadcast_axes(shape, full) if not (flag and axis in self.axes))
             for shape, flag in zip(shapes, backward.per_row, strict=True)
         )
-        return Form(self.axes, tuple(dtypes), self.widest, sums if any(sums) else ())
+        return OutputSpec(self.axes, tuple(dtypes), self.widest, sums if any(sums) else ())
 
 
 def _collapse(shape: Shape, axes: Sequence[int]) -> Shape:
@@ -217,7 +219,7 @@ class Call:
         self.program = request.derived(forward)
         own = request.dtype or dtype
         is_long = needs_whole_rows(forward) and math.prod(self.shape[axis] for axis in axes) > LONGEST_IN_FLOAT32
-        self.form = Form(axes, (own,) * len(forward.outputs), "float64" if is_long else widest(dtype, own))
+        self.spec = OutputSpec(axes, (own,) * len(forward.outputs), "float64" if is_long else widest(dtype, own))
         if request.mode == "vjp":
             self._differentiate(request, forward, dtypes)
             return
@@ -273,16 +275,16 @@ class Call:
 
     def _differentiate(self, request: Request, forward: Program, dtypes: Sequence[str]) -> None:
         """A gradient has the shape of its input. A parameter's has its own float type too."""
-        seeds, form = request.seeds, self.form
-        for dy, result in zip(self.shapes, form.shapes(forward, self.shape), strict=False):
+        seeds, spec = request.seeds, self.spec
+        for dy, result in zip(self.shapes, spec.shapes(forward, self.shape), strict=False):
             if len(dy) > len(result) or _broadcast_axes(result, common_shape(self.program, [dy, result])):
                 raise ValueError(f"dy has shape {tuple(dy)}, but the result of {forward.name} has shape {result}")
         shapes, own = [self.shapes[seeds + index] for index in request.by], []
         for index in request.by:
             kind = dtypes[seeds + index]
             is_own = forward.roles[index] == "parameter" and not request.dtype
-            own.append(kind if is_own and kind in FLOATS else working_dtype(form.widest) if is_own else form.dtypes[0])
-        self.form = form.of_gradients(self.program, shapes, self.shape, own)
+            own.append(kind if is_own and kind in FLOATS else working_dtype(spec.widest) if is_own else spec.dtypes[0])
+        self.spec = spec.of_gradients(self.program, shapes, self.shape, own)
         self.squeezed = []
         for index, shape in zip(request.by, shapes, strict=True):
             restored = self.restored.get(seeds + index, ())
@@ -298,5 +300,5 @@ class Call:
         )
 
     def result_shape(self, output: int) -> Shape:
-        shape = self.form.shapes(self.program, self.shape)[output]
+        shape = self.spec.shapes(self.program, self.shape)[output]
         return tuple([size for axis, size in enumerate(shape, -len(shape)) if axis not in self.squeezed[output]])

@@ -16,14 +16,14 @@ from nonlin.frontends.pytorch.operands import NAMES
 from nonlin.frontends.pytorch.pullback import Pullback
 from nonlin.frontends.pytorch.routes import is_ordinary
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form, run_checks, working_dtype
+from nonlin.runtime.call import OutputSpec, run_checks, working_dtype
 
 
-def _apply(program: Program, form: Form, operands: Sequence[Any], spent: Sequence[Tensor]) -> Sequence[Tensor]:
+def _apply(program: Program, spec: OutputSpec, operands: Sequence[Any], spent: Sequence[Tensor]) -> Sequence[Tensor]:
     """The outputs take the memory of the `spent` operands, where nothing could notice."""
     if not spent or torch.is_grad_enabled() or not is_ordinary(operands):
-        return apply(program, form, operands)
-    launch_for(program, form, operands).run_into(operands, spent)
+        return apply(program, spec, operands)
+    launch_for(program, spec, operands).run_into(operands, spent)
     return spent
 
 
@@ -38,8 +38,8 @@ def gradients_and_value(
         backward = program.vjp((0, 1))
         return Program(backward.name, backward.inputs, backward.outputs + program.outputs, short=backward.short)
 
-    both, form = program.cached("gradients and value", build), Form((), (dtype,) * 3, dtype)
-    return _apply(both, form, (dy, gate, up, *map(float, numbers)), (gate, up, dy) if are_spent else ())
+    both, spec = program.cached("gradients and value", build), OutputSpec((), (dtype,) * 3, dtype)
+    return _apply(both, spec, (dy, gate, up, *map(float, numbers)), (gate, up, dy) if are_spent else ())
 
 
 def losses_leaving_gradient(dy: Tensor, logits: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
@@ -50,10 +50,10 @@ def losses_leaving_gradient(dy: Tensor, logits: Tensor, labels: Tensor, options:
     call = FRONTEND.analyse(request, operands)
     run_checks(request.checks, values, FRONTEND.readable)
     aligned = call.aligned(operands)
-    pullback = Pullback(call.program, call.form, aligned, (0,), may_save=True)
+    pullback = Pullback(call.program, call.spec, aligned, (0,), may_save=True)
     losses, *saved = apply(*pullback.forward, aligned)
     backward = pullback.saving.backward if pullback.saving else pullback.program
-    (gradient,) = _apply(backward, pullback.form, (dy[:, None], *aligned, *saved), [logits])
+    (gradient,) = _apply(backward, pullback.spec, (dy[:, None], *aligned, *saved), [logits])
     if gradient is not logits:
         logits.copy_(gradient)
     return losses[:, 0]

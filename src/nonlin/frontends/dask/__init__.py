@@ -19,7 +19,7 @@ from nonlin.graph.node import walk
 from nonlin.graph.primitive import Machine
 from nonlin.graph.program import Program
 from nonlin.graph.stages import needs_whole_rows
-from nonlin.runtime.call import Call, Form, Request, working_dtype
+from nonlin.runtime.call import Call, OutputSpec, Request, working_dtype
 from nonlin.runtime.chunks import Chunks
 
 
@@ -27,19 +27,21 @@ def _is_lazy(x: Array) -> bool:
     return isinstance(x, da.Array)
 
 
-def _blockwise(program: Program, form: Form, operands: Sequence[Array], *, refuses_masks: bool = False) -> list[Array]:
+def _blockwise(
+    program: Program, spec: OutputSpec, operands: Sequence[Array], *, refuses_masks: bool = False
+) -> list[Array]:
     """The program on each block. Where an output has length 1, each block leaves one entry. Sums are then added up."""
-    rank, sums = max(x.ndim for x in operands if _is_lazy(x)), form.sums or [()] * len(form.dtypes)
-    dtypes = [working_dtype(form.widest) if axes else dtype for dtype, axes in zip(form.dtypes, sums, strict=True)]
+    rank, sums = max(x.ndim for x in operands if _is_lazy(x)), spec.sums or [()] * len(spec.dtypes)
+    dtypes = [working_dtype(spec.widest) if axes else dtype for dtype, axes in zip(spec.dtypes, sums, strict=True)]
     arguments = [item for x in operands for item in indexed(x)]
-    task = BlockTask(program, form._replace(dtypes=tuple(dtypes)), refuses_masks=refuses_masks)
+    task = BlockTask(program, spec._replace(dtypes=tuple(dtypes)), refuses_masks=refuses_masks)
     metas = [np.empty((0,) * rank, numpy_dtype(dtype)) for dtype in dtypes]
     blocks = da.blockwise(task, tuple(range(-rank, 0)), *arguments, token=program.name, meta=metas[0])
     outputs = []
-    for index, (collapsed, axes) in enumerate(zip(form.collapsed(program), sums, strict=True)):
+    for index, (collapsed, axes) in enumerate(zip(spec.collapsed(program), sums, strict=True)):
         chunks = [(1,) * len(own) if axis in collapsed else own for axis, own in enumerate(blocks.chunks, -rank)]
         y = blocks.map_blocks(operator.getitem, index, chunks=chunks, meta=metas[index])
-        outputs.append(y.sum(axes, np.float64, keepdims=True).astype(numpy_dtype(form.dtypes[index])) if axes else y)
+        outputs.append(y.sum(axes, np.float64, keepdims=True).astype(numpy_dtype(spec.dtypes[index])) if axes else y)
     return outputs
 
 
@@ -53,22 +55,22 @@ _MA = SimpleNamespace(filled=da.ma.filled, getdata=da.ma.getdata, masked_array=_
 
 
 class _Blocks(Chunks[Array]):
-    def __init__(self, program: Program, form: Form) -> None:
-        expanded = expand_rows(program.outputs, Machine(form.precision(program)))
-        self.form = form
+    def __init__(self, program: Program, spec: OutputSpec) -> None:
+        expanded = expand_rows(program.outputs, Machine(spec.precision(program)))
+        self.spec = spec
         self.refuses_masks = any(node.op == "length" for node in walk(expanded))  # which has counted every entry
 
     def reduce(self, program: Program, operands: Sequence[Array]) -> list[Array]:
-        dtypes = (working_dtype(self.form.widest),) * len(program.outputs)
+        dtypes = (working_dtype(self.spec.widest),) * len(program.outputs)
         return _blockwise(
-            program, self.form._replace(dtypes=dtypes, sums=()), operands, refuses_masks=self.refuses_masks
+            program, self.spec._replace(dtypes=dtypes, sums=()), operands, refuses_masks=self.refuses_masks
         )
 
     def merge(self, program: Program, partials: Sequence[Array]) -> list[Array]:
-        return self.reduce(program, whole_rows(partials, self.form.axes))
+        return self.reduce(program, whole_rows(partials, self.spec.axes))
 
     def finish(self, program: Program, operands: Sequence[Array], outputs: Sequence[int]) -> list[Array]:
-        return _blockwise(program, self.form.of_outputs(outputs), operands)
+        return _blockwise(program, self.spec.of_outputs(outputs), operands)
 
 
 class DaskFrontend(Frontend):
@@ -81,22 +83,22 @@ class DaskFrontend(Frontend):
             return masked.evaluate_masked(self, _MA, request, arrays, masks)
         return super().evaluate(request, arrays, out)
 
-    def run(self, program: Program, form: Form, operands: Sequence[Array]) -> list[Array]:
-        arrays, axes = [x for x in operands if _is_lazy(x)], form.axes if program.spans_rows else ()
+    def run(self, program: Program, spec: OutputSpec, operands: Sequence[Array]) -> list[Array]:
+        arrays, axes = [x for x in operands if _is_lazy(x)], spec.axes if program.spans_rows else ()
         cuts = {axis: x for x in arrays for axis in axes if is_cut(x, axis)}
         if needs_whole_rows(program):
-            outputs = _blockwise(program, form, whole_rows(operands, axes), refuses_masks=True)
+            outputs = _blockwise(program, spec, whole_rows(operands, axes), refuses_masks=True)
             for axis, x in cuts.items():
                 outputs = [y if y.shape[axis] == 1 else cut_like(x, y, axis) for y in outputs]
             return outputs
         if not cuts:
-            return _blockwise(program, form, operands)
+            return _blockwise(program, spec, operands)
         length: Array = math.prod(float(np.max([x.shape[axis] for x in arrays if -axis <= x.ndim])) for axis in axes)
         if math.isnan(length):  # the chunks have unknown sizes, so their entries are counted
             counts = [da.ones_like(x, np.float64).sum(axes, keepdims=True) for x in arrays if np.isnan(x.shape).any()]
             length = counts[0]
-        blocks = program.recent((_Blocks, form), lambda: _Blocks(program, form))
-        return blocks.run(program, form.precision(program), operands, length)
+        blocks = program.recent((_Blocks, spec), lambda: _Blocks(program, spec))
+        return blocks.run(program, spec.precision(program), operands, length)
 
     def write(self, call: Call, operands: Sequence[Array], out: Array) -> None:
         raise TypeError(f"a Dask result is lazy, so {call.program.name} takes no out=: write it with dask.array.store")

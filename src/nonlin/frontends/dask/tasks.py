@@ -9,7 +9,7 @@ from nonlin.frontends import frontend_for
 from nonlin.frontends.base import Array
 from nonlin.frontends.wrappers import is_masked
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form
+from nonlin.runtime.call import OutputSpec
 from nonlin.runtime.cpu.sharing import solo
 
 
@@ -23,12 +23,12 @@ def _unpickled(graph: bytes) -> Program:
 class BlockTask:
     """Runs a program on one block of each operand, and gives a list of its outputs."""
 
-    def __init__(self, program: Program, form: Form, *, refuses_masks: bool) -> None:
-        self.graph, self.form = program.cached("pickled", lambda: pickle.dumps(program)), form
+    def __init__(self, program: Program, spec: OutputSpec, *, refuses_masks: bool) -> None:
+        self.graph, self.spec = program.cached("pickled", lambda: pickle.dumps(program)), spec
         self.refuses_masks = refuses_masks  # a mask that was declared arrives as an operand of its own
 
     def __dask_tokenize__(self) -> tuple[Any, ...]:
-        return hashlib.sha256(self.graph).hexdigest(), self.form, self.refuses_masks
+        return hashlib.sha256(self.graph).hexdigest(), self.spec, self.refuses_masks
 
     def __call__(self, *blocks: Array) -> Any:
         frontend = frontend_for(blocks)
@@ -38,4 +38,4 @@ class BlockTask:
             )
         with solo():
             operands = [x if type(x) is float else frontend.as_array(x) for x in blocks]
-            return frontend.run(_unpickled(self.graph), self.form, operands)
+            return frontend.run(_unpickled(self.graph), self.spec, operands)

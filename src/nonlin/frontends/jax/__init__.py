@@ -11,7 +11,7 @@ from nonlin.frontends.jax import autodiff, kernels  # noqa: F401 (autodiff regis
 from nonlin.frontends.numpy.operands import dtype_format, to_array
 from nonlin.graph.node import to_single
 from nonlin.graph.program import Program
-from nonlin.runtime.call import FLOATS, Form, Request, run_checks, working_dtype
+from nonlin.runtime.call import FLOATS, OutputSpec, Request, run_checks, working_dtype
 from nonlin.targets.emitter import NUMBER
 from nonlin.targets.jax import Static, padded
 
@@ -50,7 +50,7 @@ class JaxFrontend(Frontend):
         def traced(*values: Array) -> list[Array]:
             operands = list(map(jnp.asarray, values))
             call = self.analyse(request, operands)
-            results = self.results(call, self.run(call.program, call.form, call.aligned(operands)))
+            results = self.results(call, self.run(call.program, call.spec, call.aligned(operands)))
             data = [x for x, role in zip(operands, request.roles, strict=True) if role == "data"]
             is_weak = request.dtype is None and all(x.weak_type for x in data)
             return [_weak(y) if is_weak else y for y in results]
@@ -68,19 +68,19 @@ class JaxFrontend(Frontend):
         with jax.numpy_dtype_promotion("standard"):
             return jnp.result_type(*floats, float).name
 
-    def run(self, program: Program, form: Form, operands: Sequence[Array]) -> list[Array]:
-        if form.widest == "float64" and jnp.result_type(float).itemsize == 4:
+    def run(self, program: Program, spec: OutputSpec, operands: Sequence[Array]) -> list[Array]:
+        if spec.widest == "float64" and jnp.result_type(float).itemsize == 4:
             raise ValueError(
                 f"this call of {program.name} needs float64, for its dtype or its long rows: set jax_enable_x64"
             )
         operands = list(map(jnp.asarray, operands))
-        rank, sums = max(x.ndim for x in operands), form.sums or [()] * len(form.dtypes)
-        results = [working_dtype(form.widest) if axes else dtype for axes, dtype in zip(sums, form.dtypes, strict=True)]
-        call = Static(program, form.widest, form.axes, tuple(results))
+        rank, sums = max(x.ndim for x in operands), spec.sums or [()] * len(spec.dtypes)
+        results = [working_dtype(spec.widest) if axes else dtype for axes, dtype in zip(sums, spec.dtypes, strict=True)]
+        call = Static(program, spec.widest, spec.axes, tuple(results))
         outputs = kernels.run(call, *(padded(x, rank) for x in operands))
         return [
             (y.sum(axes, keepdims=True) if axes else y).astype(dtype)
-            for y, axes, dtype in zip(outputs, sums, form.dtypes, strict=True)
+            for y, axes, dtype in zip(outputs, sums, spec.dtypes, strict=True)
         ]
 
     def as_array(self, x: Array) -> Array:

@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 
 from nonlin.frontends.base import Array
-from nonlin.runtime.call import Form
+from nonlin.runtime.call import OutputSpec
 from nonlin.runtime.cpu import xla as custom_calls
 from nonlin.runtime.layout import View
 from nonlin.targets.jax import Static, compute, does_rare_work, padded
@@ -72,8 +72,8 @@ def _lower_on_cpu(context: Any, *operands: Any, call: Static) -> Any:
     arrays = *context.avals_in, *context.avals_out
     if not is_ours or sum(x.size for x in arrays) <= _MOST_INLINED or not _gains_by_a_kernel(call):
         return _as_operations(context, *operands, call=call)
-    form = Form(call.axes, call.results, call.dtype)
-    key = custom_calls.enter(call.program, form, list(map(_view, arrays)))
+    spec = OutputSpec(call.axes, call.results, call.dtype)
+    key = custom_calls.enter(call.program, spec, list(map(_view, arrays)))
     return _kernel_lowering()(context, *operands, plan=np.int64(key))
 
 

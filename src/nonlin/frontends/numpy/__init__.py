@@ -10,7 +10,7 @@ from nonlin.frontends.base import Array, Frontend, PackedLayout
 from nonlin.frontends.numpy.operands import NDArray, Operand, check_out, numpy_dtype, to_array, view_of, would_clobber
 from nonlin.frontends.wrappers import refuse_loss
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Call, Form, Request, Shape, run_checks
+from nonlin.runtime.call import Call, OutputSpec, Request, Shape, run_checks
 from nonlin.runtime.cpu.launcher import launcher
 from nonlin.runtime.cpu.planner import plan
 from nonlin.runtime.cpu.recycling import WORTH_RECYCLING, recycled_bytes
@@ -35,13 +35,13 @@ def _signature(operands: Sequence[Operand]) -> tuple[Any, ...]:
     return tuple([None if type(x) is float else (x.dtype, x.shape, x.strides) for x in operands])  # type: ignore[union-attr]
 
 
-def blanks(program: Program, form: Form, operands: Sequence[Operand]) -> list[Blank]:
+def blanks(program: Program, spec: OutputSpec, operands: Sequence[Operand]) -> list[Blank]:
     """A whole output has the order in memory of the first whole operand."""
     arrays = [x for x in operands if not isinstance(x, float)]
     full = broadcast([(), *(x.shape for x in arrays)])
     model = next((x for x in arrays if x.shape == full and 0 not in x.strides), None)
     found = []
-    for shape, name in zip(form.shapes(program, full), form.dtypes, strict=True):
+    for shape, name in zip(spec.shapes(program, full), spec.dtypes, strict=True):
         dtype, strides = numpy_dtype(name), None
         if model is not None and shape == full and not model.flags.c_contiguous:
             order = sorted(range(len(full)), key=lambda axis: -abs(model.strides[axis]))
@@ -51,14 +51,14 @@ def blanks(program: Program, form: Form, operands: Sequence[Operand]) -> list[Bl
     return found
 
 
-def plan_for(program: Program, form: Form, every: Sequence[Operand]) -> bytes:
+def plan_for(program: Program, spec: OutputSpec, every: Sequence[Operand]) -> bytes:
     """For the inputs, and then the outputs."""
-    return program.recent((form, _signature(every)), lambda: plan(program, form, list(map(view_of, every))))
+    return program.recent((spec, _signature(every)), lambda: plan(program, spec, list(map(view_of, every))))
 
 
-def fill(program: Program, form: Form, operands: Sequence[Operand], outputs: Sequence[NDArray]) -> None:
+def fill(program: Program, spec: OutputSpec, operands: Sequence[Operand], outputs: Sequence[NDArray]) -> None:
     every = (*operands, *outputs)
-    launcher()(plan_for(program, form, every), every, 0)
+    launcher()(plan_for(program, spec, every), every, 0)
 
 
 class NumPyFrontend(Frontend):
@@ -78,20 +78,20 @@ class NumPyFrontend(Frontend):
             return results
         return [y if y.ndim else float(y) if gives_float(request, values, i) else y[()] for i, y in enumerate(results)]
 
-    def run(self, program: Program, form: Form, operands: Sequence[Array]) -> list[NDArray]:
-        shells = program.recent((Blank, form, _signature(operands)), lambda: blanks(program, form, operands))
-        fill(program, form, operands, outputs := [shell.allocate() for shell in shells])
+    def run(self, program: Program, spec: OutputSpec, operands: Sequence[Array]) -> list[NDArray]:
+        shells = program.recent((Blank, spec, _signature(operands)), lambda: blanks(program, spec, operands))
+        fill(program, spec, operands, outputs := [shell.allocate() for shell in shells])
         return outputs
 
     def write(self, call: Call, operands: Sequence[Array], out: Array) -> None:
         refuse_loss(out)
-        target = check_out(out, call.result_shape(0), numpy_dtype(call.form.dtypes[0]))
+        target = check_out(out, call.result_shape(0), numpy_dtype(call.spec.dtypes[0]))
         if call.squeezed[0]:
             target = np.expand_dims(target, call.squeezed[0])
         if any(would_clobber(target, x) for x in operands):
-            target[...] = self.run(call.program, call.form, operands)[0]
+            target[...] = self.run(call.program, call.spec, operands)[0]
         else:
-            fill(call.program, call.form, operands, [target])
+            fill(call.program, call.spec, operands, [target])
 
     def packed_gradient(
         self, request: Request, dy: Array, x: Array, parameters: Sequence[Array], layout: PackedLayout
@@ -100,8 +100,8 @@ class NumPyFrontend(Frontend):
         if (call := self.analyse(request, operands)).shape != operands[1].shape:
             return super().packed_gradient(request, dy, x, parameters, layout)
         run_checks(request.checks, operands[1:], self.readable)
-        gradient = Blank((*call.shape[:-1], 2 * call.shape[-1]), numpy_dtype(call.form.dtypes[0])).allocate()
-        fill(call.program, call.form, operands, self.split(gradient, layout))
+        gradient = Blank((*call.shape[:-1], 2 * call.shape[-1]), numpy_dtype(call.spec.dtypes[0])).allocate()
+        fill(call.program, call.spec, operands, self.split(gradient, layout))
         return gradient
 
 

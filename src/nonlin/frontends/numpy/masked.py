@@ -16,7 +16,7 @@ from nonlin.graph.node import REDUCTIONS, Node, make, placeholder, rewrite, walk
 from nonlin.graph.ops import count, length, where
 from nonlin.graph.primitive import RowPrimitive
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form, Request, run_checks
+from nonlin.runtime.call import OutputSpec, Request, run_checks
 
 
 def _leaving_out(program: Program, masked: tuple[int, ...]) -> Program:
@@ -63,7 +63,7 @@ def evaluate_masked(
     outputs = map(inner.as_array, inner.evaluate(request, data))
     return [
         ma.masked_array(y, _mask_of(y, hidden, len(call.shape), collapsed, squeezed))
-        for y, collapsed, squeezed in zip(outputs, call.form.collapsed(call.program), call.squeezed, strict=True)
+        for y, collapsed, squeezed in zip(outputs, call.spec.collapsed(call.program), call.squeezed, strict=True)
     ]
 
 
@@ -111,15 +111,15 @@ class MaskedFrontend(Frontend):
                 y.fill_value = first.fill_value
         return [y if y.shape else y[()] for y in outputs]
 
-    def run(self, program: Program, form: Form, operands: Sequence[Array]) -> list[Array]:
+    def run(self, program: Program, spec: OutputSpec, operands: Sequence[Array]) -> list[Array]:
         """For the blocks of a Dask array that did not say that it is masked."""
         masks = _masks(operands)
         data = [to_array(np.ma.getdata(x)) if index in masks else x for index, x in enumerate(operands)]
-        outputs = numpy_frontend.FRONTEND.run(_without(program, tuple(masks)), form, [*data, *masks.values()])
+        outputs = numpy_frontend.FRONTEND.run(_without(program, tuple(masks)), spec, [*data, *masks.values()])
         hidden = reduce(operator.or_, masks.values())
         return [
             np.ma.masked_array(y, _mask_of(y, hidden, y.ndim, collapsed))
-            for y, collapsed in zip(outputs, form.collapsed(program), strict=True)
+            for y, collapsed in zip(outputs, spec.collapsed(program), strict=True)
         ]
 
     def as_array(self, x: Array) -> Array:

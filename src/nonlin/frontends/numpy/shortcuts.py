@@ -36,7 +36,7 @@ def _may_stretch(call: Call, steps: bytes, operands: Sequence[Operand], results:
     if (
         call.restored
         or any(y.shape != call.shape for y in results)
-        or call.form.axes != ((-1,) if is_along_axis else ())
+        or call.spec.axes != ((-1,) if is_along_axis else ())
     ):
         return False
     size, item_sizes = math.prod(call.shape), [np.asarray(x).itemsize for x in (*operands, *results)]
@@ -100,7 +100,7 @@ class Shortcuts:
         operands = FRONTEND.prepare(request, values)
         call = FRONTEND.analyse(request, operands)
         operands, out = list(call.aligned(operands)), None if places[-1] is None else given[places[-1]]
-        shells = blanks(call.program, call.form, operands)
+        shells = blanks(call.program, call.spec, operands)
         if any(math.prod(shell.shape) * shell.dtype.itemsize >= WORTH_RECYCLING for shell in shells):
             return
         outputs = [shell.allocate() for shell in shells] if out is None else [np.expand_dims(out, call.squeezed[0])]
@@ -110,7 +110,7 @@ class Shortcuts:
             if not self._is_single or (gives_float(request, values, 0) and results[0].dtype != np.float64):
                 return
             result = shortcut.PYTHON_FLOAT if gives_float(request, values, 0) else result
-        steps, seeds = plan_for(call.program, call.form, (*operands, *outputs)), request.seeds
+        steps, seeds = plan_for(call.program, call.spec, (*operands, *outputs)), request.seeds
         checks = plan_checks(request.program, request.checks, list(map(view_of, operands[seeds:])), seeds)
         checked = [
             operands[seeds + at] for check in request.checks if not check.spares_arrays for at in check.positions

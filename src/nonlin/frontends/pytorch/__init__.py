@@ -26,7 +26,7 @@ from nonlin.frontends.pytorch.operands import (
 from nonlin.frontends.pytorch.routes import is_ordinary, untraced
 from nonlin.frontends.pytorch.shortcuts import NO_OPTIONS, shortcuts_of
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Call, Form, Request, Shape, run_checks
+from nonlin.runtime.call import Call, OutputSpec, Request, Shape, run_checks
 from nonlin.targets.emitter import NUMBER
 
 _NUMBERS = (float, int, np.floating, np.integer)
@@ -102,17 +102,17 @@ class TorchFrontend(Frontend):
             return None
         return (x.detach().float() if x.dtype == torch.bfloat16 else x.detach()).numpy()
 
-    def run(self, program: Program, form: Form, operands: Sequence[Array]) -> Sequence[Tensor]:
+    def run(self, program: Program, spec: OutputSpec, operands: Sequence[Array]) -> Sequence[Tensor]:
         is_distributed = any(map(containers.is_distributed, operands))
-        return (containers.apply_distributed if is_distributed else apply)(program, form, _as_tensors(operands))
+        return (containers.apply_distributed if is_distributed else apply)(program, spec, _as_tensors(operands))
 
     def write(self, call: Call, operands: Sequence[Array], out: Array) -> None:
-        in_place.check_out(out, call.result_shape(0), DTYPES[call.form.dtypes[0]], operands)
-        target = out.view(call.form.shapes(call.program, call.shape)[0]) if call.squeezed[0] else out
+        in_place.check_out(out, call.result_shape(0), DTYPES[call.spec.dtypes[0]], operands)
+        target = out.view(call.spec.shapes(call.program, call.shape)[0]) if call.squeezed[0] else out
         if any(map(containers.is_distributed, operands)):
-            target.copy_(self.run(call.program, call.form, [x.clone() if x is out else x for x in operands])[0])
+            target.copy_(self.run(call.program, call.spec, [x.clone() if x is out else x for x in operands])[0])
         else:
-            in_place.write(call.program, call.form, _as_tensors(operands), target)
+            in_place.write(call.program, call.spec, _as_tensors(operands), target)
 
     def squeeze(self, y: Array, axes: tuple[int, ...]) -> Array:
         return reduce(Tensor.squeeze, axes, y)  # one axis at a time, which is all that older DTensors can do

@@ -23,38 +23,38 @@ from nonlin.frontends.pytorch.pullback import Pullback, needed, with_saved
 from nonlin.frontends.pytorch.routes import is_ordinary, is_transformed
 from nonlin.frontends.pytorch.shortcuts import NO_OPTIONS, Task, shortcuts_of
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form
+from nonlin.runtime.call import OutputSpec
 
 
 def requiring_grad(operands: Sequence[Operand]) -> tuple[int, ...]:
     return needed([isinstance(x, Tensor) and x.requires_grad for x in operands]) if is_grad_enabled() else ()
 
 
-def task_for(program: Program, form: Form, operands: Sequence[Operand]) -> Task:
+def task_for(program: Program, spec: OutputSpec, operands: Sequence[Operand]) -> Task:
     """For ordinary operands. If they need it, the task records a light node."""
     if not (by := requiring_grad(operands)):
-        return Task(program, form)
-    pullback = Pullback(program, form, operands, by, may_save=True)
+        return Task(program, spec)
+    pullback = Pullback(program, spec, operands, by, may_save=True)
     return Task(*pullback.forward, _record, pullback)
 
 
-def apply(program: Program, form: Form, operands: Sequence[Operand]) -> Sequence[Tensor]:
+def apply(program: Program, spec: OutputSpec, operands: Sequence[Operand]) -> Sequence[Tensor]:
     """The outputs, with any reduced axes kept, on whatever route the operands need."""
-    shortcuts = shortcuts_of(program, form)
+    shortcuts = shortcuts_of(program, spec)
     if outputs := shortcuts.call(tuple(operands), NO_OPTIONS):
         return outputs  # type: ignore[no-any-return]
     if is_ordinary(operands):
-        shortcuts.learn(task := task_for(program, form, operands), operands)
+        shortcuts.learn(task := task_for(program, spec, operands), operands)
         return task.run(operands)
     if any(map(_functorch.is_legacy_batchedtensor, tensors_in(operands))):
-        return _apply_batched(program, form, operands)
+        return _apply_batched(program, spec, operands)
     if torch._C._is_tracing() and torch.onnx.is_in_onnx_export():  # the older exporter never decomposes
-        return import_module(f"{__package__}.onnx").translated(program, form, operands)  # type: ignore[no-any-return]
+        return import_module(f"{__package__}.onnx").translated(program, spec, operands)  # type: ignore[no-any-return]
     by = requiring_grad(operands)
     # A file holds the call alone, and a transform may differentiate the backward pass.
     is_plain = not (is_transformed() or torch._C._is_tracing() or torch.compiler.is_exporting())
-    saves = by and is_plain and Pullback(program, form, operands, by, may_save=True).saving
-    call = encode_call(form, operands, by if saves else ())
+    saves = by and is_plain and Pullback(program, spec, operands, by, may_save=True).saving
+    call = encode_call(spec, operands, by if saves else ())
     return OPERATOR(tensors_in(operands), encode_program(program), call)[: len(program.outputs)]  # type: ignore[no-any-return]
 
 
@@ -84,8 +84,8 @@ def _new_gradients(
     if not is_grad_enabled() and not is_transformed():  # nothing will differentiate this pass
         program, every = pullback.saving.backward if pullback.saving else program, (*every, *saved)
         if is_ordinary(every) and all(dy.layout == torch.strided for dy in cotangents):
-            pullback.shortcuts.learn(Task(program, pullback.form, squeezed=pullback.leading), every)
-    outputs = zip(apply(program, pullback.form, every), pullback.leading, strict=True)
+            pullback.shortcuts.learn(Task(program, pullback.spec, squeezed=pullback.leading), every)
+    outputs = zip(apply(program, pullback.spec, every), pullback.leading, strict=True)
     return [y.view(y.shape[len(axes) :]) if axes else y for y, axes in outputs]
 
 
@@ -116,13 +116,13 @@ class NonlinOperator(_SingleLevelFunction):
         # The levels below this one must record too.
         with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
             outputs = _below_autograd(keys, list(tensors), text, call)
-        program, (form, operands, saves_for) = decode_program(text), decode_call(call, tensors)
-        ctx.call, ctx.places = (program, form, call), needed([isinstance(x, Tensor) for x in operands])
+        program, (spec, operands, saves_for) = decode_program(text), decode_call(call, tensors)
+        ctx.call, ctx.places = (program, spec, call), needed([isinstance(x, Tensor) for x in operands])
         ctx.mark_non_differentiable(*outputs[len(program.outputs) :])
         ctx.save_for_forward(*tensors)
         ctx.set_materialize_grads(False)  # a tangent of zeros could meet an infinite slope
         if by := tuple([ctx.places[index] for index in needed(ctx.needs_input_grad[3:])]):
-            pullback = Pullback(program, form, operands, by, may_save=by == saves_for)
+            pullback = Pullback(program, spec, operands, by, may_save=by == saves_for)
             pullback.remember(ctx, operands, outputs if pullback.saving else outputs[: len(program.outputs)])
             ctx.blanks = [(y.shape, y.dtype, y.device) for y in outputs[: len(program.outputs)]]
         return tuple(outputs)
@@ -138,11 +138,11 @@ class NonlinOperator(_SingleLevelFunction):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        (program, form, call), tangents = ctx.call, tangents[3:]
+        (program, spec, call), tangents = ctx.call, tangents[3:]
         _, operands, saves_for = decode_call(call, ctx.saved_tensors)
         by = tuple([ctx.places[index] for index in needed([dx is not None for dx in tangents])])
-        unused = len(with_saved(program, form, saves_for)[1].dtypes) - len(form.dtypes) if saves_for else 0
-        return *apply(program.jvp(by), form, (*tensors_in(tangents), *operands)), *[None] * unused
+        unused = len(with_saved(program, spec, saves_for)[1].dtypes) - len(spec.dtypes) if saves_for else 0
+        return *apply(program.jvp(by), spec, (*tensors_in(tangents), *operands)), *[None] * unused
 
 
 def _below_autograd(keys: Any, tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
@@ -169,7 +169,7 @@ def _batched_kernel(info: Any, batch_axes: Any, tensors: list[Tensor], program: 
     return outputs, [0] * len(outputs)
 
 
-def _apply_batched(program: Program, form: Form, operands: Sequence[Any]) -> Sequence[Tensor]:
+def _apply_batched(program: Program, spec: OutputSpec, operands: Sequence[Any]) -> Sequence[Tensor]:
     """For the older vmap behind `is_grads_batched` and `jacobian(vectorize=True)`, which takes no rules."""
     for level in count(1):
         axes = [0 if isinstance(x, Tensor) and _functorch.is_legacy_batchedtensor(x) else None for x in operands]
@@ -180,7 +180,7 @@ def _apply_batched(program: Program, form: Form, operands: Sequence[Any]) -> Seq
             for x, axis in zip(operands, axes, strict=True)
         ]
         operands = _batch_first(bare, axes)
-    outputs = apply(program, form, operands)
+    outputs = apply(program, spec, operands)
     for inner in reversed(range(1, level)):
         outputs = [torch._add_batch_dim(y, 0, inner) for y in outputs]
     return outputs

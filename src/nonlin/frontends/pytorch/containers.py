@@ -11,18 +11,18 @@ from nonlin.frontends.pytorch.autograd import apply
 from nonlin.frontends.pytorch.operands import Operand, tensors_in
 from nonlin.frontends.pytorch.results import Results
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form, Request, row_axes
+from nonlin.runtime.call import OutputSpec, Request, row_axes
 
 
 def is_distributed(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
-def apply_distributed(program: Program, form: Form, operands: Sequence[Any]) -> Sequence[Tensor]:
+def apply_distributed(program: Program, spec: OutputSpec, operands: Sequence[Any]) -> Sequence[Tensor]:
     """Shards stay as they are. Only partial sums, rows that are cut, and operands that disagree are redistributed."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-    results, spread = Results(program, form, operands), list(filter(is_distributed, operands))
+    results, spread = Results(program, spec, operands), list(filter(is_distributed, operands))
     rank, mesh = len(results.shape), spread[0].device_mesh
     if any(x.device_mesh != mesh for x in spread):
         raise ValueError(f"{program.name}: the DTensors lie on different device meshes")
@@ -30,7 +30,7 @@ def apply_distributed(program: Program, form: Form, operands: Sequence[Any]) -> 
     def cut_axis(mesh_axis: int) -> int | None:
         for x in spread:
             is_cut = type(placement := x.placements[mesh_axis]) is Shard and x.shape[placement.dim] != 1
-            if is_cut and placement.dim - x.ndim not in form.axes:
+            if is_cut and placement.dim - x.ndim not in spec.axes:
                 return int(placement.dim + rank - x.ndim)
         return None
 
@@ -54,8 +54,8 @@ def apply_distributed(program: Program, form: Form, operands: Sequence[Any]) -> 
         whole = torch.empty(shape, device="meta")
         return DTensor.from_local(y.contiguous(), mesh, places, shape=whole.shape, stride=whole.stride())
 
-    outputs = apply(program, form, list(map(local, operands)))
-    return list(map(assembled, outputs, results.shapes, form.sums or [()] * len(outputs)))
+    outputs = apply(program, spec, list(map(local, operands)))
+    return list(map(assembled, outputs, results.shapes, spec.sums or [()] * len(outputs)))
 
 
 Evaluate: TypeAlias = Callable[[Request, list[Any]], Sequence[Tensor]]

@@ -13,20 +13,20 @@ from nonlin.frontends.pytorch.dispatcher import LIBRARY, OPERATOR, decoded
 from nonlin.frontends.pytorch.operands import Operand
 from nonlin.frontends.pytorch.results import Results
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form
+from nonlin.runtime.call import OutputSpec
 from nonlin.targets.aten import Emitter, TracedEmitter
 
 
 def decomposed(
-    program: Program, form: Form, operands: Sequence[Operand], emitter: type[Emitter] = TracedEmitter
+    program: Program, spec: OutputSpec, operands: Sequence[Operand], emitter: type[Emitter] = TracedEmitter
 ) -> list[Tensor]:
     """The outputs, with the shapes, dtypes and strides that the operator gives them."""
-    results = Results(program, form, operands)
-    values = emitter(form.precision(program), results.shape, form.axes, results.device).compute(program, operands)
-    shapes, outputs = form._replace(sums=()).shapes(program, results.shape), []
+    results = Results(program, spec, operands)
+    values = emitter(spec.precision(program), results.shape, spec.axes, results.device).compute(program, operands)
+    shapes, outputs = spec._replace(sums=()).shapes(program, results.shape), []
     for index, (y, shape, dtype) in enumerate(zip(values, shapes, results.dtypes, strict=True)):
         y = y.expand(shape)
-        y = y.sum(form.sums[index], keepdim=True) if form.sums and form.sums[index] else y
+        y = y.sum(spec.sums[index], keepdim=True) if spec.sums and spec.sums[index] else y
         outputs.append(laid_out(y.to(dtype), results.order(index, operands)))
     return outputs
 

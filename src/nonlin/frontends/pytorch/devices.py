@@ -14,7 +14,7 @@ from nonlin.frontends.pytorch.operands import Operand, shape_of, tensors_in
 from nonlin.frontends.pytorch.results import Results
 from nonlin.frontends.pytorch.routes import is_ordinary
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form, Request, common_shape, run_checks
+from nonlin.runtime.call import OutputSpec, Request, common_shape, run_checks
 from nonlin.targets import aten
 
 Fill: TypeAlias = Callable[[Sequence[Operand], Sequence[Tensor]], None]
@@ -31,18 +31,18 @@ def runs_kernels(device: torch.device) -> bool:
     return device.type == "cuda" and has_triton()
 
 
-def filler(program: Program, form: Form, operands: Sequence[Operand], results: Results) -> Fill:
+def filler(program: Program, spec: OutputSpec, operands: Sequence[Operand], results: Results) -> Fill:
     """The result serves any operands of this class of layouts, whatever their sizes."""
     device = results.device
     if not runs_kernels(device) or 0 in results.shape:
-        return partial(fill_by_operations, program, form)
+        return partial(fill_by_operations, program, spec)
     from nonlin.runtime.cuda import launch as cuda
 
     index = -1 if device.index is None else device.index
     if any(x.device != device for x in tensors_in(operands)):
-        fill = cuda.filler(program, form, _as_arguments(program, operands, device), index)
+        fill = cuda.filler(program, spec, _as_arguments(program, operands, device), index)
         return lambda operands, outputs: fill(_as_arguments(program, operands, device), outputs)
-    return cuda.filler(program, form, operands, index)
+    return cuda.filler(program, spec, operands, index)
 
 
 def gated_product(request: Request, operands: Sequence[Any], x: Tensor) -> Tensor | None:
@@ -72,9 +72,11 @@ def _as_arguments(program: Program, operands: Sequence[Operand], device: torch.d
 
 
 @torch.no_grad()
-def fill_by_operations(program: Program, form: Form, operands: Sequence[Operand], outputs: Sequence[Tensor]) -> None:
+def fill_by_operations(
+    program: Program, spec: OutputSpec, operands: Sequence[Operand], outputs: Sequence[Tensor]
+) -> None:
     shape = common_shape(program, list(map(shape_of, operands)))
-    results = aten.compute(program, form.precision(program), operands, shape, form.axes, outputs[0].device)
-    terms = form._replace(sums=()).shapes(program, shape)
-    for output, y, own, axes in zip(outputs, results, terms, form.sums or [()] * len(outputs), strict=True):
+    results = aten.compute(program, spec.precision(program), operands, shape, spec.axes, outputs[0].device)
+    terms = spec._replace(sums=()).shapes(program, shape)
+    for output, y, own, axes in zip(outputs, results, terms, spec.sums or [()] * len(outputs), strict=True):
         output.data.copy_(y.expand(own).sum(axes, keepdim=True) if axes else y)  # versions are the caller's business

@@ -15,7 +15,7 @@ from nonlin.frontends.pytorch.results import Results
 from nonlin.frontends.pytorch.routes import is_ordinary
 from nonlin.frontends.pytorch.shortcuts import NO_OPTIONS, Shortcuts, Task, shortcuts_of
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form
+from nonlin.runtime.call import OutputSpec
 
 LIBRARY: Any = torch.library.Library("nonlin", "DEF")  # type: ignore[no-untyped-call]
 LIBRARY.define(
@@ -26,24 +26,24 @@ OPERATOR = torch.ops.nonlin.evaluate.default
 
 
 @lru_cache(maxsize=1024)
-def _prepared(text: str, call: str) -> tuple[Program, Form, Shortcuts]:
-    program, (form, _, saves_for) = decode_program(text), parse_call(call)
-    program, form = with_saved(program, form, saves_for) if saves_for else (program, form)
-    return program, form, shortcuts_of(program, form, "below autograd")
+def _prepared(text: str, call: str) -> tuple[Program, OutputSpec, Shortcuts]:
+    program, (spec, _, saves_for) = decode_program(text), parse_call(call)
+    program, spec = with_saved(program, spec, saves_for) if saves_for else (program, spec)
+    return program, spec, shortcuts_of(program, spec, "below autograd")
 
 
-def decoded(tensors: Sequence[Any], text: str, call: str) -> tuple[Program, Form, list[Operand]]:
+def decoded(tensors: Sequence[Any], text: str, call: str) -> tuple[Program, OutputSpec, list[Operand]]:
     """What is computed, saved values included."""
     return *_prepared(text, call)[:2], decode_call(call, tensors)[1]
 
 
 def _kernel(tensors: list[Tensor], text: str, call: str) -> list[Tensor]:
-    program, form, shortcuts = _prepared(text, call)
+    program, spec, shortcuts = _prepared(text, call)
     operands = tensors if len(tensors) == len(program.inputs) else decode_call(call, tensors)[1]
     # A compiler passes a Python number that varies as such a tensor. As a number it keeps all its digits.
     given = tuple([x.item() if _is_number(x) else x for x in operands] if len(tensors) > 1 else operands)  # type: ignore[union-attr]
     if not (outputs := shortcuts.call(given, NO_OPTIONS)):
-        shortcuts.learn(task := Task(program, form), given)
+        shortcuts.learn(task := Task(program, spec), given)
         outputs = task.run(given)
     return list(outputs)
 
@@ -53,8 +53,8 @@ def _is_number(x: Any) -> bool:
 
 
 def _fake_kernel(tensors: list[Tensor], text: str, call: str) -> list[Tensor]:
-    program, form, operands = decoded(tensors, text, call)
-    return Results(program, form, operands).allocate(operands)
+    program, spec, operands = decoded(tensors, text, call)
+    return Results(program, spec, operands).allocate(operands)
 
 
 @lru_cache(maxsize=1024)
@@ -72,9 +72,9 @@ def _past_the_dispatcher(dispatch: Callable[..., Any], /, *args: Any, **options:
     if not is_ordinary(tensors) or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
         return dispatch(*args)
     if not any(map(_is_number, tensors)):
-        (program, form, operands), places = decoded(*args), count()
+        (program, spec, operands), places = decoded(*args), count()
         at = [next(places) if isinstance(x, Tensor) else len(tensors) for x in operands]
-        shortcuts.learn_call(Task(program, form), tensors, NO_OPTIONS, operands, at)
+        shortcuts.learn_call(Task(program, spec), tensors, NO_OPTIONS, operands, at)
     return _kernel(*args)
 
 

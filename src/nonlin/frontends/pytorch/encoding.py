@@ -17,7 +17,7 @@ from nonlin.frontends.pytorch.operands import Operand
 from nonlin.graph.node import Input
 from nonlin.graph.primitive import find_primitive
 from nonlin.graph.program import Program, restore_program
-from nonlin.runtime.call import Form, widest
+from nonlin.runtime.call import OutputSpec, widest
 
 _GRAPH_PARTS = {(part.__module__, part.__name__): part for part in (restore_program, find_primitive, Input)}
 _alive: WeakValueDictionary[str, Program] = WeakValueDictionary()  # these have their kernels already
@@ -49,23 +49,23 @@ def decode_program(text: str) -> Program:
     return _alive.get(text) or _GraphReader(io.BytesIO(zlib.decompress(base64.b64decode(text.split(":")[1])))).load()
 
 
-def encode_call(form: Form, operands: Sequence[Operand], saves_for: tuple[int, ...] = ()) -> str:
+def encode_call(spec: OutputSpec, operands: Sequence[Operand], saves_for: tuple[int, ...] = ()) -> str:
     """Everything but the tensors, whose places among the numbers are marked by null.
 
     With `saves_for`, the outputs are followed by the values of each row that the gradients by those operands read.
     """
     numbers = [None if isinstance(x, Tensor) else x for x in operands]
-    return json.dumps({"numbers": numbers, **form._asdict(), "saves_for": saves_for})
+    return json.dumps({"numbers": numbers, **spec._asdict(), "saves_for": saves_for})
 
 
 @lru_cache(maxsize=1024)
-def parse_call(text: str) -> tuple[Form, list[float | None], tuple[int, ...]]:
+def parse_call(text: str) -> tuple[OutputSpec, list[float | None], tuple[int, ...]]:
     call = json.loads(text)
     dtypes, sums = tuple(call["dtypes"]), tuple(map(tuple, call.get("sums", ())))
-    form = Form(tuple(call["axes"]), dtypes, call.get("widest", widest(*dtypes)), sums)
-    return form, [None if x is None else float(x) for x in call["numbers"]], tuple(call.get("saves_for", ()))
+    spec = OutputSpec(tuple(call["axes"]), dtypes, call.get("widest", widest(*dtypes)), sums)
+    return spec, [None if x is None else float(x) for x in call["numbers"]], tuple(call.get("saves_for", ()))
 
 
-def decode_call(text: str, tensors: Sequence[Tensor]) -> tuple[Form, list[Operand], tuple[int, ...]]:
-    (form, numbers, saves_for), remaining = parse_call(text), iter(tensors)
-    return form, [next(remaining) if number is None else number for number in numbers], saves_for
+def decode_call(text: str, tensors: Sequence[Tensor]) -> tuple[OutputSpec, list[Operand], tuple[int, ...]]:
+    (spec, numbers, saves_for), remaining = parse_call(text), iter(tensors)
+    return spec, [next(remaining) if number is None else number for number in numbers], saves_for

@@ -17,7 +17,7 @@ from nonlin.frontends.pytorch.pullback import Pullback, is_rectifier
 from nonlin.frontends.pytorch.routes import is_ordinary
 from nonlin.frontends.pytorch.shortcuts import run_into
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form
+from nonlin.runtime.call import OutputSpec
 
 
 def _outline(x: Tensor) -> Any:
@@ -73,7 +73,7 @@ _record: Any = super(Function, NonlinInPlace).apply
 
 
 def write(
-    program: Program, form: Form, operands: Sequence[Operand], out: Tensor, pullback: Pullback | None = None
+    program: Program, spec: OutputSpec, operands: Sequence[Operand], out: Tensor, pullback: Pullback | None = None
 ) -> None:
     """`out` has been checked, and has any reduced axes. `pullback` is that of such operands, if it is known."""
     tensors, by = tensors_in(operands), pullback.by if pullback else requiring_grad(operands)
@@ -88,11 +88,11 @@ def write(
         # The backward pass needs the values that are about to be overwritten.
         operands = [x.clone() if isinstance(x, Tensor) and _is_view_of(x, out) else x for x in operands]
     if not is_direct:
-        out.copy_(apply(program, form, operands)[0])
+        out.copy_(apply(program, spec, operands)[0])
     elif by:
-        _record(out, pullback or Pullback(program, form, operands, by), *operands)
+        _record(out, pullback or Pullback(program, spec, operands, by), *operands)
     else:
-        run_into(program, form, operands, [out])
+        run_into(program, spec, operands, [out])
         torch.autograd.graph.increment_version(out)
 
 

@@ -23,7 +23,7 @@ def _decompose(step: Step) -> None:
 
     def trace(*values: Tensor) -> list[Tensor]:
         given = dict(zip(tensors, values, strict=True))
-        return decomposed(step.program, step.form, [given.get(x, x) for x in step.operands])
+        return decomposed(step.program, step.spec, [given.get(x, x) for x in step.operands])
 
     traced = fwd_only(trace, list(map(value_of, tensors))).graph
     for node in traced.nodes:

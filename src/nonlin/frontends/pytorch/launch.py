@@ -10,7 +10,7 @@ from nonlin.frontends.pytorch import devices, threads
 from nonlin.frontends.pytorch.operands import Operand, view_of
 from nonlin.frontends.pytorch.results import Results, ask_for_huge_pages
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form
+from nonlin.runtime.call import OutputSpec
 from nonlin.runtime.cpu.launcher import launcher
 from nonlin.runtime.cpu.planner import plan
 from nonlin.runtime.layout import View
@@ -31,16 +31,16 @@ def runs_plans(device: torch.device) -> bool:
 class Launch:
     """A program, made ready for operands with the dtypes, shapes, strides and devices of these."""
 
-    def __init__(self, program: Program, form: Form, operands: Sequence[Operand]) -> None:
-        self.program, self.form, self.team_size = program, form, threads.team_size
-        self.results = results = Results(program, form, operands)
-        self.fill = None if runs_plans(results.device) else devices.filler(program, form, operands, results)
+    def __init__(self, program: Program, spec: OutputSpec, operands: Sequence[Operand]) -> None:
+        self.program, self.spec, self.team_size = program, spec, threads.team_size
+        self.results = results = Results(program, spec, operands)
+        self.fill = None if runs_plans(results.device) else devices.filler(program, spec, operands, results)
         self._views = list(map(view_of, operands))
         self._plans: dict[tuple[View, ...], bytes] = {}
 
     def plan(self, outputs: tuple[View, ...]) -> bytes:
         if (steps := self._plans.get(outputs)) is None:
-            steps = plan(self.program, self.form, [*self._views, *outputs])
+            steps = plan(self.program, self.spec, [*self._views, *outputs])
             self._plans = {**dict(list(self._plans.items())[:3]), outputs: steps}  # `out` can have any strides
         return steps
 
@@ -58,6 +58,6 @@ class Launch:
             launcher()(self.plan(tuple(map(view_of, outputs))), addresses_of((*operands, *outputs)), self.team_size())
 
 
-def launch_for(program: Program, form: Form, operands: Sequence[Any]) -> Launch:
+def launch_for(program: Program, spec: OutputSpec, operands: Sequence[Any]) -> Launch:
     layouts = [None if type(x) is float else (x.dtype, x.shape, x.stride(), x.device) for x in operands]
-    return program.recent((form, threads.team_size, *layouts), lambda: Launch(program, form, operands))
+    return program.recent((spec, threads.team_size, *layouts), lambda: Launch(program, spec, operands))

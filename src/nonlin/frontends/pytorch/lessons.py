@@ -26,7 +26,7 @@ def _bump(context: Any, outputs: tuple[Tensor, ...], *operands: Operand) -> tupl
 
 def _write(known: tuple[Call, Any], outputs: tuple[Tensor, ...], *operands: Operand) -> tuple[Tensor, ...]:
     call, pullback = known
-    in_place.write(call.program, call.form, call.aligned(operands), restored(outputs[0], call.squeezed[0]), pullback)
+    in_place.write(call.program, call.spec, call.aligned(operands), restored(outputs[0], call.squeezed[0]), pullback)
     return outputs
 
 
@@ -44,18 +44,18 @@ def task_of(frontend: Frontend, request: Request, operands: Sequence[Operand], o
     call = frontend.analyse(request, operands)
     align = call.aligned if call.restored else None
     if out is None:
-        task = task_for(call.program, call.form, call.aligned(operands))
+        task = task_for(call.program, call.spec, call.aligned(operands))
         if record := task.finish:
             task.context.squeezed = call.squeezed if any(call.squeezed) else ()
             task = task._replace(finish=lambda *given: record(*given[:2], *align(given[2:]))) if align else task
     else:
-        in_place.check_out(out, call.result_shape(0), DTYPES[call.form.dtypes[0]], operands)
+        in_place.check_out(out, call.result_shape(0), DTYPES[call.spec.dtypes[0]], operands)
         if requiring_grad([*tensors, out]) or (out.is_inference() and not torch.is_inference_mode_enabled()):
             by = requiring_grad(operands)
-            pullback = Pullback(call.program, call.form, call.aligned(operands), by) if by else None
-            task = Task(call.program, call.form, _write, (call, pullback), is_left_to_finish=True)
+            pullback = Pullback(call.program, call.spec, call.aligned(operands), by) if by else None
+            task = Task(call.program, call.spec, _write, (call, pullback), is_left_to_finish=True)
         else:
-            task = Task(call.program, call.form, _bump)
+            task = Task(call.program, call.spec, _bump)
     return task._replace(squeezed=call.squeezed, align=align, checked=request)
 
 

@@ -17,24 +17,24 @@ from nonlin.graph.node import Node, number, placeholder, substitute, walk
 from nonlin.graph.ops import where
 from nonlin.graph.primitive import Machine, Precision
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form, widest, working_dtype
+from nonlin.runtime.call import OutputSpec, widest, working_dtype
 
 _MOST_OPERANDS = 16
 
 
 def _may_join(first: Step, second: Step) -> bool:
     """Whether one kernel can do both, when the second reads outputs of the first."""
-    steps, collapsed = (first, second), first.form.collapsed(first.program)
-    rows = {step.form.axes for step in steps if step.program.spans_rows}
-    summed = {axis for step in steps for axes in step.form.sums for axis in axes}
+    steps, collapsed = (first, second), first.spec.collapsed(first.program)
+    rows = {step.spec.axes for step in steps if step.program.spans_rows}
+    summed = {axis for step in steps for axes in step.spec.sums for axis in axes}
     reads = [(y, at) for y, item in enumerate(first.outputs) for at, x in enumerate(second.operands) if x is item]
     return (
         is_same(first.shape, second.shape)
         and len(rows) < 2
         and all(summed.isdisjoint(axes) for axes in rows)
         and not all(step.program.spans_rows and step.keeps_kernel for step in steps)  # that would only crowd the cache
-        and working_dtype(first.form.widest) == working_dtype(second.form.widest)
-        and all(working_dtype(first.form.dtypes[y]) == working_dtype(first.form.widest) for y, _ in reads)
+        and working_dtype(first.spec.widest) == working_dtype(second.spec.widest)
+        and all(working_dtype(first.spec.dtypes[y]) == working_dtype(first.spec.widest) for y, _ in reads)
         and all(not collapsed[y] and second.program.inputs[at].per_element for y, at in reads)
         and sum(len(step.operands) + len(step.outputs) for step in steps) <= _MOST_OPERANDS
     )
@@ -65,7 +65,7 @@ def _joined(first: Step, second: Step, kept: Sequence[int]) -> Step:
         return given
 
     # Short polynomials serve only if each formula in the two would have had them.
-    deciding = widest(*(step.form.widest for step in (first, second) if step.node.target is OPERATOR))
+    deciding = widest(*(step.spec.widest for step in (first, second) if step.node.target is OPERATOR))
     earlier = substitute(first.program.outputs, inputs_of(first))
     known |= {(item, True, False): y for item, y in zip(first.outputs, earlier, strict=True)}
     given = inputs_of(second)
@@ -82,16 +82,16 @@ def _joined(first: Step, second: Step, kept: Sequence[int]) -> Step:
         short=min(first.program.short, second.program.short),
         per_row=[step.program.per_row[y] for step, y, _ in picks],
     )
-    axes = (first if first.program.spans_rows else second).form.axes
-    sums = tuple([step.form.sums[y] if step.form.sums else () for step, y, _ in picks])
-    form = Form(axes, tuple([step.form.dtypes[y] for step, y, _ in picks]), deciding, sums if any(sums) else ())
-    return Step(second.node, program, form, list(operands.values()), [step.outputs[y] for step, y, _ in picks])
+    axes = (first if first.program.spans_rows else second).spec.axes
+    sums = tuple([step.spec.sums[y] if step.spec.sums else () for step, y, _ in picks])
+    spec = OutputSpec(axes, tuple([step.spec.dtypes[y] for step, y, _ in picks]), deciding, sums if any(sums) else ())
+    return Step(second.node, program, spec, list(operands.values()), [step.outputs[y] for step, y, _ in picks])
 
 
 def _results(step: Step) -> list[Tensor] | None:
     """Fake ones, unless they would lie otherwise than those that they replace."""
     operands = list(map(value_of, step.operands))
-    results = Results(step.program, step.form, operands).allocate(operands)
+    results = Results(step.program, step.spec, operands).allocate(operands)
     for new, old in zip(results, map(value_of, step.outputs), strict=True):
         if not is_same(new.shape, old.shape) or new.device != old.device:
             return None
@@ -117,7 +117,7 @@ def _merged(first: Step, second: Step, readers: Sequence[fx.Node]) -> fx.Node | 
     if (results := _results(step := _joined(first, second, kept))) is None:
         return None
     graph, tensors = place.graph, [x for x in step.operands if isinstance(x, fx.Node)]
-    call = encode_call(step.form, list(map(value_of, step.operands)))
+    call = encode_call(step.spec, list(map(value_of, step.operands)))
     with graph.inserting_before(place):
         node = graph.call_function(OPERATOR, (tensors, encode_program(step.program), call))
         node.meta = {key: x for key, x in second.node.meta.items() if key != "tensor_meta"} | {"val": results}

@@ -14,7 +14,7 @@ from nonlin.frontends.pytorch.operands import Operand
 from nonlin.frontends.pytorch.results import Results
 from nonlin.graph.node import substitute
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form
+from nonlin.runtime.call import OutputSpec
 from nonlin.targets.onnx import OnnxEmitter
 
 
@@ -143,11 +143,11 @@ def _is_defined_by(program: Program, definition: Any) -> bool:
     return list(map(id, outputs)) == list(map(id, program.outputs))
 
 
-def _as_operator(program: Program, form: Form, operands: Sequence[Operand], results: Results) -> Tensor:
+def _as_operator(program: Program, spec: OutputSpec, operands: Sequence[Operand], results: Results) -> Tensor:
     definition: Any = next((each for each in list(BUILT_IN_DEFINITIONS) if _is_defined_by(program, each)), None)
     # ONNX Runtime has few of these operators in float64, and ONNX few in bfloat16.
-    x, dtype = operands[0], torch.float16 if form.widest == "float16" else torch.float32
-    _need(definition and form.widest != "float64" and results.model == 0)
+    x, dtype = operands[0], torch.float16 if spec.widest == "float16" else torch.float32
+    _need(definition and spec.widest != "float64" and results.model == 0)
     cast = [
         x.to(dtype) if isinstance(x, Tensor) and role in ("data", "parameter") else x
         for x, role in zip(operands, program.roles, strict=True)
@@ -155,18 +155,18 @@ def _as_operator(program: Program, form: Form, operands: Sequence[Operand], resu
     given = definition.defaults | dict(zip(program.names, cast, strict=True))
     x = given.pop(program.names[0])
     if program.spans_rows:
-        _need(program.name in _ALONG_AN_AXIS and len(form.axes) == 1)
-        return _ALONG_AN_AXIS[program.name](*form.axes, x, **given)
+        _need(program.name in _ALONG_AN_AXIS and len(spec.axes) == 1)
+        return _ALONG_AN_AXIS[program.name](*spec.axes, x, **given)
     inner = definition.inner or definition
     _need(inner.name in _ELEMENTWISE)
     up = 1.0 if inner is definition else given.pop("up")
     return _times(_ELEMENTWISE[inner.name](x, **given), up)
 
 
-def translated(program: Program, form: Form, operands: Sequence[Operand]) -> list[Tensor]:
-    results = Results(program, form, operands)
+def translated(program: Program, spec: OutputSpec, operands: Sequence[Operand]) -> list[Tensor]:
+    results = Results(program, spec, operands)
     try:
-        y = _as_operator(program, form, operands, results)
+        y = _as_operator(program, spec, operands, results)
     except _Unfit:
-        return decomposed(program, form, operands, OnnxEmitter)
+        return decomposed(program, spec, operands, OnnxEmitter)
     return [laid_out(y.to(results.dtypes[0]), results.order(0, operands))]

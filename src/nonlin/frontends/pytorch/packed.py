@@ -14,7 +14,7 @@ from nonlin.frontends.pytorch.results import ask_for_huge_pages
 from nonlin.frontends.pytorch.routes import is_ordinary
 from nonlin.frontends.pytorch.shortcuts import run_into
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form
+from nonlin.runtime.call import OutputSpec
 
 
 def split(x: Tensor, layout: PackedLayout) -> tuple[Tensor, Tensor]:
@@ -32,17 +32,17 @@ def gradient(
     program: Program, dtype: torch.dtype, dy: Operand, x: Tensor, numbers: Sequence[float], layout: PackedLayout
 ) -> Tensor:
     """`dy` has the shape of the result."""
-    backward, form, operands = (
+    backward, spec, operands = (
         program.vjp((0, 1)),
-        Form((), (NAMES[dtype],) * 2, NAMES[dtype]),
+        OutputSpec((), (NAMES[dtype],) * 2, NAMES[dtype]),
         (dy, *split(x, layout), *numbers),
     )
     is_tracked = torch.is_grad_enabled() and (x.requires_grad or getattr(dy, "requires_grad", False))
     if is_tracked or not is_ordinary((dy, x)):
-        parts = apply(backward, form, operands)
+        parts = apply(backward, spec, operands)
         return join(parts[::-1] if layout == "gate_last" else parts, interleave=layout == "interleaved")
     dx = ask_for_huge_pages(torch.empty_like(x, dtype=dtype))
-    run_into(backward, form, operands, split(dx, layout))
+    run_into(backward, spec, operands, split(dx, layout))
     return dx
 
 
@@ -51,7 +51,7 @@ class NonlinPacked(Function):
     def forward(ctx: Any, x: Tensor, program: Program, numbers: Sequence[float], layout: PackedLayout) -> Tensor:
         ctx.save_for_backward(x)
         ctx.call = program, numbers, layout
-        return apply(program, Form((), (NAMES[x.dtype],), NAMES[x.dtype]), (*split(x, layout), *numbers))[0]
+        return apply(program, OutputSpec((), (NAMES[x.dtype],), NAMES[x.dtype]), (*split(x, layout), *numbers))[0]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:

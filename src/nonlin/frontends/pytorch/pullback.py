@@ -13,7 +13,7 @@ from nonlin.graph.ops import where
 from nonlin.graph.program import Program
 from nonlin.graph.saving import Saving, saving
 from nonlin.graph.stages import needs_whole_rows
-from nonlin.runtime.call import Form, common_shape, working_dtype
+from nonlin.runtime.call import OutputSpec, common_shape, working_dtype
 
 # Below these, finding the values of a row again costs less than allocating them, or than the memory that they take.
 _WORTH_SAVING, _ENTRIES_FOR_EACH_SAVED = 8192, 32
@@ -39,11 +39,11 @@ def _reads(program: Program) -> list[bool]:
     return [node in nodes or node.is_logical for node in program.inputs]
 
 
-def with_saved(program: Program, form: Form, by: tuple[int, ...]) -> tuple[Program, Form]:
+def with_saved(program: Program, spec: OutputSpec, by: tuple[int, ...]) -> tuple[Program, OutputSpec]:
     """The forward pass whose outputs are followed by what the gradients by these operands read of each row."""
-    found = saving(program, by, form.precision(program))
-    dtypes, sums = (working_dtype(form.widest),) * found.extra, ((),) * found.extra if form.sums else ()
-    return found.forward, form._replace(dtypes=form.dtypes + dtypes, sums=form.sums + sums)
+    found = saving(program, by, spec.precision(program))
+    dtypes, sums = (working_dtype(spec.widest),) * found.extra, ((),) * found.extra if spec.sums else ()
+    return found.forward, spec._replace(dtypes=spec.dtypes + dtypes, sums=spec.sums + sums)
 
 
 def _is_worth(program: Program, count: int, shape: tuple[int, ...], axes: tuple[int, ...]) -> bool:
@@ -59,7 +59,13 @@ class Pullback:
     """The gradients by the operands in `by`. It serves any operands of the same class of layouts."""
 
     def __init__(
-        self, program: Program, form: Form, operands: Sequence[Operand], by: tuple[int, ...], *, may_save: bool = False
+        self,
+        program: Program,
+        spec: OutputSpec,
+        operands: Sequence[Operand],
+        by: tuple[int, ...],
+        *,
+        may_save: bool = False,
     ) -> None:
         self.by, self.program, self.results = by, program.vjp(by), len(program.outputs)
         full = common_shape(program, list(map(shape_of, operands)))
@@ -67,17 +73,17 @@ class Pullback:
         self.leading = tuple([tuple(range(-len(full), -len(shape))) for shape in shapes])  # axes that a gradient lacks
         self.squeezed: Sequence[tuple[int, ...]] = ()  # axes that the results lack, and so their cotangents
         dtypes = [NAMES[operands[index].dtype] for index in by]  # type: ignore[union-attr]
-        self.form = form.of_gradients(self.program, shapes, full, dtypes)
+        self.spec = spec.of_gradients(self.program, shapes, full, dtypes)
         self.saving: Saving | None = None
         if may_save and program.spans_rows:
-            found = saving(program, by, form.precision(program))
-            self.saving = found if found.extra and _is_worth(program, found.extra, full, form.axes) else None
-        self.forward = (program, form) if self.saving is None else with_saved(program, form, by)
-        self.keeps_result = is_rectifier(program) and form.dtypes == tuple(dtypes)
+            found = saving(program, by, spec.precision(program))
+            self.saving = found if found.extra and _is_worth(program, found.extra, full, spec.axes) else None
+        self.forward = (program, spec) if self.saving is None else with_saved(program, spec, by)
+        self.keeps_result = is_rectifier(program) and spec.dtypes == tuple(dtypes)
         is_read = self.program.cached("is_read", lambda: _reads(self.program)[self.results :])
-        is_smaller = any(form.collapsed(program))  # then only the operands tell the whole shape
+        is_smaller = any(spec.collapsed(program))  # then only the operands tell the whole shape
         self.kept = [i for i, x in enumerate(operands) if isinstance(x, Tensor) and (is_read[i] or is_smaller)]
-        self.shortcuts = shortcuts_of(self.program, self.form, self.leading, len(operands))
+        self.shortcuts = shortcuts_of(self.program, self.spec, self.leading, len(operands))
         # The usual case, which needs no bookkeeping.
         self.keeps_all = len(self.kept) == len(operands) and self.saving is None
         self.gives_all = len(by) == len(operands)

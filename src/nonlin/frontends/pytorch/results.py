@@ -14,7 +14,7 @@ from torch._prims_common import compute_elementwise_output_logical_to_physical_p
 from nonlin.frontends.pytorch.operands import DTYPES, Operand, device_of, shape_of
 from nonlin.frontends.pytorch.routes import untraced
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form, common_shape
+from nonlin.runtime.call import OutputSpec, common_shape
 
 _WORTH_HUGE_PAGES = 1 << 22  # bytes
 _ALLOCATORS: Any = guards  # what Inductor's code calls: they skip the dispatcher
@@ -29,10 +29,10 @@ def faster_sizes(x: Tensor) -> list[list[int]]:
 class Results:
     """Allocates the outputs for any operands with the shapes and strides of these."""
 
-    def __init__(self, program: Program, form: Form, operands: Sequence[Operand]) -> None:
-        self.dtypes, self.device = [DTYPES[name] for name in form.dtypes], device_of(operands)
+    def __init__(self, program: Program, spec: OutputSpec, operands: Sequence[Operand]) -> None:
+        self.dtypes, self.device = [DTYPES[name] for name in spec.dtypes], device_of(operands)
         self.shape = common_shape(program, list(map(shape_of, operands)))
-        self.shapes, self._is_full = form.shapes(program, self.shape), [not axes for axes in form.collapsed(program)]
+        self.shapes, self._is_full = spec.shapes(program, self.shape), [not axes for axes in spec.collapsed(program)]
         # The operand whose memory format the whole outputs take.
         self.model = next((index for index, x in enumerate(operands) if self._is_whole(x)), None)
 

@@ -18,7 +18,7 @@ from nonlin.frontends.pytorch.operands import NAMES, Operand, restored, shares_s
 from nonlin.frontends.pytorch.results import faster_sizes
 from nonlin.frontends.pytorch.signatures import TENSOR_TYPES, distinct_sizes
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form, Request
+from nonlin.runtime.call import OutputSpec, Request
 from nonlin.runtime.cpu import plan
 from nonlin.runtime.cpu.arguments import HIGHEST_RANK, MOST_VALUES, bucket_of, is_signed_whole
 from nonlin.runtime.cpu.planner import plan as make_plan
@@ -34,7 +34,7 @@ class Task(NamedTuple):
     """What to do with operands, whatever their sizes."""
 
     program: Program
-    form: Form
+    spec: OutputSpec
     finish: Callable[..., tuple[Tensor, ...]] | None = None  # (context, outputs, *operands) gives the results
     context: Any = ()
     squeezed: Sequence[tuple[int, ...]] = ()  # for the first outputs, the axes that they lack
@@ -44,7 +44,7 @@ class Task(NamedTuple):
 
     def run(self, operands: Sequence[Operand]) -> tuple[Tensor, ...]:
         """The long way, for a task with nothing to align, squeeze or check."""
-        outputs = launch_for(self.program, self.form, operands).run(operands)
+        outputs = launch_for(self.program, self.spec, operands).run(operands)
         return self.finish(self.context, outputs, *operands) if self.finish else outputs
 
     def aligned(self, operands: Sequence[Operand]) -> Sequence[Operand]:
@@ -74,7 +74,7 @@ class _Route:
 
     def __init__(self, task: Task, operands: Sequence[Operand], outs: Sequence[Tensor]) -> None:
         self.task, operands, outs = task, task.aligned(operands), task.unsqueezed(outs)
-        launch = launch_for(task.program, task.form, operands)
+        launch = launch_for(task.program, task.spec, operands)
         results, inputs, outputs = launch.results, list(map(view_of, operands)), list(map(view_of, outs))
         self.allocate = results.allocator()
         self.fresh: list[tuple[torch.dtype, list[int], list[list[int]]]] = []  # each stride as a list of factors
@@ -83,7 +83,7 @@ class _Route:
             kept = [axis for axis in range(-len(shape), 0) if axis not in lacks]
             self.fresh.append((dtype, [shape[axis] for axis in kept], [factors[axis] for axis in kept]))
             outputs.append(View(NAMES[dtype], shape, tuple([math.prod(each) * dtype.itemsize for each in factors])))
-        inner = task.form.axes if task.program.spans_rows else _alike_axes([*inputs, *outputs])
+        inner = task.spec.axes if task.program.spans_rows else _alike_axes([*inputs, *outputs])
         self.length = [results.shape[axis] for axis in inner]
         self.rows = [size for axis, size in enumerate(results.shape, -len(results.shape)) if axis not in inner]
 
@@ -103,7 +103,7 @@ class _Route:
     def make_plans(self, key: bytes, operands: Sequence[Operand], outputs: Sequence[Tensor]) -> tuple[bytes, bytes]:
         task, operands, steps = self.task, self.task.aligned(operands), self.steps
         if steps and not self.stretches:
-            steps = make_plan(task.program, task.form, list(map(view_of, (*operands, *task.unsqueezed(outputs)))))
+            steps = make_plan(task.program, task.spec, list(map(view_of, (*operands, *task.unsqueezed(outputs)))))
         if len(self.plans) >= _KEPT:
             self.plans.clear()
         return self.plans.setdefault(key, (task.plan_checks(operands), steps))
@@ -211,7 +211,7 @@ class Shortcuts:
         for x, place in zip(operands, places, strict=False):
             if place < len(values) and values[place] is not x and (type(x), type(values[place])) != (float, int):
                 return
-        is_too_wide = max(len(operands), len(task.form.dtypes)) > MOST_VALUES
+        is_too_wide = max(len(operands), len(task.spec.dtypes)) > MOST_VALUES
         if is_too_wide or not (signature := self.signature(args, options)):
             return
         if not any(map(_has_tied_strides, tensors_in(operands))):
@@ -227,10 +227,10 @@ def shortcuts_of(owner: Program | Request, *key: Any) -> Shortcuts:
     return owner.cached((Shortcuts, *key), Shortcuts)
 
 
-def run_into(program: Program, form: Form, operands: Sequence[Operand], outputs: Sequence[Tensor]) -> None:
+def run_into(program: Program, spec: OutputSpec, operands: Sequence[Operand], outputs: Sequence[Tensor]) -> None:
     """On ordinary tensors, unseen by autograd. An output may overlap an input only exactly."""
-    shortcuts = shortcuts_of(program, form, "into")
+    shortcuts = shortcuts_of(program, spec, "into")
     if shortcuts.call((*operands, *outputs), NO_OPTIONS) is None:
-        launch_for(program, form, operands).run_into(operands, outputs)
+        launch_for(program, spec, operands).run_into(operands, outputs)
         if not any(x is not y and shares_storage(x, y) for x in tensors_in(operands) for y in outputs):
-            shortcuts.learn(Task(program, form), operands, outputs)
+            shortcuts.learn(Task(program, spec), operands, outputs)

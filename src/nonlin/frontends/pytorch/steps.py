@@ -19,7 +19,7 @@ from nonlin.graph.node import Node, const, placeholder, walk
 from nonlin.graph.ops import length, position, row_sum, where
 from nonlin.graph.primitive import SINGLE, Machine
 from nonlin.graph.program import Program
-from nonlin.runtime.call import LONGEST_IN_FLOAT32, Form, common_shape
+from nonlin.runtime.call import LONGEST_IN_FLOAT32, OutputSpec, common_shape
 
 aten = torch.ops.aten
 _ARITHMETIC: dict[Any, Callable[..., Node]] = {
@@ -50,7 +50,7 @@ class Step:
 
     node: fx.Node
     program: Program
-    form: Form
+    spec: OutputSpec
     operands: list[Any]  # nodes and floats
     outputs: list[fx.Node | None]
 
@@ -66,7 +66,7 @@ class Step:
         program, device = self.program, device_of(list(map(value_of, self.operands)))
         if device.type == "cpu":  # all but piecewise arithmetic
             return program.spans_rows or any(node.op == "call" and node.args for node in walk(program.outputs))
-        is_long = statically_known_true(math.prod(self.shape[axis] for axis in self.form.axes) > _LONG_ROW)
+        is_long = statically_known_true(math.prod(self.shape[axis] for axis in self.spec.axes) > _LONG_ROW)
         searches = any(node.op == "iterate" for node in walk(expand_rows(program.outputs, Machine(SINGLE))))
         return searches or (is_long and devices.runs_kernels(device))
 
@@ -96,10 +96,10 @@ def step_of(node: Any) -> Step | None:
     if node.target is operator.getitem and node.args[0].target is OPERATOR:
         node = node.args[0]
     if node.target is OPERATOR:
-        program, form, operands = decoded(*node.args)
+        program, spec, operands = decoded(*node.args)
         items = {user.args[1]: user for user in node.users}
-        outputs = [items.get(index) for index in range(len(form.dtypes))]
-        return Step(node, program, form, list(operands), outputs) if len(items) == len(node.users) else None
+        outputs = [items.get(index) for index in range(len(spec.dtypes))]
+        return Step(node, program, spec, list(operands), outputs) if len(items) == len(node.users) else None
     if node.kwargs or getattr(value_of(node), "dtype", None) not in FLOATS:
         return None
     if node.target in _ARITHMETIC:
@@ -119,8 +119,10 @@ def _step(node: fx.Node, inputs: dict[fx.Node, Node], y: Node, axes: Any = (), s
     if not all(isinstance(x, Tensor) and x.dtype in FLOATS for x in data):
         return None
     dtype = NAMES[value_of(node).dtype]
-    form = Form(axes, (dtype,), "float64" if any(x.dtype == torch.float64 and x.ndim for x in data) else dtype, sums)
-    return Step(node, Program("", list(inputs.values()), [y], short=_ANY_ORDER), form, list(inputs), [node])
+    spec = OutputSpec(
+        axes, (dtype,), "float64" if any(x.dtype == torch.float64 and x.ndim for x in data) else dtype, sums
+    )
+    return Step(node, Program("", list(inputs.values()), [y], short=_ANY_ORDER), spec, list(inputs), [node])
 
 
 def _arithmetic(node: fx.Node) -> Step | None:

@@ -15,7 +15,7 @@ from nonlin.graph.node import Node, const, placeholder
 from nonlin.graph.primitive import DOUBLE, Precision
 from nonlin.graph.program import Program
 from nonlin.graph.stages import needs_whole_rows
-from nonlin.runtime.call import Check, Form, Shape
+from nonlin.runtime.call import Check, OutputSpec, Shape
 from nonlin.runtime.chunks import Chunks
 from nonlin.runtime.cpu.plan import Operand, encode, encode_step
 from nonlin.runtime.cpu.tiling import Tiler, Tiling
@@ -209,9 +209,9 @@ def _operands(layout: Layout, sources: Sequence[int]) -> list[Operand]:
     return [Operand(*entry) for entry in zip(layout.formats, layout.strides, sources, strict=True)]
 
 
-def plan(program: Program, form: Form, views: Sequence[View]) -> bytes:
+def plan(program: Program, spec: OutputSpec, views: Sequence[View]) -> bytes:
     """For the inputs and then the outputs. It is valid for as long as the program lives."""
-    layout, planner = layout_of(views, form.axes), Planner(form.precision(program))
+    layout, planner = layout_of(views, spec.axes), Planner(spec.precision(program))
     operands, first = _operands(layout, range(1, len(views) + 1)), len(program.inputs)
     empty = {axis for axis, size in enumerate(layout.shape) if not size}
     if not empty or (any(program.per_row) and empty <= set(layout.axes)):

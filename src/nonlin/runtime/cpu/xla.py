@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form
+from nonlin.runtime.call import OutputSpec
 from nonlin.runtime.cpu import plan as plans
 from nonlin.runtime.cpu.cpython import bytes_data, keep_forever
 from nonlin.runtime.cpu.jit import Code, setup_lock
@@ -73,14 +73,14 @@ def handler() -> int:
     return keep_forever(Code(module(*team, run_step, run_steps, _print_handler(run_steps)), "handler")).addresses[0]
 
 
-def enter(program: Program, form: Form, views: Sequence[View]) -> int:
+def enter(program: Program, spec: OutputSpec, views: Sequence[View]) -> int:
     """The key of the plan for these inputs and outputs."""
     graph = program.cached("pickled", lambda: pickle.dumps(program))
-    key = int.from_bytes(hashlib.sha256(graph + repr((form, views)).encode()).digest()[:8]) >> 1
+    key = int.from_bytes(hashlib.sha256(graph + repr((spec, views)).encode()).digest()[:8]) >> 1
     prepare(MAX_THREADS)
     with setup_lock:
         if key not in _kept:
-            steps = plan(program, form, views)
+            steps = plan(program, spec, views)
             entry = (ctypes.c_int64 * 3)(key, id(steps), _table[key % _BUCKETS])
             _kept[key], _table[key % _BUCKETS] = (program, steps, entry), ctypes.addressof(entry)
     return key

@@ -12,7 +12,7 @@ import triton
 
 from nonlin.graph.node import lost_in_single
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form
+from nonlin.runtime.call import OutputSpec
 from nonlin.runtime.cuda import kernels
 from nonlin.runtime.cuda.planner import plan
 from nonlin.runtime.cuda.plans import Place, Plan, Step
@@ -29,7 +29,7 @@ Launcher: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], bool]  # False if
 _CLASSES_KEPT = 64
 
 
-def _traced(chip: Chip, program: Program, form: Form, operands: Sequence[Any], trace: Trace) -> Plan:
+def _traced(chip: Chip, program: Program, spec: OutputSpec, operands: Sequence[Any], trace: Trace) -> Plan:
     views, addresses = [], []
     for index, x in enumerate(operands):
         if isinstance(x, float):
@@ -42,7 +42,7 @@ def _traced(chip: Chip, program: Program, form: Form, operands: Sequence[Any], t
         addresses.append(trace.leaf(f"a{index}", x.data_ptr()))
         if not addresses[-1] > 0:
             raise RuntimeError("a tensor has no memory: its storage was freed or never allocated")
-    return plan(chip, program, form, layout_of(views, form.axes * program.spans_rows), addresses)
+    return plan(chip, program, spec, layout_of(views, spec.axes * program.spans_rows), addresses)
 
 
 class _Writer:
@@ -124,26 +124,28 @@ def _loaded(program: Program, variant: Variant, chip: Chip, device: int) -> kern
     return program.cached((variant, device), lambda: kernels.loaded(print_kernel(program, variant), chip, device))
 
 
-def _launcher(chip: Chip, program: Program, form: Form, inputs: Sequence[Any], outputs: Sequence[Any]) -> Launcher:
+def _launcher(
+    chip: Chip, program: Program, spec: OutputSpec, inputs: Sequence[Any], outputs: Sequence[Any]
+) -> Launcher:
     operands, trace = [*inputs, *outputs], Trace()
     # A kernel is given bare addresses, so this is the only check that it can reach them.
     if len(devices := {x.device for x in operands if not isinstance(x, float)}) > 1:
         raise ValueError(
             f"a CUDA kernel needs tensors on one CUDA device, not {' and '.join(sorted(map(str, devices)))}"
         )
-    found = _traced(chip, program, form, operands, trace)
+    found = _traced(chip, program, spec, operands, trace)
     return _Writer(chip, outputs[0].get_device(), operands, len(inputs)).launcher(found, trace)
 
 
-def filler(program: Program, form: Form, operands: Sequence[Any], device: int) -> Fill:
+def filler(program: Program, spec: OutputSpec, operands: Sequence[Any], device: int) -> Fill:
     """Gives `fill(inputs, outputs)`, for inputs with the dtypes, ranks and devices of `operands`.
 
     Those are Python floats, or tensors that broadcast against one another. Outputs have the shapes and dtypes that the
-    form gives. They are not empty, and overlap an input only exactly.
+    spec gives. They are not empty, and overlap an input only exactly.
     """
     chip = kernels.chip_of(device)
     kinds = [None if type(x) is float else (x.dtype, x.ndim, x.get_device()) for x in operands]
-    classes: list[Launcher] = program.cached((chip, form, device, *kinds), lambda: [lambda inputs, outputs: False])
+    classes: list[Launcher] = program.cached((chip, spec, device, *kinds), lambda: [lambda inputs, outputs: False])
 
     def fill(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         if classes[0](inputs, outputs):  # the latest
@@ -152,7 +154,7 @@ def filler(program: Program, form: Form, operands: Sequence[Any], device: int) -
             if launch(inputs, outputs):
                 break
         else:
-            launch = _launcher(chip, program, form, inputs, outputs)
+            launch = _launcher(chip, program, spec, inputs, outputs)
             if not launch(inputs, outputs):
                 raise RuntimeError(f"the plan for {program.name} refuses the layout that it was made for")
         classes[:] = [launch, *(other for other in classes[:_CLASSES_KEPT] if other is not launch)]

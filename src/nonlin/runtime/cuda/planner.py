@@ -9,7 +9,7 @@ from typing import Any
 
 from nonlin.graph.program import Program
 from nonlin.graph.stages import needs_whole_rows
-from nonlin.runtime.call import FLOATS, Form
+from nonlin.runtime.call import FLOATS, OutputSpec
 from nonlin.runtime.cuda import tiling
 from nonlin.runtime.cuda.operands import Operands
 from nonlin.runtime.cuda.plans import Place, Plan, Step
@@ -27,13 +27,19 @@ _LONGEST_WALK = 512  # tiles, which are added in a chain
 
 class _Planner:
     def __init__(
-        self, plan: Plan, program: Program, form: Form, layout: Layout, addresses: Sequence[int], places: list[Place]
+        self,
+        plan: Plan,
+        program: Program,
+        spec: OutputSpec,
+        layout: Layout,
+        addresses: Sequence[int],
+        places: list[Place],
     ) -> None:
         self.plan, self.chip, self.program, self.places = plan, plan.chip, program, places
         self.operands = Operands(layout, addresses, len(program.inputs), has_rows=program.spans_rows)
-        self.sums = Sums(self.operands, program, form)
-        precision = form.precision(program)
-        is_rough = precision.width == 32 and (form.widest in _HALVES or _HALVES.issuperset(form.dtypes))
+        self.sums = Sums(self.operands, program, spec)
+        precision = spec.precision(program)
+        is_rough = precision.width == 32 and (spec.widest in _HALVES or _HALVES.issuperset(spec.dtypes))
         self.base = Variant(precision, (), far=self.operands.far, rough=is_rough, interpreted=self.chip.interpreted)
         self.work = steps_of(program, machine_of(self.base), chunked=True)
 
@@ -187,9 +193,9 @@ class _Planner:
         self._launch(variant._replace(method="finish"), 1 if self.program.reduces else chunks, count=count, **tables)
 
 
-def plan(chip: Chip, program: Program, form: Form, layout: Layout, addresses: Sequence[int]) -> Plan:
+def plan(chip: Chip, program: Program, spec: OutputSpec, layout: Layout, addresses: Sequence[int]) -> Plan:
     """The launches for a layout with no empty axis, whose strides count elements."""
     places = [Place(operand) for operand in range(len(addresses))]
-    planner = _Planner(Plan(chip), program, form, layout, addresses, places)
+    planner = _Planner(Plan(chip), program, spec, layout, addresses, places)
     planner.rows() if program.spans_rows else planner.elementwise()
     return planner.plan

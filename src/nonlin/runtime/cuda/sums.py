@@ -10,7 +10,7 @@ from typing import NamedTuple
 from nonlin.graph.node import placeholder
 from nonlin.graph.ops import row_sum
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Form, working_dtype
+from nonlin.runtime.call import OutputSpec, working_dtype
 from nonlin.runtime.cuda.operands import Operands, step_of
 from nonlin.runtime.cuda.plans import Place, Plan
 from nonlin.runtime.layout import Layout
@@ -21,7 +21,7 @@ class Total(NamedTuple):
     """A launch that adds up shares."""
 
     program: Program
-    form: Form
+    spec: OutputSpec
     layout: Layout
     addresses: list[int]
     places: list[Place]
@@ -34,10 +34,10 @@ def _totals(count: int) -> Program:
 
 
 class Sums:
-    def __init__(self, operands: Operands, program: Program, form: Form) -> None:
-        self.operands, self.working = operands, working_dtype(form.widest)
+    def __init__(self, operands: Operands, program: Program, spec: OutputSpec) -> None:
+        self.operands, self.working = operands, working_dtype(spec.widest)
         self.per_row = dict(enumerate(program.per_row, operands.inputs))
-        self.outputs = [operand for operand, axes in enumerate(form.sums, operands.inputs) if axes]
+        self.outputs = [operand for operand, axes in enumerate(spec.sums, operands.inputs) if axes]
 
     def _is_level(self, output: int) -> bool:
         """Whether it has one value along a row."""
@@ -94,8 +94,8 @@ class Sums:
                 tuple(sizes), (self.working,) * len(outputs) + formats, (*[tuple(strides)] * len(outputs), *own), axes
             )
             addresses = [0] * len(outputs) + [self.operands.addresses[output] for output in outputs]
-            program, form = _totals(len(outputs)), Form(axes, formats, self.working)
-            totals.append(Total(program, form, layout, addresses, [*shares, *(places[output] for output in outputs)]))
+            program, spec = _totals(len(outputs)), OutputSpec(axes, formats, self.working)
+            totals.append(Total(program, spec, layout, addresses, [*shares, *(places[output] for output in outputs)]))
             for output, place in zip(outputs, shares, strict=True):
                 accesses[output], places[output] = Access(self.working, steps, "", sums_rows, sums_columns), place
                 integers |= {f"stride{output}_{d}": stride for d, stride in enumerate(strides)}
