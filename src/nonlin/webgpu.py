@@ -10,7 +10,7 @@ from nonlin.api.base import Activation
 from nonlin.catalogue.spellings import get
 from nonlin.frontends.base import Frontend
 from nonlin.frontends.numpy import NumPyFrontend
-from nonlin.frontends.numpy.operands import NDArray, Operand, numpy_dtype
+from nonlin.frontends.numpy.operands import ArrayOrFloat, NDArray, numpy_dtype
 from nonlin.graph.node import lost_in_single, placeholder, substitute, to_single, walk
 from nonlin.graph.program import Program
 from nonlin.runtime.call import OutputSpec, common_shape
@@ -44,7 +44,7 @@ def apply(f: Activation | str, /, *arrays: Any, order: int = 0, **params: Any) -
 class _WebGpu(NumPyFrontend):
     evaluate = Frontend.evaluate  # a result with no axes stays an array
 
-    def run(self, program: Program, spec: OutputSpec, operands: Sequence[Operand]) -> list[NDArray]:
+    def run(self, program: Program, spec: OutputSpec, operands: Sequence[ArrayOrFloat]) -> list[NDArray]:
         from nonlin.runtime.webgpu import run
 
         shape, axes = common_shape(program, list(map(np.shape, operands))), spec.axes
@@ -72,7 +72,7 @@ class _WebGpu(NumPyFrontend):
             return [np.moveaxis(y, last, axes).astype(numpy_dtype(dtype), copy=False)]
 
 
-def _with_leftovers(program: Program, operands: Sequence[Operand]) -> tuple[Program, tuple[Operand, ...]]:
+def _with_leftovers(program: Program, operands: Sequence[ArrayOrFloat]) -> tuple[Program, tuple[ArrayOrFloat, ...]]:
     """What a parameter loses in float32 goes along as one more parameter, for the formulas that ask for it."""
     numbers = {node: x for node, x in zip(program.inputs, operands, strict=True) if isinstance(x, float)}
     leftovers = program.cached("leftovers", lambda: [node for node in walk(program.outputs) if node.op == "leftover"])

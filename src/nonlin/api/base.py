@@ -21,7 +21,7 @@ from nonlin.api.names import KINDS
 from nonlin.api.requirements import checks_of
 from nonlin.frontends import frontend_for
 from nonlin.frontends.base import decline
-from nonlin.frontends.wrappers import value_of
+from nonlin.frontends.wrappers import unwrap_variable
 from nonlin.runtime.call import Mode, Request, run_checks
 from nonlin.runtime.cpu.call_slot import try_first
 
@@ -199,7 +199,7 @@ def _hasten(kind: type[Activation]) -> None:
 
 def _check_bound(definition: Definition, bound: Mapping[str, Any]) -> None:
     roles = dict(zip(definition.program.names, definition.program.roles, strict=True))
-    given = {name: value_of(value) for name, value in bound.items() if name in roles}
+    given = {name: unwrap_variable(value) for name, value in bound.items() if name in roles}
     for name, value in given.items():
         check_type(definition.name, name, roles[name], value)
     checks = checks_of(definition.name, definition.requirements, list(given), definition.defaults)

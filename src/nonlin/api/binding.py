@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from nonlin.api.definition import Definition
 from nonlin.api.requirements import checks_of
-from nonlin.frontends.wrappers import is_variable, value_of
+from nonlin.frontends.wrappers import is_variable, unwrap_variable
 from nonlin.graph.node import Node
 from nonlin.runtime.call import Mode, Request, dtype_name, request_for
 
@@ -107,7 +107,7 @@ class Binding:
         for index in self._integers:
             operands[index] = float(operands[index])
         for index in self._variables:
-            operands[index] = value_of(operands[index])
+            operands[index] = unwrap_variable(operands[index])
         if self._settings:
             request = request.changed(**{name: _plain(name, values[place]) for name, place in self._settings})
         return request, operands, None if self.out is None else values[self.out]

@@ -13,7 +13,7 @@ import numpy as np
 
 from nonlin.api.definition import Definition
 from nonlin.api.names import KINDS
-from nonlin.frontends.wrappers import value_of
+from nonlin.frontends.wrappers import unwrap_variable
 from nonlin.graph.node import Input
 from nonlin.graph.primitive import Primitive, find_primitive
 from nonlin.graph.program import restore_program
@@ -80,7 +80,7 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value))
     if isinstance(value, Input | Primitive):
         return [value.name, value.role, value.extent] if isinstance(value, Input) else value.name
-    value = value_of(value)
+    value = unwrap_variable(value)
     return (
         value if hasattr(value, "tolist") else np.asarray(value, float if isinstance(value, Real) else None)
     ).tolist()

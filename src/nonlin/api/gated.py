@@ -12,7 +12,7 @@ from nonlin.api.definition import BY_TOKEN, Definition
 from nonlin.api.dynamo import capture, is_traced, run_while_capturing
 from nonlin.frontends import frontend_for
 from nonlin.frontends.base import PackedLayout, halves
-from nonlin.frontends.wrappers import is_masked, value_of
+from nonlin.frontends.wrappers import is_masked, unwrap_variable
 from nonlin.graph.full_range import gated_product
 from nonlin.graph.node import Node, placeholder, substitute
 from nonlin.graph.program import Deferred
@@ -53,20 +53,20 @@ class Packed:
         if is_traced(self.activation, (dy, x), parameters):
             return capture("packed.vjp", self.activation, (dy, x), {"layout": layout, **parameters})
         request, (x, _, *values) = self.activation.resolve((x, x), parameters)
-        dy = value_of(dy)
+        dy = unwrap_variable(dy)
         return frontend_for((dy, x, *values)).packed_gradient(
             request.changed(mode="vjp", by=(0, 1)), dy, x, values, layout
         )
 
     def jvp(self, dx: Any, x: Any, *, layout: PackedLayout, **parameters: Any) -> Any:
         """The tangent of the result, from a tangent packed like `x`."""
-        dx, x = value_of(dx), value_of(x)
+        dx, x = unwrap_variable(dx), unwrap_variable(x)
         frontend = frontend_for((dx, x))
         return self.activation.jvp(frontend.split(dx, layout), *frontend.split(x, layout), **parameters)
 
     def jacobian(self, x: Any, *, layout: PackedLayout, **parameters: Any) -> Any:
         """The dense Jacobian: (..., 2n) gives (..., n, 2n)."""
-        x = value_of(x)
+        x = unwrap_variable(x)
         parts = self.activation.jacobian(*frontend_for((x,)).split(x, layout), **parameters)
         return frontend_for(parts).join(
             parts[::-1] if layout == "gate_last" else parts, interleave=layout == "interleaved"

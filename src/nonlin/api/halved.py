@@ -7,7 +7,7 @@ from typing import Any
 
 from nonlin.api.gated import GatedActivation
 from nonlin.frontends import frontend_for
-from nonlin.frontends.wrappers import value_of
+from nonlin.frontends.wrappers import unwrap_variable
 
 
 def _has_one_array(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
@@ -20,7 +20,7 @@ def _along(method: Callable[..., Any], seeds: tuple[Any, ...], args: tuple[Any, 
         return method(*seeds, args[0], layout="gate_last", **options)
 
     def swapped(x: Any) -> Any:
-        array = frontend_for([held := value_of(x)]).as_array(held)
+        array = frontend_for([held := unwrap_variable(x)]).as_array(held)
         return array.swapaxes(axis, -1) if array.ndim else x
 
     if (out := options.get("out")) is not None:

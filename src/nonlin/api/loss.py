@@ -12,7 +12,7 @@ from nonlin.api.binding import check_names
 from nonlin.api.dynamo import one_node
 from nonlin.api.rows import RowActivation
 from nonlin.frontends import frontend_for
-from nonlin.frontends.wrappers import is_masked, refuse_loss, value_of
+from nonlin.frontends.wrappers import is_masked, require_lossless_conversion, unwrap_variable
 from nonlin.runtime.call import FLOATS, working_dtype
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -48,10 +48,10 @@ class _Loss:
         self.reduction = options.pop("reduction", "mean")
         if self.reduction not in _REDUCTIONS:
             raise ValueError(f"reduction must be one of {', '.join(map(repr, _REDUCTIONS))}, not {self.reduction!r}")
-        logits, labels = value_of(logits), value_of(labels)
+        logits, labels = unwrap_variable(logits), unwrap_variable(labels)
         frontend = frontend_for((logits,))
         self.own_dtype, shape, axis = frontend.describe_rows(logits, options.get("axis", -1))
-        labels, weight = frontend.in_order_of(logits, axis, labels, value_of(options.get("weight")))
+        labels, weight = frontend.in_order_of(logits, axis, labels, unwrap_variable(options.get("weight")))
         if shape[axis] != shape[axis]:
             raise ValueError("the loss must know the number of classes: call compute_chunk_sizes() on the logits")
         label_dtype, label_shape = frontend_for((labels,)).describe(labels)
@@ -66,7 +66,7 @@ class _Loss:
         if self.weight is not None:
             self.weight = frontend_for((self.weight,)).as_array(self.weight)
             if is_masked(self.weight):  # a class cannot be left out by its weight
-                refuse_loss(self.weight)
+                require_lossless_conversion(self.weight)
             if tuple(self.weight.shape) != (shape[axis],):
                 raise ValueError(
                     f"weight needs one entry for each of {shape[axis]} classes, not shape {self.weight.shape}"
@@ -155,7 +155,7 @@ class CrossEntropy(RowActivation):
     def vjp(self, dy: Any, /, logits: Any, labels: Any, axis: Any = None, **options: Any) -> Any:  # type: ignore[override]
         """The gradient by the logits, in their dtype: `dy`, then the arguments of the forward call."""
         loss = _Loss(self, logits, labels, axis, options)
-        if loss.reduction != "none" and (shape := frontend_for([dy := value_of(dy)]).describe(dy)[1]):
+        if loss.reduction != "none" and (shape := frontend_for([dy := unwrap_variable(dy)]).describe(dy)[1]):
             raise ValueError(f"dy has shape {tuple(shape)}, but the {loss.reduction} of the losses is one number")
         if loss.reduction == "mean":
             dy = loss.share(dy)

@@ -12,7 +12,7 @@ from nonlin.catalogue.saturating import sigmoid
 from nonlin.catalogue.smooth import gelu, gelu_tanh, quick_gelu, swish
 from nonlin.catalogue.spellings import get
 from nonlin.frontends import frontend_for
-from nonlin.frontends.wrappers import value_of
+from nonlin.frontends.wrappers import unwrap_variable
 from nonlin.graph.full_range import gated_product
 from nonlin.graph.node import Node, Operand, number
 from nonlin.graph.ops import at_most, clip, leftover
@@ -72,7 +72,7 @@ def gated_mlp(x: Any, w_gate: Any, w_up: Any, w_down: Any, activation: Activatio
         raise TypeError(
             f"activation must take a gate and an up value, as nl.swiglu and nl.gated(f) do, not {activation!r}"
         )
-    given = [value_of(array) for array in (x, w_gate, w_up, w_down)]
+    given = [unwrap_variable(array) for array in (x, w_gate, w_up, w_down)]
     frontend = frontend_for(given)
     x, w_gate, w_up, w_down = arrays = [frontend.as_array(array) for array in given]
     shapes = [tuple(array.shape) for array in arrays]

@@ -21,7 +21,7 @@ def is_variable(value: Any) -> bool:
     return hasattr(kind, "__jax_array__" if hasattr(kind, "get_value") else "trainable") and hasattr(kind, "value")
 
 
-def value_of(value: Any) -> Any:
+def unwrap_variable(value: Any) -> Any:
     """The array that a variable holds just now, which carries its gradient. Anything else is left as it is."""
     if not is_variable(value):
         return value
@@ -104,7 +104,7 @@ def _is_bare(kind: type) -> bool:
     return kind in _BARE or issubclass(kind, np.generic)
 
 
-def refuse_loss(value: Any, outer: Any = None) -> None:
+def require_lossless_conversion(value: Any, outer: Any = None) -> None:
     """Raise unless np.asarray gives all that `value` holds, where it is. `outer` is what the caller passed."""
     entries = [value]
     for _ in range(_DEEPEST):  # a level of nesting at a time, since a list may hold millions of short ones
@@ -129,4 +129,4 @@ def _refuse_own_loss(value: Any, outer: Any) -> None:
             "pass a torch tensor (torch.from_dlpack), or copy it to NumPy yourself"
         )
     if hasattr(type(value), "__array__"):
-        refuse_loss(_contents(value), outer)
+        require_lossless_conversion(_contents(value), outer)

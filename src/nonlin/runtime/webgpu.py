@@ -19,7 +19,7 @@ from nonlin.targets.source.wgsl.functions import MACHINE
 from nonlin.targets.source.wgsl.printer import ROW_LANES, WORKGROUP_SIZE, WgslPrinter
 
 NDArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-Operand: TypeAlias = NDArray | float  # the arrays of a call have one shape, but for those with a value for each row
+HostValues: TypeAlias = NDArray | float  # the arrays of a call have one shape, but for those with a value for each row
 
 # WebGPU's default limits, which every adapter has.
 BINDING_ELEMENTS = (128 << 20) // 4
@@ -61,7 +61,7 @@ def _as_read(program: Program) -> tuple[Program, list[int]]:
     return Program(program.name, [program.inputs[i] for i in read], program.outputs, per_row=program.per_row), read
 
 
-def run(program: Program, operands: Sequence[Operand], shape: tuple[int, ...]) -> NDArray:
+def run(program: Program, operands: Sequence[HostValues], shape: tuple[int, ...]) -> NDArray:
     """The float32 output, of this shape, not empty. Rows lie on the last axis, which a reduction leaves at 1."""
     if needs_whole_rows(program) and shape[-1] > LONGEST_SEARCHED_ROW:
         raise ValueError(f"on WebGPU, {program.name} takes rows of up to {LONGEST_SEARCHED_ROW:,}, not {shape[-1]:,}")
@@ -95,7 +95,7 @@ def _pipeline(program: Program, is_scalar: tuple[bool, ...], row_lanes: int) -> 
     return program.cached(("webgpu", is_scalar, row_lanes), build)
 
 
-def _dispatch(program: Program, operands: Sequence[Operand], out: NDArray, cols: int) -> None:
+def _dispatch(program: Program, operands: Sequence[HostValues], out: NDArray, cols: int) -> None:
     """Fill `out`, which fits in one binding. The buffers are in the order that the printer documents."""
     device, is_scalar = _device(), tuple(isinstance(x, float) for x in operands)
     pipeline = _pipeline(program, is_scalar, _SHORT_ROW_LANES if cols <= _SHORT_ROW else ROW_LANES)
@@ -137,16 +137,16 @@ def _outputs(program: Program) -> list[Program]:
     return program.cached("each output", lambda: list(map(alone, program.outputs, program.per_row)))
 
 
-class _Pieces(Chunks[Operand]):
+class _Pieces(Chunks[HostValues]):
     """One long row, cut among several workgroups."""
 
     def __init__(self, length: int) -> None:
         self.length = length
 
-    def _run(self, program: Program, operands: Sequence[Operand], shape: tuple[int, ...]) -> NDArray:
+    def _run(self, program: Program, operands: Sequence[HostValues], shape: tuple[int, ...]) -> NDArray:
         return run(program, [x if isinstance(x, float) else x.reshape(shape) for x in operands], shape).ravel()
 
-    def reduce(self, program: Program, operands: Sequence[Operand]) -> list[Operand]:
+    def reduce(self, program: Program, operands: Sequence[HostValues]) -> list[HostValues]:
         whole = self.length - self.length % LONGEST_ROW
         cuts = [(slice(whole), (whole // LONGEST_ROW, LONGEST_ROW)), (slice(whole, None), (1, self.length - whole))]
         return [
@@ -160,14 +160,14 @@ class _Pieces(Chunks[Operand]):
             for each in _outputs(program)
         ]
 
-    def merge(self, program: Program, partials: Sequence[Operand]) -> list[Operand]:
+    def merge(self, program: Program, partials: Sequence[HostValues]) -> list[HostValues]:
         return [self._run(each, partials, (1, np.size(partials[0]))).item() for each in _outputs(program)]
 
-    def finish(self, program: Program, operands: Sequence[Operand], outputs: Sequence[int]) -> list[Operand]:
+    def finish(self, program: Program, operands: Sequence[HostValues], outputs: Sequence[int]) -> list[HostValues]:
         return [self._run(program, operands, (max(map(np.size, operands)),))]
 
 
-def _run_in_chunks(program: Program, operands: Sequence[Operand], shape: tuple[int, ...]) -> NDArray:
+def _run_in_chunks(program: Program, operands: Sequence[HostValues], shape: tuple[int, ...]) -> NDArray:
     out = np.empty((*shape[:-1], 1) if program.reduces else shape, np.float32)
     for row in np.ndindex(shape[:-1]):
         own = [x if isinstance(x, float) else x[row] if x.shape[-1] > 1 else float(x[row][0]) for x in operands]

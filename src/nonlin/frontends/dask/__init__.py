@@ -13,7 +13,7 @@ from nonlin.frontends.dask.chunking import cut_like, da, indexed, is_cut, whole_
 from nonlin.frontends.dask.tasks import BlockTask
 from nonlin.frontends.numpy import masked
 from nonlin.frontends.numpy.operands import numpy_dtype
-from nonlin.frontends.wrappers import is_masked, refuse_loss
+from nonlin.frontends.wrappers import is_masked, require_lossless_conversion
 from nonlin.graph.lowering import expand_rows
 from nonlin.graph.node import walk
 from nonlin.graph.primitive import Machine
@@ -105,7 +105,7 @@ class DaskFrontend(Frontend):
 
     def as_array(self, x: Array) -> Array:
         if _is_lazy(x):
-            refuse_loss(np.ma.getdata(x._meta) if is_masked(x) else x._meta, x)
+            require_lossless_conversion(np.ma.getdata(x._meta) if is_masked(x) else x._meta, x)
             return x
         if is_dask_collection(x):
             raise TypeError(

@@ -7,8 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nonlin.frontends.base import Array, Frontend, PackedLayout
-from nonlin.frontends.numpy.operands import NDArray, Operand, check_out, numpy_dtype, to_array, view_of, would_clobber
-from nonlin.frontends.wrappers import refuse_loss
+from nonlin.frontends.numpy.operands import (
+    ArrayOrFloat,
+    NDArray,
+    check_out,
+    numpy_dtype,
+    to_array,
+    view_of,
+    would_clobber,
+)
+from nonlin.frontends.wrappers import require_lossless_conversion
 from nonlin.graph.program import Program
 from nonlin.runtime.call import Call, OutputSpec, Request, Shape, run_checks
 from nonlin.runtime.cpu.launcher import launcher
@@ -31,11 +39,11 @@ class Blank(NamedTuple):
         )
 
 
-def _signature(operands: Sequence[Operand]) -> tuple[Any, ...]:
+def _signature(operands: Sequence[ArrayOrFloat]) -> tuple[Any, ...]:
     return tuple([None if type(x) is float else (x.dtype, x.shape, x.strides) for x in operands])  # type: ignore[union-attr]
 
 
-def blanks(program: Program, spec: OutputSpec, operands: Sequence[Operand]) -> list[Blank]:
+def blanks(program: Program, spec: OutputSpec, operands: Sequence[ArrayOrFloat]) -> list[Blank]:
     """A whole output has the order in memory of the first whole operand."""
     arrays = [x for x in operands if not isinstance(x, float)]
     full = broadcast([(), *(x.shape for x in arrays)])
@@ -51,12 +59,12 @@ def blanks(program: Program, spec: OutputSpec, operands: Sequence[Operand]) -> l
     return found
 
 
-def plan_for(program: Program, spec: OutputSpec, every: Sequence[Operand]) -> bytes:
+def plan_for(program: Program, spec: OutputSpec, every: Sequence[ArrayOrFloat]) -> bytes:
     """For the inputs, and then the outputs."""
     return program.recent((spec, _signature(every)), lambda: plan(program, spec, list(map(view_of, every))))
 
 
-def fill(program: Program, spec: OutputSpec, operands: Sequence[Operand], outputs: Sequence[NDArray]) -> None:
+def fill(program: Program, spec: OutputSpec, operands: Sequence[ArrayOrFloat], outputs: Sequence[NDArray]) -> None:
     every = (*operands, *outputs)
     launcher()(plan_for(program, spec, every), every, 0)
 
@@ -84,7 +92,7 @@ class NumPyFrontend(Frontend):
         return outputs
 
     def write(self, call: Call, operands: Sequence[Array], out: Array) -> None:
-        refuse_loss(out)
+        require_lossless_conversion(out)
         target = check_out(out, call.result_shape(0), numpy_dtype(call.spec.dtypes[0]))
         if call.squeezed[0]:
             target = np.expand_dims(target, call.squeezed[0])

@@ -11,7 +11,7 @@ import numpy as np
 from nonlin.frontends import numpy as numpy_frontend
 from nonlin.frontends.base import Array, Frontend
 from nonlin.frontends.numpy.operands import check_out, to_array
-from nonlin.frontends.wrappers import refuse_loss, type_name
+from nonlin.frontends.wrappers import require_lossless_conversion, type_name
 from nonlin.graph.node import REDUCTIONS, Node, make, placeholder, rewrite, walk
 from nonlin.graph.ops import count, length, where
 from nonlin.graph.primitive import RowPrimitive
@@ -75,14 +75,14 @@ def _filled(ma: Any, x: Array, is_seed: bool) -> Array:
 def _masks(values: Sequence[Array]) -> dict[int, Array]:
     masked = {index: x for index, x in enumerate(values) if np.ma.isMaskedArray(x)}
     for x in masked.values():
-        refuse_loss(np.ma.getdata(x), x)
+        require_lossless_conversion(np.ma.getdata(x), x)
     return {index: np.ma.getmaskarray(x) for index, x in masked.items()}
 
 
 def _store(out: Array, y: Array) -> None:
     if not np.ma.isMaskedArray(out):
         raise TypeError(f"out must be a masked array, to hold the mask, not {type_name(out)}")
-    refuse_loss(np.ma.getdata(out), out)
+    require_lossless_conversion(np.ma.getdata(out), out)
     target, is_hard = check_out(out, y.shape, y.dtype), out.hardmask
     try:
         out.soften_mask().mask = np.ma.getmaskarray(y)  # first, since it may be read-only

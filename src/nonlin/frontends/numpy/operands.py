@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nonlin.frontends.base import numpy_name
-from nonlin.frontends.wrappers import refuse_loss, type_name
+from nonlin.frontends.wrappers import require_lossless_conversion, type_name
 from nonlin.runtime.call import FLOATS, INTEGERS
 from nonlin.runtime.layout import View
 from nonlin.targets.emitter import NUMBER
 from nonlin.targets.llvm.formats import SWAPPED
 
 NDArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-Operand: TypeAlias = NDArray | float
+ArrayOrFloat: TypeAlias = NDArray | float
 
 
 @cache
@@ -38,17 +38,17 @@ def dtype_format(dtype: np.dtype[Any]) -> str:
     return numpy_name(dtype) if dtype.isnative else SWAPPED + numpy_name(dtype)
 
 
-def view_of(x: Operand) -> View:
+def view_of(x: ArrayOrFloat) -> View:
     return View(NUMBER) if isinstance(x, float) else View(dtype_format(x.dtype), x.shape, x.strides)
 
 
 def to_array(value: Any) -> NDArray:
     if type(value) is np.ndarray:
         return value
-    refuse_loss(value)
+    require_lossless_conversion(value)
     array: NDArray = np.asanyarray(value)
     if type(array) is not np.ndarray:
-        refuse_loss(array, value)  # a file's variable may be read as a masked array
+        require_lossless_conversion(array, value)  # a file's variable may be read as a masked array
         array = np.asarray(array)
     if is_real(array.dtype):
         return array
@@ -89,7 +89,7 @@ def lies_alike(out: NDArray, x: NDArray) -> bool:
     return spreads[0] == spreads[1] and (x.size, x.itemsize) == (out.size, out.itemsize)
 
 
-def would_clobber(out: NDArray, operand: Operand) -> bool:
+def would_clobber(out: NDArray, operand: ArrayOrFloat) -> bool:
     """Whether writing `out` could change an element of `operand` that is yet to be read."""
     if isinstance(operand, float) or not np.may_share_memory(out, operand):
         return False

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nonlin.frontends.numpy import FRONTEND, blanks, gives_float, plan_for
-from nonlin.frontends.numpy.operands import NDArray, Operand, lies_alike, view_of
+from nonlin.frontends.numpy.operands import ArrayOrFloat, NDArray, lies_alike, view_of
 from nonlin.runtime.call import Call, Request
 from nonlin.runtime.cpu import plan, shortcut
 from nonlin.runtime.cpu.arguments import FLOAT_TYPES, HIGHEST_RANK, MOST_VALUES, is_signed_whole
@@ -30,7 +30,7 @@ def _reach(x: NDArray, grows: bool) -> tuple[int, int, int]:
     return sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans) + x.itemsize, 0
 
 
-def _may_stretch(call: Call, steps: bytes, operands: Sequence[Operand], results: Sequence[NDArray]) -> bool:
+def _may_stretch(call: Call, steps: bytes, operands: Sequence[ArrayOrFloat], results: Sequence[NDArray]) -> bool:
     """Whether the plan of a call with a loose signature serves the other sizes of that too."""
     is_along_axis = call.program.spans_rows
     if (
