@@ -2,20 +2,37 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Compiling every installed module takes minutes. Python caches the few that are used.
 INSTALL := $(BIN)/python -m pip install -q --no-compile
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test
+.PHONY: demo lint test test-all test-slow test-plain-path test-versions
+.NOTPARALLEL:
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
 
-test: .venv/test
-	tools/install_system_packages.sh
+lint: .venv/test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+test: lint
+	tools/install_system_packages.sh
+	$(PYTEST) -m "not slow"
+
+test-all: test test-slow test-plain-path
+
+test-slow: .venv/test
+	tools/install_system_packages.sh
+	$(PYTEST) -m slow
+
+test-plain-path: .venv/test
+	NONLIN_FAST_PATH=0 $(PYTEST) -m "not slow and not fast_path" tests/core tests/pytorch
+
+# ENVIRONMENTS may name some of: oldest newest free-threaded.
+test-versions: .venv/uv
+	$(BIN)/python tools/test_versions.py $(ENVIRONMENTS)
 
 .venv/core: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -24,4 +41,8 @@ test: .venv/test
 
 .venv/test: .venv/core
 	$(INSTALL) torch==2.13.0 -e ".[test]"
+	touch $@
+
+.venv/uv: .venv/core
+	$(INSTALL) uv
 	touch $@

@@ -17,20 +17,19 @@ from nonlin.targets.llvm.memory import Access
 from nonlin.targets.llvm.printer import print_kernel
 
 OTHERS = [name for name in jit.usable_instruction_sets() if name != jit.instruction_set().name]
+# The fast path replays a plan whatever its kernels are, so its tests do not depend on the instruction set.
+KERNEL_TESTS = [
+    path
+    for path in sorted((Path(__file__).parents[1] / "kernels").glob("test_*.py"))
+    if not path.stem.startswith(("test_shortcuts", "test_fast_path"))
+]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("path", KERNEL_TESTS, ids=lambda path: path.stem)
 @pytest.mark.parametrize("name", OTHERS)
-def test_the_kernel_tests_pass_on(name):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-x",
-        "-p",
-        "no:cacheprovider",
-        Path(__file__).parents[1] / "kernels",
-    ]
+def test_the_kernel_tests_pass_on(name, path):
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", path]
     result = subprocess.run(command, env={**os.environ, "NONLIN_ISA": name}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:]
 

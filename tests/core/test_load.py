@@ -16,6 +16,7 @@ SCENARIOS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("path", "name"), SCENARIOS)
 def test_scenario(path, name):
     defaults = {key: value for key, value in os.environ.items() if key not in ("NONLIN_NUM_THREADS", "OMP_NUM_THREADS")}

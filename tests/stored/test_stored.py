@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from torchscript import needs_torchscript
 
 import nonlin as nl
 import nonlin.torch
@@ -35,7 +36,7 @@ def test_pickles_of_version_0_1():
     [
         ("patched.pt", "patched", lambda path: torch.load(path, weights_only=False)),
         ("exported.pt2", "rows", lambda path: torch.export.load(path).module()),
-        ("traced.pt", "rows", torch.jit.load),
+        pytest.param("traced.pt", "rows", lambda path: torch.jit.load(path), marks=needs_torchscript),
     ],
 )
 def test_models_of_version_0_1(file, model, load):
@@ -64,6 +65,7 @@ def test_saved_modules_of_version_0_2():
     check_against_0_2("modules", modules)
 
 
+@needs_torchscript
 def test_torchscript_of_version_0_2():
     check_against_0_2("traced", torch.jit.load(VERSION_0_2 / "traced.pt"))
 
