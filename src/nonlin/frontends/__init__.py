@@ -58,10 +58,14 @@ def frontend_for(operands: Sequence[Any]) -> Frontend:
         from nonlin.frontends.labelled.pandas import FRONTEND as PANDAS
 
         return PANDAS
-    if _holds(foreign, "polars", "Series", "Expr"):
+    if _holds(foreign, "polars", "Series", "DataFrame", "Expr"):
         from nonlin.frontends.labelled.polars import FRONTEND as POLARS
 
         return POLARS
+    if _holds(foreign, "pyarrow", "Table", "RecordBatch"):
+        from nonlin.frontends.labelled.arrow import FRONTEND as ARROW
+
+        return ARROW
     if _holds(foreign, "dask.base", "DaskMethodsMixin"):
         from nonlin.frontends.dask import FRONTEND as DASK
 

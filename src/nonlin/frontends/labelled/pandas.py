@@ -8,6 +8,7 @@ import pandas as pd
 
 from nonlin.frontends.base import Array
 from nonlin.frontends.labelled import LabelledFrontend, Labels
+from nonlin.frontends.labelled.tables import common_float
 from nonlin.frontends.numpy.operands import is_real, not_real
 from nonlin.frontends.wrappers import type_name
 from nonlin.runtime.call import row_axes
@@ -30,13 +31,10 @@ def _plain(x: Array, dtype: Any) -> np.dtype[Any]:
 
 def _values(x: Array) -> Array:
     dtypes = set(_dtypes(x))
-    plain = {_plain(x, dtype) for dtype in dtypes}
-    if len(plain) != 1:
-        plain = {np.result_type(np.float16, *(dtype if dtype.kind == "f" else np.float64 for dtype in plain))}
+    common = common_float([_plain(x, dtype) for dtype in dtypes])
     if all(isinstance(dtype, np.dtype) for dtype in dtypes):
-        return x.to_numpy(plain.pop())
-    missing = x.isna().to_numpy()
-    return np.ma.masked_array(x.to_numpy(dtype := plain.pop(), na_value=dtype.type(0)), missing)
+        return x.to_numpy(common)
+    return np.ma.masked_array(x.to_numpy(common, na_value=common.type(0)), x.isna().to_numpy())
 
 
 def _wrap(y: Array, axes: Sequence[Any], name: Any = None) -> Array:

@@ -1,4 +1,7 @@
-"""Polars columns and expressions. Nulls stay null, and a row leaves them out. A column of arrays has their axes too."""
+"""Polars Series, DataFrames and expressions.
+
+Nulls stay null, and a row leaves them out. A column of arrays has their axes too.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,6 +11,7 @@ import polars as pl
 
 from nonlin.frontends.base import Array, is_number
 from nonlin.frontends.labelled import LabelledFrontend, Labels
+from nonlin.frontends.labelled.tables import TableLabels, stack_columns
 from nonlin.frontends.numpy.operands import not_real
 from nonlin.runtime.call import Request, Shape, row_axes, run_checks
 
@@ -16,7 +20,16 @@ def _shape(x: pl.Series) -> Shape:
     return (len(x), *getattr(x.dtype, "shape", ()))
 
 
-def _values(x: pl.Series) -> Array:
+def _frame_values(frame: pl.DataFrame) -> Array:
+    for name, dtype in frame.schema.items():
+        if not (dtype.is_float() or dtype.is_integer() or dtype in (pl.Boolean, pl.Null)):
+            raise not_real(f"polars.DataFrame whose column {name!r} holds {dtype}")
+    return stack_columns(list(map(_values, frame.iter_columns())), frame.height)
+
+
+def _values(x: pl.Series | pl.DataFrame) -> Array:
+    if isinstance(x, pl.DataFrame):
+        return _frame_values(x)
     flat = x.reshape((-1,)) if isinstance(x.dtype, pl.Array) else x
     if flat.dtype in (pl.Null, pl.Int128):
         flat = flat.cast(pl.Float64)
@@ -78,6 +91,23 @@ class _Positions(Labels):
         return values if values.ndim == self.rank else np.expand_dims(values, axes)
 
 
+class _FrameLabels(TableLabels):
+    def column_names(self, x: Array) -> list[str] | None:
+        return x.columns if isinstance(x, pl.DataFrame) else None
+
+    def values(self, x: Array) -> Array:
+        return _values(x)
+
+    def float_dtypes(self, table: Array) -> list[str | None]:
+        return [str(dtype).lower() if dtype.is_float() else None for dtype in table.dtypes]
+
+    def new_table(self, like: Array, columns: Sequence[Array]) -> Array:
+        return pl.DataFrame([_column(y, name) for y, name in zip(columns, like.columns, strict=True)])
+
+    def new_column(self, y: Array, like: Array = None) -> Array:
+        return _column(y.reshape(-1), "") if like is None else _like(like, y.reshape(_shape(like)))
+
+
 class _Batches(NamedTuple):
     """One output of a call, as a function of the columns that its expressions give."""
 
@@ -125,13 +155,15 @@ def _expression(request: Request, values: Sequence[Any], output: int) -> pl.Expr
 
 
 class PolarsFrontend(LabelledFrontend):
-    kinds = (pl.Series,)
+    kinds = (pl.Series, pl.DataFrame)
 
     def evaluate(self, request: Request, values: Sequence[Array], out: Array = None) -> Sequence[Array]:
         if out is not None:
             raise TypeError(f"Polars columns are immutable, so {request.program.name} takes no out=: use its result")
         if not any(isinstance(x, pl.Expr) for x in values):
             return super().evaluate(request, values)
+        if any(isinstance(x, pl.DataFrame) for x in values):
+            raise TypeError("a polars.Expr cannot be paired with a whole DataFrame: select its columns with pl.col")
         checks = [
             check for check in request.checks if all(is_number(values[request.seeds + i]) for i in check.positions)
         ]
@@ -140,7 +172,8 @@ class PolarsFrontend(LabelledFrontend):
         return [_expression(request, values, output) for output in range(count)]
 
     def labels(self, lead: Array, others: Sequence[Array]) -> Labels:
-        return _Positions(lead, others)
+        frames = [x for x in (lead, *others) if isinstance(x, pl.DataFrame)]
+        return _FrameLabels(frames[0]) if frames else _Positions(lead, others)
 
     def as_array(self, x: Array) -> Array:
         if isinstance(x, pl.Expr):
@@ -151,7 +184,7 @@ class PolarsFrontend(LabelledFrontend):
         return _values(x)
 
     def last_axis(self, x: Array, part: slice) -> Array:
-        return _like(x, _values(x)[..., part])
+        return x[:, part] if isinstance(x, pl.DataFrame) else _like(x, _values(x)[..., part])
 
 
 FRONTEND = PolarsFrontend()
