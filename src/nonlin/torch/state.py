@@ -4,26 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _are_functorch_transforms_active, _is_tracing
-from torch.autograd import forward_ad
-from torch.nn.modules import module as hooks
+
+from nonlin.frontends.pytorch.internals import has_hooks as has_hooks
+from nonlin.frontends.pytorch.state import is_compiled as is_compiled
+from nonlin.frontends.pytorch.state import is_eager as is_eager
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-
-
-def is_eager() -> bool:
-    """Whether no compiler, tracer or transform is at work."""
-    return not (
-        torch.compiler.is_compiling()
-        or _is_tracing()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
-
-
-def is_compiled() -> bool:
-    """By torch.compile, and not for export. Inside it, torch 2.11's `is_exporting()` is always true."""
-    return torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
 
 
 def is_widened_by_autocast(x: torch.Tensor) -> bool:
@@ -35,19 +21,6 @@ def is_plain(x: Any) -> bool:
     """Whether this is a dense tensor of floats, of no subclass, on a device that we have kernels for."""
     is_tensor = type(x) is Tensor or type(x) is nn.Parameter
     return is_tensor and x.dtype in FLOATS and (x.is_cpu or x.is_cuda) and x.layout is torch.strided and not x.is_nested
-
-
-def has_hooks(module: Any) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-        or hooks._global_backward_hooks
-        or hooks._global_backward_pre_hooks
-    )
 
 
 def is_bare(module: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Calls as compilers, tracers and exporters see them."""
