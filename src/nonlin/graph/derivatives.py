@@ -1,4 +1,4 @@
-"""Symbolic differentiation, done before primitives are expanded into polynomials."""
+"""Forward-mode symbolic differentiation, done before primitives are expanded into polynomials."""
 
 import math
 import operator
@@ -11,8 +11,10 @@ from nonlin.graph.primitive import RowPrimitive
 from nonlin.graph.rare import is_rare
 
 ZERO, ONE = const(0), const(1)
-_SATURATING = ("call", "stated", "div")
+_SATURATING = ("call", "stated", "div")  # operations that may level off as their argument grows
 _DEEPEST_SELECT = 4  # bounds the copies that `chain` makes
+_HIDES_NAN = ("bits", "leftover", "row_max", "iterate")
+_KEEPS_NAN_OF_FIRST = ("min", "max", "copysign", "stated", "twin")
 
 
 def sign(x: Node) -> Node:
@@ -20,6 +22,7 @@ def sign(x: Node) -> Node:
 
 
 def mixes_row(node: Node) -> bool:
+    """Whether the node is a reduction or a row primitive, whose result depends on every entry of the row."""
     return node.op in REDUCTIONS or isinstance(node.attr, RowPrimitive)
 
 
@@ -46,6 +49,7 @@ _SLOPES: dict[str, Callable[..., tuple[Operand, ...]]] = {
 
 
 def slopes_of(node: Node) -> list[Node]:
+    """The slope of `node` by each argument that it follows."""
     return [number(slope) for slope in _SLOPES[node.op](node, *node.args)]
 
 
@@ -59,59 +63,74 @@ def followed(node: Node) -> Sequence[Node]:
     return node.args if node.op in _SLOPES or node.op in ("min", "max") else ()
 
 
-def selects_zero(node: Node, depth: int = _DEEPEST_SELECT) -> bool:
+def selector(node: Node, choices: Sequence[Node]) -> tuple[Node, Node, Node] | None:
+    """For a `where`, `max` or `min`: its test, and which of `choices` it takes when that holds and when it fails.
+
+    There is one choice for each argument that the node follows. Any other node gives None.
+    """
+    match node.op:
+        case "where":
+            return node.args[0], choices[0], choices[1]
+        case "max":
+            return node.args[0] < node.args[1], choices[1], choices[0]
+        case "min":
+            return node.args[0] > node.args[1], choices[1], choices[0]
+    return None
+
+
+def _selects_zero(node: Node, depth: int) -> bool:
     if node.op == "where" and depth and not is_rare(node):
-        return any(selects_zero(branch, depth - 1) for branch in node.args[1:])
+        return any(_selects_zero(branch, depth - 1) for branch in node.args[1:])
     return node.equals(0)
 
 
 def chain(
     a: Node, b: Node, multiply: Callable[[Node, Node], Node] = operator.mul, depth: int = _DEEPEST_SELECT
 ) -> Node:
-    """a·b, where a slope that is zero by construction stays zero beside an infinity or a NaN."""
+    """The product a·b, in which a slope that is zero by construction stays zero beside an infinity or a NaN."""
     if a.equals(0) or b.equals(0):
         return ZERO
-    if selects_zero(b, depth):
+    if _selects_zero(b, depth):
         return where(b.args[0], *(chain(a, branch, multiply, depth - 1) for branch in b.args[1:]))
-    if selects_zero(a, depth):
+    if _selects_zero(a, depth):
         return where(a.args[0], *(chain(branch, b, multiply, depth - 1) for branch in a.args[1:]))
     return multiply(a, b)
 
 
 def total(terms: Sequence[Node]) -> Node:
+    """The sum of the terms that are not the constant zero."""
     present = [term for term in terms if not term.equals(0)]
     return sum(present[1:], present[0]) if present else ZERO
 
 
-def _change(node: Node, changes: Sequence[Node]) -> Node:
-    """The change in `node`, from those in the arguments that it follows."""
+def chain_rule(node: Node, changes: Sequence[Node]) -> Node:
+    """The change in `node`, from the changes in the arguments that it follows."""
     if all(change.equals(0) for change in changes):
         return ZERO
-    match node.op:
-        case "where":
-            return where(node.args[0], *changes)
-        case "max":
-            return where(node.args[0] < node.args[1], changes[1], changes[0])
-        case "min":
-            return where(node.args[0] > node.args[1], changes[1], changes[0])
+    if (selection := selector(node, changes)) is not None:
+        return where(*selection)
     if mixes_row(node) and node.per_element:
         return node.attr.pushforward(node.args[0], changes[0])  # type: ignore[no-any-return]
     if mixes_row(node):
         return row_sum(total(list(map(chain, slopes_of(node), changes))))
-    multiply = partial(_absorbing, node) if node.op in _SATURATING else operator.mul
+    multiply = partial(absorbing_product, node) if node.op in _SATURATING else operator.mul
     return total([chain(slope, change, multiply) for slope, change in zip(slopes_of(node), changes, strict=True)])
 
 
-def _absorbing(y: Node, slope: Node, change: Node) -> Node:
-    """slope·change. A function that has levelled off stays level when its argument overflows, as in tanh(exp(99))."""
+def absorbing_product(y: Node, slope: Node, change: Node) -> Node:
+    """slope·change. A function `y` that has levelled off stays level if its argument overflows, as in tanh(exp(99))."""
     is_bounded = not change.args or (change.op == "where" and all(arg.op == "const" for arg in change.args[1:]))
     if is_bounded or slope.op == "const":
         return slope * change
     return slope * rarely(slope == 0, where((abs(change) == math.inf) & (abs(y) < math.inf), 0, change), change)
 
 
-def pushforward(y: Node, tangents: Mapping[Node, Node], is_held: Callable[[Node], bool] = lambda node: False) -> Node:
-    """The change in `y` when each key of `tangents` changes by its value."""
+def _nothing_held(node: Node) -> bool:
+    return False
+
+
+def pushforward(y: Node, tangents: Mapping[Node, Node], is_held: Callable[[Node], bool] = _nothing_held) -> Node:
+    """The change in `y` when each key of `tangents` changes by its value. Held nodes count as constants."""
 
     def reached(node: Node) -> Sequence[Node]:
         return () if node in tangents or is_held(node) else followed(node)
@@ -119,7 +138,7 @@ def pushforward(y: Node, tangents: Mapping[Node, Node], is_held: Callable[[Node]
     changes = dict(tangents)
     for node in walk([y], reached):
         if node not in changes:
-            changes[node] = _change(node, [changes[arg] for arg in reached(node)])
+            changes[node] = chain_rule(node, [changes[arg] for arg in reached(node)])
     return changes[y]
 
 
@@ -130,9 +149,7 @@ def derivative(y: Node, x: Node) -> Node:
 
 def slope(y: Node, x: Node) -> Node:
     """`derivative`, made NaN at a NaN `x` where comparisons would have hidden it."""
-    result = derivative(y, x)
-    is_linear = not result.equals(0) and x not in set(walk([result]))
-    return keep_nan(result, x) if carries_nan(y, x, mixes_row) and not is_linear else result
+    return NanFlow(x, mixes_row).mark_slope(y, derivative(y, x))
 
 
 def with_slopes(value: Node, slopes: Mapping[Node, Operand]) -> Node:
@@ -142,33 +159,67 @@ def with_slopes(value: Node, slopes: Mapping[Node, Operand]) -> Node:
     return make("stated", value, *(node for pair in pairs for node in pair))
 
 
-def carries_nan(y: Node, x: Node, is_held: Callable[[Node], bool] = lambda node: False) -> bool:
-    """Whether `y` is certainly NaN when `x` is."""
-    nan, truth = {x}, dict[Node, bool]()
-    for node in walk([y]):
-        hit = [arg in nan and not is_held(node) for arg in node.args]
-        if node.op in COMPARISONS:
-            if any(hit):
-                truth[node] = node.op == "ne"
-        elif node.is_logical:
-            known = [truth.get(arg) for arg in node.args]
-            if node.op == "not" and known[0] is not None:
-                truth[node] = not known[0]
-            elif node.op in ("and", "or") and ((decisive := node.op == "or") in known or None not in known):
-                truth[node] = decisive if decisive in known else not decisive
-        elif node.op == "where":
-            branch = truth.get(node.args[0])
-            if all(hit[1:]) if branch is None else hit[1 if branch else 2]:
-                nan.add(node)
-        elif node.op not in _HIDING and any(hit[:1] if node.op in _FIRST_ONLY else hit):
-            nan.add(node)
-    return y in nan
-
-
-_HIDING = ("bits", "leftover", "row_max", "iterate")
-_FIRST_ONLY = ("min", "max", "copysign", "stated", "twin")
-
-
 def keep_nan(y: Node, x: Node) -> Node:
     """`y`, but NaN wherever `x` is. It costs nothing if that is so already."""
-    return y if carries_nan(y, x) else where(is_nan(x), frozen(x), y)
+    return NanFlow(x).keep_nan(y)
+
+
+class NanFlow:
+    """Finds the nodes that are certainly NaN when `x` is. It looks at each node once, and never under a held one."""
+
+    def __init__(self, x: Node, is_held: Callable[[Node], bool] = _nothing_held) -> None:
+        self._x, self._is_held = x, is_held
+        self._seen = {x}
+        self._dependent = {x}
+        self._nan = {x}
+        self._truth: dict[Node, bool] = {}  # the conditions whose value a NaN decides
+
+    def reaches(self, y: Node) -> bool:
+        """Whether `y` is certainly NaN when `x` is."""
+        for node in walk([y], lambda node: () if node in self._seen or self._is_held(node) else node.args):
+            if node not in self._seen and not self._is_held(node):
+                self._visit(node)
+            self._seen.add(node)
+        return y in self._nan
+
+    def keep_nan(self, y: Node) -> Node:
+        return y if self.reaches(y) else where(is_nan(self._x), frozen(self._x), y)
+
+    def mark_slope(self, y: Node, slope: Node) -> Node:
+        """The slope of `y`, made NaN where a NaN `x` makes `y` NaN. A function that is linear in `x` keeps its slope."""
+        if not self.reaches(y):
+            return slope
+        marked = self.keep_nan(slope)
+        is_linear = not slope.equals(0) and slope not in self._dependent
+        return slope if is_linear else marked
+
+    def _visit(self, node: Node) -> None:
+        if self._dependent.isdisjoint(node.args):
+            return
+        self._dependent.add(node)
+        nan_args = [arg in self._nan for arg in node.args]
+        if node.is_logical:
+            if (truth := self._decided(node, any(nan_args))) is not None:
+                self._truth[node] = truth
+            return
+        if node.op == "where":
+            _, then, otherwise = nan_args
+            is_nan_here = {True: then, False: otherwise, None: then and otherwise}[self._truth.get(node.args[0])]
+        elif node.op in _KEEPS_NAN_OF_FIRST:
+            is_nan_here = nan_args[0]
+        else:
+            is_nan_here = node.op not in _HIDES_NAN and any(nan_args)
+        if is_nan_here:
+            self._nan.add(node)
+
+    def _decided(self, condition: Node, has_nan_argument: bool) -> bool | None:
+        """The value of a condition when `x` is NaN, or None if that does not decide it."""
+        if condition.op in COMPARISONS:
+            return condition.op == "ne" if has_nan_argument else None
+        known = [self._truth.get(arg) for arg in condition.args]
+        if condition.op == "not":
+            return None if known[0] is None else not known[0]
+        decisive = condition.op == "or"  # one argument with this value decides the result
+        if decisive in known:
+            return decisive
+        return None if None in known else not decisive
