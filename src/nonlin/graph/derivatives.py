@@ -186,7 +186,7 @@ class NanFlow:
         return y if self.reaches(y) else where(is_nan(self._x), frozen(self._x), y)
 
     def mark_slope(self, y: Node, slope: Node) -> Node:
-        """The slope of `y`, made NaN where a NaN `x` makes `y` NaN. A function that is linear in `x` keeps its slope."""
+        """The slope of `y`, made NaN where a NaN `x` makes `y` NaN. A linear function keeps its slope."""
         if not self.reaches(y):
             return slope
         marked = self.keep_nan(slope)

@@ -6,13 +6,15 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
+from nonlin.cache import BoundedCache
 from nonlin.graph.derivatives import chain, mixes_row, pushforward, slope, total
 from nonlin.graph.float_mode import default_float_mode
-from nonlin.graph.node import Node, Role, const, make, placeholder, rewrite, substitute, walk
+from nonlin.graph.node import Node, Role, const, make, node_budget, placeholder, rewrite, substitute, walk
 from nonlin.graph.primitive import DOUBLE, HALF, SINGLE, Precision
 from nonlin.graph.pullback import pullback
 
 T = TypeVar("T")
+MAX_NODES = 100_000  # in a formula, and in each of its derivatives
 _RECENT_LIMIT = 256
 ROW_LEAVES = ("position", "length", "state")
 
@@ -22,7 +24,7 @@ class Memo:
 
     def __init__(self) -> None:
         self._lasting: dict[Hashable, Any] = {}
-        self._recent: dict[Hashable, Any] = {}
+        self._recent: BoundedCache[Hashable, Any] = BoundedCache(_RECENT_LIMIT)
         self.recall = self._recent.get  # what `recent` holds for a key, or None
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:
@@ -35,11 +37,7 @@ class Memo:
 
     def recent(self, key: Hashable, build: Callable[[], T]) -> T:
         """Like `cached`, for keys that never run out, such as shapes. Only the latest are kept."""
-        found: T | None = self._recent.get(key)
-        if found is None:
-            if len(self._recent) >= _RECENT_LIMIT:
-                self._recent.clear()
-            found = self._recent[key] = build()
+        found: T = self._recent.get_or_build(key, build)
         return found
 
 
@@ -66,6 +64,7 @@ class Program(Memo):
         nodes = walk(self.outputs)
         self.spans_rows = any(per_row or ()) or any(node.op in ROW_LEAVES or mixes_row(node) for node in nodes)
         reduces = self.spans_rows and not any(y.per_element for y in self.outputs)
+        self._formula: tuple[Node, ...] = ()  # in a vjp or a jvp, the outputs that were differentiated
         self._stated_per_row = None if per_row is None else tuple(per_row)
         self.per_row = self._stated_per_row or (reduces,) * len(self.outputs)
         if not (self.spans_rows or all(x.per_element for x in inputs)):  # with no rows, a kernel may run any way
@@ -82,7 +81,9 @@ class Program(Memo):
         return DOUBLE if dtype == "float64" else HALF if dtype != "float32" and self.short else SINGLE
 
     def rewritten(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> Program:
-        return Program(self.name, inputs, outputs, short=self.short, per_row=self._stated_per_row)
+        program = Program(self.name, inputs, outputs, short=self.short, per_row=self._stated_per_row)
+        program._formula = self._formula
+        return program
 
     def fixed(self, values: Mapping[str, float]) -> Program:
         """This program with the named inputs replaced by constants."""
@@ -96,9 +97,10 @@ class Program(Memo):
 
     def sharing(self, shared: tuple[int, ...]) -> Program:
         """This program for a call in which the inputs at these positions are the same along each row."""
+        written = set(walk(self._formula or self.outputs))  # a sum that differentiation added is never ambiguous
 
         def refuse_shared_terms(node: Node, args: list[Node]) -> None:
-            if mixes_row(node) and node.args[0].per_element and not args[0].per_element:
+            if node in written and mixes_row(node) and node.args[0].per_element and not args[0].per_element:
                 names = " and ".join(x.attr.name for x in walk(node.args[:1]) if x in new)
                 raise ValueError(
                     f"{self.name} reduces {names} along a row that only other arguments span, so the result is "
@@ -117,7 +119,7 @@ class Program(Memo):
             outputs = [slope(y, self.inputs[by]) for y in lower.outputs]
             return Program(f"{lower.name}_derivative", self.inputs, outputs, short=max(lower.short - 1, 0))
 
-        return self.cached(("derivative", order, by), build)
+        return self._cached_derivative(("derivative", order, by), build)
 
     def vjp(self, by: tuple[int, ...]) -> Program:
         """Takes a cotangent for each output, then the inputs. Gives the gradient by each input in `by`.
@@ -131,7 +133,7 @@ class Program(Memo):
             gradients = pullback(self.outputs, cotangents, inputs, self.per_row)
             return self._derived("vjp", cotangents, gradients, by, [not x.per_element for x in inputs])
 
-        return self.cached(("vjp", by), build)
+        return self._cached_derivative(("vjp", by), build)
 
     def jvp(self, by: tuple[int, ...]) -> Program:
         """Takes a tangent for each input in `by`, then the inputs. Gives the tangent of each output."""
@@ -145,7 +147,23 @@ class Program(Memo):
                 changes = [total([chain(dx, slope(y, x)) for x, dx in tangents.items()]) for y in self.outputs]
             return self._derived("jvp", list(tangents.values()), changes, by, self.per_row)
 
-        return self.cached(("jvp", by), build)
+        return self._cached_derivative(("jvp", by), build)
+
+    def _cached_derivative(self, key: Hashable, build: Callable[[], Program]) -> Program:
+        """Build a derivative once, and refuse it as soon as it is plainly past the limit of a formula."""
+
+        def build_within_limit() -> Program:
+            too_large = ValueError(
+                f"the derivative of {self.name} has more than {MAX_NODES:,} nodes, the limit for a formula and for "
+                "each of its derivatives: split the formula into several activations"
+            )
+            with node_budget(5 * MAX_NODES, too_large):  # many nodes are built twice, or are not used
+                derived = build()
+            if len(walk(derived.outputs)) > MAX_NODES:
+                raise too_large
+            return derived
+
+        return self.cached(key, build_within_limit)
 
     def _derived(
         self, kind: str, seeds: list[Node], outputs: list[Node], by: tuple[int, ...], per_row: Sequence[bool]
@@ -153,7 +171,9 @@ class Program(Memo):
         # Short polynomials are proved only for derivatives by data; sums over rows cancel too much for them.
         is_proved = not self.spans_rows and all(self.roles[index] == "data" for index in by)
         short = max(self.short - 1, 0) if is_proved else 0
-        return Program(f"{self.name}_{kind}", [*seeds, *self.inputs], outputs, short=short, per_row=per_row)
+        derived = Program(f"{self.name}_{kind}", [*seeds, *self.inputs], outputs, short=short, per_row=per_row)
+        derived._formula = self._formula or self.outputs
+        return derived
 
     def __reduce__(self) -> tuple[Any, ...]:
         position = {node: index for index, node in enumerate(walk([*self.inputs, *self.outputs]))}

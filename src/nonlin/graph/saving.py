@@ -8,6 +8,8 @@ from nonlin.graph.node import REDUCTIONS, placeholder, substitute, walk
 from nonlin.graph.primitive import Machine, Precision
 from nonlin.graph.program import Program
 
+_MOST_SAVED = 64  # each is an operand of both kernels, and a deep formula has thousands
+
 
 class Saving(NamedTuple):
     """`forward` gives the outputs, and then `extra` more. `backward` takes those after the inputs of the vjp.
@@ -26,7 +28,7 @@ def saving(program: Program, by: tuple[int, ...], precision: Precision) -> Savin
         outputs, gradients = (expand_rows(each.outputs, Machine(precision), keep=("kept",)) for each in (program, vjp))
         found = {node for node in walk(outputs) if node.op in (*REDUCTIONS, "kept", "result")} - changing(outputs)
         read = [node for node in walk(gradients, lambda node: () if node in found else node.args) if node in found]
-        saved = {node: placeholder("saved", "parameter", "row") for node in read}
+        saved = {node: placeholder("saved", "parameter", "row") for node in read[:_MOST_SAVED]}
         per_row = (*program.per_row, *[True] * len(saved))
         forward = Program(program.name, program.inputs, [*outputs, *saved], short=program.short, per_row=per_row)
         inputs, gradients = [*vjp.inputs, *saved.values()], substitute(gradients, saved)

@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 from nonlin.graph.axes import MARKS, settle
 from nonlin.graph.float_mode import default_float_mode
 from nonlin.graph.node import FormulaError, Input, Node, make, node_budget, number, walk
-from nonlin.graph.program import Deferred, Program
-
-MAX_NODES = 100_000
+from nonlin.graph.program import MAX_NODES, Deferred, Program
 
 
 class Traced(NamedTuple):

@@ -16,7 +16,7 @@ from nonlin.targets.llvm.builder import Function, Word
 
 # The workspace begins with FLAGS words that the steps must leave at zero, and CLEARED bytes of it start at zero.
 STEPS, WORKSPACE, CLEARED, FLAGS, FIRST_STEP = range(5)
-# A thread claims BATCH tiles at once. COST is in ns. A row needs SCRATCH bytes for each entry.
+# A thread claims BATCH tiles at once. COST is in ns. A tile needs SCRATCH bytes for each entry of one row.
 KERNEL, OPERANDS, RANK, TILES, BATCH, COST, SCRATCH, WORDS, HEADER = range(9)
 SOURCES, OFFSETS, ROW_STRIDES, STRIDES, TABLES = range(5)  # source 0 is the workspace, and the rest are the caller's
 SIZE, TILE, TILE_COUNT, JUMPS = range(4)
@@ -25,7 +25,9 @@ ON_STACK = 8192  # bytes; a thread's whole stack may be 128 KiB
 WIDEST_VECTOR = 16  # elements
 
 
-class Operand(NamedTuple):
+class Buffer(NamedTuple):
+    """The memory of one operand: which source it lies in, where it starts there, and how it is laid out."""
+
     format: str
     strides: tuple[int, ...]  # in bytes
     source: int
@@ -44,7 +46,7 @@ class Tiled(NamedTuple):
 def encode_step(
     kernel: int,
     dimensions: Sequence[Tiled],
-    operands: Sequence[Operand],
+    operands: Sequence[Buffer],
     jumps: Sequence[Sequence[int]],
     batch: int,
     cost: float,
@@ -141,7 +143,7 @@ def print_run_tiles() -> Function:
     operands, rank = step[OPERANDS], step[RANK]
     innermost, record_bytes = record(step, rank - 1), 8 * (JUMPS + operands)
     addresses, extents = function.stack(operands + 1), function.stack(rank)
-    addresses[operands], heap = _borrow(function, step[SCRATCH] * (innermost[SIZE] + WIDEST_VECTOR))
+    addresses[operands], heap = _borrow(function, step[SCRATCH] * (innermost[TILE] + WIDEST_VECTOR))
     with function.when(addresses[operands] == 0):
         origins[operands] = NO_MEMORY
         function.give()

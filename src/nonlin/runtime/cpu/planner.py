@@ -6,7 +6,6 @@ Most calls are one step. Summed outputs, very long rows and rows whose axes do n
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from functools import cache
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from nonlin.graph.program import Program
 from nonlin.graph.stages import needs_whole_rows
 from nonlin.runtime.call import Check, OutputSpec, Shape
 from nonlin.runtime.chunks import Chunks
-from nonlin.runtime.cpu.plan import Operand, encode, encode_step
+from nonlin.runtime.cpu.plan import Buffer, encode, encode_step
 from nonlin.runtime.cpu.tiling import Tiler, Tiling
 from nonlin.runtime.layout import Dimension, Layout, View, dimensions_of, layout_of
 from nonlin.targets.emitter import NUMBER
@@ -30,12 +29,8 @@ _HALVES = ("float16", "bfloat16")
 _LINE = 64  # bytes
 # A plan holds only the addresses of its kernels, so any program but the caller's must live for good.
 _ZERO, _LENGTH = Program("zero", [], [const(0)]), Program("length", [], [ops.length()])
-
-
-@cache
-def _copy(summed: bool = False) -> Program:
-    x = placeholder("x")
-    return Program("sum" if summed else "copy", [x], [ops.row_sum(x) if summed else x])
+_X = placeholder("x")
+_COPY, _SUM = Program("copy", [_X], [_X]), Program("sum", [_X], [ops.row_sum(_X)])
 
 
 class Planner:
@@ -47,7 +42,7 @@ class Planner:
     def encoded(self) -> bytes:
         return encode(self.steps, self.size, self.cleared, self.flags)
 
-    def allocate(self, shape: Sequence[int], format: str, order: Sequence[int] = ()) -> Operand:
+    def allocate(self, shape: Sequence[int], format: str, order: Sequence[int] = ()) -> Buffer:
         """In the workspace. `order` lists the axes from the slowest."""
         strides, size = [0] * len(shape), item_size(format)
         for axis in reversed(order or range(len(shape))):
@@ -55,9 +50,9 @@ class Planner:
         offset = -(-self.used // _LINE) * _LINE
         self.used = offset + size
         self.size = max(self.size, self.used)
-        return Operand(format, tuple(strides), 0, offset)
+        return Buffer(format, tuple(strides), 0, offset)
 
-    def add(self, program: Program, shape: Shape, operands: Sequence[Operand], axes: tuple[int, ...] = ()) -> None:
+    def add(self, program: Program, shape: Shape, operands: Sequence[Buffer], axes: tuple[int, ...] = ()) -> None:
         """Only the row may be empty. An output with a stride of zero gets the sum over that axis."""
         formats, strides = tuple([x.format for x in operands]), tuple([x.strides for x in operands])
         axes = axes if program.spans_rows else ()
@@ -77,7 +72,7 @@ class Planner:
                 tiling = Tiler(program, self.precision, formats, summed, math.prod(shape)).rows(outside, whole)
             self._add_tiles(tiling, operands)
 
-    def length_of_row(self, entries: int, rank: int) -> Operand:
+    def length_of_row(self, entries: int, rank: int) -> Buffer:
         """That number, in the workspace. One kernel writes it for every length, and reads no entry."""
         holder = self.allocate((1,) * rank, self.working)
         self._add_tiles(
@@ -85,7 +80,7 @@ class Planner:
         )
         return holder
 
-    def _add_tiles(self, tiling: Tiling, operands: Sequence[Operand]) -> None:
+    def _add_tiles(self, tiling: Tiling, operands: Sequence[Buffer]) -> None:
         tiled, placed, jumps, merges = tiling.tiled, [], [], []
         for index, (x, access) in enumerate(zip(operands, tiling.accesses, strict=True)):
             x = x._replace(strides=tuple([dimension.strides[index] for dimension in tiling.dimensions]))
@@ -105,9 +100,9 @@ class Planner:
         kernel = tiling.kernel
         self.steps.append(encode_step(kernel.address, tiled, placed, jumps, batch, total * kernel.cost, tiling.scratch))
         for merge in merges:
-            self.add(_copy(summed=True), *merge)
+            self.add(_SUM, *merge)
 
-    def _partial_sums(self, shape: Shape, axes: tuple[int, ...], lane_axis: int | None) -> Operand:
+    def _partial_sums(self, shape: Shape, axes: tuple[int, ...], lane_axis: int | None) -> Buffer:
         """Zeros for each tile. If lanes run along an axis, it is contiguous and has room for whole vectors."""
         kept = [axis for axis in range(len(shape)) if axis not in axes and axis != lane_axis]
         padded = [-(-size // 16) * 16 if axis == lane_axis else size for axis, size in enumerate(shape)]
@@ -115,7 +110,7 @@ class Planner:
         self.cleared = self.used
         return partials
 
-    def _add_gathered(self, program: Program, shape: Shape, operands: Sequence[Operand], axes: tuple[int, ...]) -> None:
+    def _add_gathered(self, program: Program, shape: Shape, operands: Sequence[Buffer], axes: tuple[int, ...]) -> None:
         """The row's axes do not merge, so a few rows at a time are copied, with those axes last."""
         others, first = [axis for axis in range(len(shape)) if axis not in axes], len(program.inputs)
         # A copy keeps a half type, so that a result is rounded as it would be in place; but terms of a sum are wide.
@@ -136,11 +131,11 @@ class Planner:
             ]
             for piece, copy in zip(pieces[:first], copies, strict=False):
                 if copy is not piece:
-                    self.add(_copy(), slab, (piece, copy))
+                    self.add(_COPY, slab, (piece, copy))
             self.add(program, slab, copies, axes)
             for piece, copy in zip(pieces[first:], copies[first:], strict=True):
                 if copy is not piece:
-                    self.add(_copy(), slab, (copy, piece))
+                    self.add(_COPY, slab, (copy, piece))
         self.used = self.size  # the last slab may be the smallest, and later partial sums need memory that is untouched
 
 
@@ -156,10 +151,10 @@ def _slabs(shape: Shape, whole_axes: tuple[int, ...]) -> Iterator[tuple[Shape, S
         yield corner, tuple(min(extent, size - at) for at, extent, size in zip(corner, extents, shape, strict=True))
 
 
-class _Segments(Chunks[Operand]):
+class _Segments(Chunks[Buffer]):
     """A segment is the row's last axes, and a stretch of the one before them."""
 
-    def __init__(self, planner: Planner, shape: Shape, axes: tuple[int, ...], outputs: Sequence[Operand]) -> None:
+    def __init__(self, planner: Planner, shape: Shape, axes: tuple[int, ...], outputs: Sequence[Buffer]) -> None:
         self.planner, self.shape, self.axes, self.outputs, self.whole = planner, shape, axes, outputs, list(axes)
         while (inner := math.prod(shape[axis] for axis in self.whole[1:])) > _SEGMENT:
             self.whole.pop(0)
@@ -171,17 +166,17 @@ class _Segments(Chunks[Operand]):
         )
         self.rows = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
-    def add(self, program: Program, inputs: Sequence[Operand]) -> None:
+    def add(self, program: Program, inputs: Sequence[Buffer]) -> None:
         self.per_row = program.per_row
         length = self.planner.length_of_row(math.prod(self.shape[axis] for axis in self.axes), len(self.shape))
         self.run(program, self.planner.precision, inputs, length)
 
-    def _split(self, x: Operand, first: int, stretch: int) -> Operand:
+    def _split(self, x: Buffer, first: int, stretch: int) -> Buffer:
         stride = x.strides[self.cut]
         strides = (*x.strides[: self.cut], stride * stretch, *x.strides[self.cut :])
         return x._replace(strides=strides, offset=x.offset + first * stretch * stride)
 
-    def reduce(self, program: Program, operands: Sequence[Operand]) -> list[Operand]:
+    def reduce(self, program: Program, operands: Sequence[Buffer]) -> list[Buffer]:
         partials = [self.planner.allocate(self.counts, self.planner.working) for _ in program.outputs]
         (count, rest), cut = divmod(self.shape[self.cut], self.stretch), self.cut
         axes = tuple(axis + 1 for axis in (cut, *self.whole))
@@ -194,19 +189,19 @@ class _Segments(Chunks[Operand]):
                 self.planner.add(program, shape, (*sources, *targets), axes)
         return partials
 
-    def merge(self, program: Program, partials: Sequence[Operand]) -> list[Operand]:
+    def merge(self, program: Program, partials: Sequence[Buffer]) -> list[Buffer]:
         merged = [self.planner.allocate(self.rows, self.planner.working) for _ in program.outputs]
         self.planner.add(program, self.counts, (*partials, *merged), self.axes)
         return merged
 
-    def finish(self, program: Program, operands: Sequence[Operand], outputs: Sequence[int]) -> list[Operand]:
+    def finish(self, program: Program, operands: Sequence[Buffer], outputs: Sequence[int]) -> list[Buffer]:
         targets = [self.outputs[index] for index in outputs]
         self.planner.add(program, self.rows if self.per_row[outputs[0]] else self.shape, (*operands, *targets))
         return targets
 
 
-def _operands(layout: Layout, sources: Sequence[int]) -> list[Operand]:
-    return [Operand(*entry) for entry in zip(layout.formats, layout.strides, sources, strict=True)]
+def _operands(layout: Layout, sources: Sequence[int]) -> list[Buffer]:
+    return [Buffer(*entry) for entry in zip(layout.formats, layout.strides, sources, strict=True)]
 
 
 def plan(program: Program, spec: OutputSpec, views: Sequence[View]) -> bytes:
@@ -243,7 +238,7 @@ def plan_checks(program: Program, checks: Sequence[Check], views: Sequence[View 
         failures = program.cached(("failures", *group), lambda: _failures(group, positions))  # noqa: B023
         layout = layout_of([views[position] for position in positions])  # type: ignore[misc]
         operands = _operands(layout, [first + 1 + position for position in positions])
-        planner.add(failures, shape, (*operands, Operand("float64", (0,) * len(shape), 0, 8 * flag)))
+        planner.add(failures, shape, (*operands, Buffer("float64", (0,) * len(shape), 0, 8 * flag)))
     return planner.encoded() if groups else b""
 
 

@@ -66,6 +66,8 @@ def encode(vectors: Vectors, value: str, format: str, rounding: Rounding) -> str
         return _swap_bytes(vectors, raw, format)
     if format in _FLOATS:
         return vectors.cast("fpext" if format == "float64" else "fptrunc", value, vectors.element, _FLOATS[format])
+    if format == "int64":  # an index, which the graph holds as a finite whole number
+        return vectors.cast("fptosi", value, vectors.element, "i64")
     if format == "float16" and vectors.isa.converts_float16:
         return vectors.cast("bitcast", vectors.cast("fptrunc", value, "float", "half"), "half", "i16")
     if format == "float16":
