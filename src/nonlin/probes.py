@@ -28,3 +28,9 @@ def probe(find: Callable[[], T]) -> Callable[[], T | None]:
             return None
 
     return result
+
+
+def require(holds: object) -> None:
+    """Fail a probe unless an assumption holds. An `assert` would vanish under `python -O`."""
+    if not holds:
+        raise RuntimeError("an assumption about another library's internals does not hold")

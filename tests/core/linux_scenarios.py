@@ -100,13 +100,15 @@ def large_results_when_no_thread_can_start():
     sys.exit(1)
 
 
-def results_that_are_dropped_together_keep_their_pages():
-    def faults():
-        nl.swiglu.vjp(X, X, X), nl.tanh(X)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-
-    *_, before, after = (faults() for _ in range(5))
-    assert after - before < 50
+def an_import_leaves_the_allocator_alone():
+    script = """
+import numpy as np, psutil, nonlin
+before = psutil.Process().memory_info().rss
+arrays, small = [np.ones(1 << 20) for _ in range(50)], np.ones(1000)
+del arrays
+print((psutil.Process().memory_info().rss - before) >> 20)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script])) < 20  # MiB, of 400
 
 
 def first_tensor_call_after_fork():

@@ -14,8 +14,8 @@ import torch
 from numpy.testing import assert_array_equal
 
 import nonlin as nl
+from nonlin.frontends.numpy.recycling import WORTH_RECYCLING  # such results are mapped, unseen by tracemalloc
 from nonlin.runtime.cpu import jit
-from nonlin.runtime.cpu.recycling import WORTH_RECYCLING  # such results are mapped, unseen by tracemalloc
 
 X = np.linspace(-3, 3, 12, dtype=np.float32).reshape(3, 4)
 BF16 = ml_dtypes.bfloat16

@@ -110,7 +110,7 @@ def test_a_learned_call_needs_no_python_frame_and_keeps_its_references():
     f, x, frames = nl.activation(lambda x, a=1.0: a * x), np.ones(5), []
     for _ in range(4):
         f(x), f(x, a=2.0), f(3.0)
-    held = f, x, f._value, f._value.quick
+    held = f, x, f._value, f._replay_on_arrays
     counts = list(map(sys.getrefcount, held))
     sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code.co_name))
     results = f(x), f(x, a=2.0), f(3.0)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, ClassVar, Self, TypeAlias
 
 from numpy import ndarray
@@ -20,10 +19,8 @@ from nonlin.api.method import Method
 from nonlin.api.names import KINDS
 from nonlin.api.requirements import checks_of
 from nonlin.frontends import frontend_for
-from nonlin.frontends.base import decline
 from nonlin.frontends.wrappers import unwrap_variable
 from nonlin.runtime.call import Mode, Request, run_checks
-from nonlin.runtime.cpu.call_slot import try_first
 
 Names: TypeAlias = str | Sequence[str] | None
 
@@ -69,18 +66,15 @@ class Activation:
         return activation.bind(**bound) if bound else activation
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
-        if args and type(args[0]) is ndarray and (y := self._value.quick(args, options)) is not None:
-            return y
         if is_capturing():
             return capture("__call__", self, args, options)
-        if (y := self._value.foreign(args, options)) is not None:
-            return y
-        if is_traced(self, args, options):
+        return self._value.call(args, options, self._call_plainly)
+
+    def _call_plainly(self, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if is_traced(self, args, options):  # looking for a tracer's proxies takes too long to precede the fast path
             return capture("__call__", self, args, options)
-        y = self._value.call(args, options)
-        if self._value.quick is not decline:
-            _hasten(type(self))  # type: ignore[arg-type]
-        return y
+        has_own_call = type(self).__call__ is not _ORIGINAL_CALL  # a subclass's, or a wrapper: it must see every call
+        return self._value.evaluate(args, options, None if has_own_call else self)
 
     def bind(self, **parameters: Any) -> Self:
         """The same activation with other defaults. It shares its kernels with every other binding."""
@@ -94,9 +88,7 @@ class Activation:
 
     def derivative(self, /, *args: Any, order: int = 1, **options: Any) -> Any:
         """The first or second derivative at each element, for a function of one input. Takes `out` too."""
-        if args and type(args[0]) is ndarray and order == 1 and (y := self._slope.quick(args, options)) is not None:
-            return y
-        if is_traced(self, args, options):
+        if args and type(args[0]) is not ndarray and is_traced(self, args, options):
             return capture("derivative", self, args, {"order": order, **options})
         if order not in (1, 2):
             raise ValueError(f"order must be 1 or 2, not {order!r}")
@@ -110,8 +102,8 @@ class Activation:
         """
         if type(dy) is not ndarray and is_traced(self, (dy, *args), options):
             return capture("vjp", self, (dy, *args), {"wrt": wrt, **options})
-        method, args = self._backward if wrt is None else self._method("vjp", wrt), (dy,) + args  # noqa: RUF005 (quicker)
-        return method.call(args, options) if (dx := method.quick(args, options)) is None else dx
+        method = self._backward if wrt is None else self._method("vjp", wrt)
+        return method.call((dy,) + args, options)  # noqa: RUF005 (quicker)
 
     @one_node
     def jvp(self, tangent: Any, /, *args: Any, wrt: Names = None, **options: Any) -> Any:
@@ -123,8 +115,7 @@ class Activation:
         names, tangents = method.purpose.wrt, (tangent,) if self._is_single(wrt) else tangent
         if not isinstance(tangents, tuple | list) or len(tangents) != len(names):
             raise TypeError(f"{self.__name__}.jvp takes a tuple of tangents first, one for each of {', '.join(names)}")
-        args = (*tangents, *args)
-        return method.call(args, options) if (dy := method.quick(args, options)) is None else dy
+        return method.call((*tangents, *args), options)
 
     @one_node
     def jacobian(self, /, *args: Any, **options: Any) -> Any:
@@ -188,13 +179,7 @@ class Activation:
 
 
 KINDS[Activation.kind] = Activation
-
-
-@cache
-def _hasten(kind: type[Activation]) -> None:
-    if kind.__call__ is Activation.__call__:
-        with suppress(PermissionError):  # a process that may compile no more keeps what it has
-            try_first(kind, "_value", "quick")
+_ORIGINAL_CALL = Activation.__call__
 
 
 def _check_bound(definition: Definition, bound: Mapping[str, Any]) -> None:

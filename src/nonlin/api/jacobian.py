@@ -48,5 +48,4 @@ def assemble(frontend: Frontend, diagonal: Array, *factors: Array) -> Array:
     operands = [diagonal[..., None, :], frontend.identity_mask(diagonal.shape[-1], diagonal)]
     if factors:
         operands += [factors[0][..., :, None], factors[1][..., None, :]]
-    method, args = _assembler(_with_outer_product if factors else _diagonal), tuple(operands)
-    return method.call(args, {}) if (matrices := method.quick(args, {})) is None else matrices
+    return _assembler(_with_outer_product if factors else _diagonal).call(tuple(operands), {})

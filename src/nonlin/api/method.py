@@ -6,50 +6,62 @@ from typing import Any
 
 from nonlin.api.binding import Binding, Purpose
 from nonlin.api.definition import Definition
+from nonlin.cache import BoundedCache
 from nonlin.frontends import frontend_for
-from nonlin.frontends import numpy as numpy_frontend
-from nonlin.frontends.base import decline
-from nonlin.frontends.numpy.shortcuts import Shortcuts
-
-_BINDINGS_KEPT = 64
+from nonlin.frontends.base import Frontend
+from nonlin.frontends.fast_path import FastPath, RecordedCall, Replay
+from nonlin.probes import FAST_PATH_ENABLED
 
 
 class Method:
+    """Takes the arguments of a call to a result: by a fast path if one knows the call, and else by the plain path."""
+
     def __init__(
         self, definition: Definition, bound: Mapping[str, Any], purpose: Purpose, *, is_single: bool = True
     ) -> None:
         self.definition, self.bound, self.purpose, self.is_single = definition, bound, purpose, is_single
         self._bound_values = tuple(bound.values())
-        self._bindings: dict[tuple[Any, ...], Binding] = {}
-        # Each of these takes (args, options), and does a call like an earlier one in compiled code, or gives None.
-        self.quick: Callable[[Any, Any], Any] = decline  # for NumPy
-        self.foreign: Callable[[Any, Any], Any] = decline  # for another library
-        self._shortcuts = Shortcuts(self._bound_values, is_single=is_single)
-        self._learner: Any = None
+        self._bindings: BoundedCache[tuple[Any, ...], Binding] = BoundedCache(64)
+        self._fast_paths: dict[Frontend, FastPath | None] = {}
+        self._replays: tuple[Replay, ...] = ()
 
-    def binding(self, args: tuple[Any, ...], options: Mapping[str, Any]) -> tuple[Binding, tuple[Any, ...]]:
-        values = (*args, *options.values())
-        form = (*options, *map(type, values))
-        if (binding := self._bindings.get(form)) is None:
-            if len(self._bindings) >= _BINDINGS_KEPT:
-                self._bindings.clear()
-            binding = self._bindings[form] = Binding(self.definition, self.bound, self.purpose, args, options)
-        return binding, values + self._bound_values
+    def call(self, args: tuple[Any, ...], options: dict[str, Any], otherwise: Callable[..., Any] | None = None) -> Any:
+        """The result of a call. If no fast path takes it, it goes to `otherwise`, or else to `evaluate`."""
+        for replay in self._replays:
+            if (result := replay(args, options)) is not None:
+                return result
+        return (otherwise or self.evaluate)(args, options)
 
-    def call(self, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        if (results := self.foreign(args, options)) is not None:
-            return results
+    def evaluate(self, args: tuple[Any, ...], options: dict[str, Any], called: Any = None) -> Any:
+        """The plain path. `called` is the activation, if a fast path may take over its `__call__`."""
         binding, values = self.binding(args, options)
         request, operands, out = binding.apply(values)
         if out is not None and not self.is_single:
             raise TypeError(f"out= holds one result, but this call of {self.definition.name} gives several")
         frontend = frontend_for(operands if out is None or not hasattr(out, "mask") else [*operands, out])
         outputs = frontend.evaluate(request, operands, out)
-        lesson = args, options, (*binding.operands, binding.out), request, operands
-        if frontend is numpy_frontend.FRONTEND:
-            with suppress(PermissionError):  # a process that may compile no more keeps what it has
-                self.quick = self._shortcuts.learn(*lesson) or self.quick
-        elif frontend.learner:
-            self._learner = self._learner or frontend.learner(self._bound_values, is_single=self.is_single)
-            self.foreign = self._learner.learn(*lesson)
+        if FAST_PATH_ENABLED:
+            call = RecordedCall(args, options, values, request, operands, binding.operands, binding.out)
+            with suppress(PermissionError):  # executable memory is denied, so skip the fast path
+                self._record(frontend, call, called)
         return outputs[0] if self.is_single else tuple(outputs)
+
+    def binding(self, args: tuple[Any, ...], options: Mapping[str, Any]) -> tuple[Binding, tuple[Any, ...]]:
+        """How the arguments match the formula's inputs, and all the values: positional, keyword and bound."""
+        values = (*args, *options.values())
+        key = (*options, *map(type, values))
+        if (binding := self._bindings.get(key)) is None:
+            binding = self._bindings.put(key, Binding(self.definition, self.bound, self.purpose, args, options))
+        return binding, values + self._bound_values
+
+    def _record(self, frontend: Frontend, call: RecordedCall, called: Any) -> None:
+        if frontend not in self._fast_paths:
+            self._fast_paths.setdefault(frontend, frontend.fast_path(self._bound_values, is_single=self.is_single))
+        fast_path = self._fast_paths[frontend]
+        if fast_path is None or not call.has_constant_settings():
+            return
+        fast_path.record(call)
+        if fast_path.replay not in self._replays:
+            self._replays = tuple([each.replay for each in list(self._fast_paths.values()) if each is not None])
+        if called is not None:
+            fast_path.install_fast_call(called)

@@ -7,6 +7,7 @@ from weakref import WeakSet
 
 import numpy as np
 
+from nonlin.frontends.fast_path import FastPath
 from nonlin.graph.program import Program
 from nonlin.runtime.call import FLOATS, Call, OutputSpec, Request, Shape, check_dtypes, run_checks, widest
 from nonlin.targets.emitter import NUMBER
@@ -16,10 +17,6 @@ PackedLayout: TypeAlias = Literal["gate_first", "gate_last", "interleaved"]
 
 # The definitions of built-ins and of their gated forms, for a front end that has another way to compute some.
 BUILT_IN_DEFINITIONS: WeakSet[Any] = WeakSet()
-
-
-def decline(args: Any, options: Any) -> None:
-    """The quick route of calls of which none has been learned yet."""
 
 
 def halves(shape: Sequence[int], layout: PackedLayout) -> tuple[slice, slice]:
@@ -42,8 +39,10 @@ class Frontend:
     """A library with kernels supplies `run`. One that wraps other arrays overrides `evaluate` instead."""
 
     namespace: Any = np
-    # From a method's bound values, it makes something whose `learn` gives a quick route for calls like an earlier one.
-    learner: Any = None
+
+    def fast_path(self, bound_values: tuple[Any, ...], *, is_single: bool) -> FastPath | None:
+        """A new, empty fast path for one method of one activation, if this library has any."""
+        return None
 
     def evaluate(self, request: Request, values: Sequence[Array], out: Array = None) -> Sequence[Array]:
         """The results, from one array or number for each operand of the request."""

@@ -83,7 +83,7 @@ def _overlaps_itself(array: NDArray) -> bool:
     return False
 
 
-def lies_alike(out: NDArray, x: NDArray) -> bool:
+def has_same_layout(out: NDArray, x: NDArray) -> bool:
     """Whether `x`, if it began where `out` does, would have each element where its result goes."""
     spreads = [View("", each.shape, each.strides).spread(max(out.ndim, x.ndim)) for each in (out, x)]
     return spreads[0] == spreads[1] and (x.size, x.itemsize) == (out.size, out.itemsize)
@@ -93,7 +93,7 @@ def would_clobber(out: NDArray, operand: ArrayOrFloat) -> bool:
     """Whether writing `out` could change an element of `operand` that is yet to be read."""
     if isinstance(operand, float) or not np.may_share_memory(out, operand):
         return False
-    if lies_alike(out, operand) and operand.ctypes.data == out.ctypes.data:
+    if has_same_layout(out, operand) and operand.ctypes.data == out.ctypes.data:
         return False
     try:
         return bool(np.shares_memory(out, operand, max_work=1000))  # type: ignore[arg-type]

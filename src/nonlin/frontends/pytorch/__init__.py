@@ -11,7 +11,7 @@ from torch import Tensor
 from nonlin.frontends.base import Array, Frontend, PackedLayout
 from nonlin.frontends.pytorch import containers, decomposing, devices, in_place, packed  # noqa: F401
 from nonlin.frontends.pytorch.autograd import apply
-from nonlin.frontends.pytorch.lessons import Learner, task_of
+from nonlin.frontends.pytorch.lessons import TensorFastPath, task_of
 from nonlin.frontends.pytorch.operands import (
     DTYPES,
     FLOATS,
@@ -43,8 +43,8 @@ def _is_simply_packed(request: Request, x: Array, parameters: Sequence[Array]) -
 
 
 class TorchFrontend(Frontend):
-    def learner(self, bound_values: tuple[Any, ...], *, is_single: bool) -> Learner:
-        return Learner(self, bound_values, is_single=is_single)
+    def fast_path(self, bound_values: tuple[Any, ...], *, is_single: bool) -> TensorFastPath:
+        return TensorFastPath(self, bound_values, is_single=is_single)
 
     def evaluate(self, request: Request, values: Sequence[Array], out: Array = None) -> Sequence[Array]:
         shortcuts, outs = shortcuts_of(request), () if out is None else (out,)

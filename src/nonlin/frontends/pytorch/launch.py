@@ -11,7 +11,7 @@ from nonlin.frontends.pytorch.operands import Operand, view_of
 from nonlin.frontends.pytorch.results import Results, ask_for_huge_pages
 from nonlin.graph.program import Program
 from nonlin.runtime.call import OutputSpec
-from nonlin.runtime.cpu.launcher import launcher
+from nonlin.runtime.cpu.launcher import launch
 from nonlin.runtime.cpu.planner import plan
 from nonlin.runtime.layout import View
 
@@ -55,7 +55,7 @@ class Launch:
         if self.fill:
             self.fill(operands, outputs)
         else:
-            launcher()(self.plan(tuple(map(view_of, outputs))), addresses_of((*operands, *outputs)), self.team_size())
+            launch(self.plan(tuple(map(view_of, outputs))), addresses_of((*operands, *outputs)), self.team_size())
 
 
 def launch_for(program: Program, spec: OutputSpec, operands: Sequence[Any]) -> Launch:

@@ -1,13 +1,15 @@
 """The task that a user's call on ordinary tensors comes to, for the shortcuts to learn."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from nonlin.cache import BoundedCache
 from nonlin.frontends.base import Frontend
+from nonlin.frontends.fast_path import FastPath, RecordedCall
 from nonlin.frontends.pytorch import in_place
 from nonlin.frontends.pytorch.autograd import requiring_grad, task_for
 from nonlin.frontends.pytorch.operands import DTYPES, FLOATS, Operand, restored, shares_storage, tensors_in
@@ -59,30 +61,20 @@ def task_of(frontend: Frontend, request: Request, operands: Sequence[Operand], o
     return task._replace(squeezed=call.squeezed, align=align, checked=request)
 
 
-class Learner:
-    """For one method of one activation. It learns a call's keywords too, once it has seen the like twice."""
+class TensorFastPath(FastPath):
+    """A call is recorded when its signature comes for the second time."""
 
     def __init__(self, frontend: Frontend, bound_values: tuple[Any, ...], *, is_single: bool) -> None:
+        super().__init__(bound_values, is_single=is_single)
         self._frontend, self._shortcuts = frontend, Shortcuts(bound_values, is_single=is_single)
-        self._seen: set[bytes] = set()
+        self._seen: BoundedCache[bytes, bool] = BoundedCache(_KEPT)
 
-    def learn(
-        self,
-        args: tuple[Any, ...],
-        options: Mapping[str, Any],
-        places: Sequence[Any],
-        request: Request,
-        operands: Sequence[Any],
-    ) -> Callable[[Any, Any], Any]:
-        """After a call that succeeded. `places` are those of its operands, and then of `out`. Gives the shortcut."""
+    def record(self, call: RecordedCall) -> None:
         shortcuts = self._shortcuts
-        if is_ordinary(operands) and (signature := shortcuts.signature(args, options)):
-            if signature in self._seen:
-                out = None if places[-1] is None else (*args, *options.values())[places[-1]]
-                if task := task_of(self._frontend, request, operands, out):
-                    shortcuts.learn_call(task, args, options, operands, places[: -1 if out is None else None])
-            elif len(self._seen) < _KEPT:
-                self._seen.add(signature)
-            else:
-                self._seen.clear()
-        return shortcuts.call
+        if is_ordinary(call.operands) and (signature := shortcuts.signature(call.args, call.options)):
+            if not self._seen.get(signature):
+                self._seen.put(signature, True)
+            elif task := task_of(self._frontend, call.request, call.operands, call.out):
+                places = [*call.operand_positions, *([] if call.out_position is None else [call.out_position])]
+                shortcuts.learn_call(task, call.args, call.options, call.operands, places)
+        self.replay = shortcuts.call

@@ -1,18 +1,17 @@
 """The whole of a call on tensors in compiled code: recognise it, allocate its results, and run its kernel."""
 
-import ctypes
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from nonlin.frontends.pytorch import signatures
 from nonlin.frontends.pytorch.signatures import ADDRESSES, ENDS, SIZES
-from nonlin.runtime.cpu import cpython, plan
-from nonlin.runtime.cpu.arguments import HIGHEST_RANK, MOST_VALUES, Arguments, bucket
-from nonlin.runtime.cpu.cpython import TUPLE_ITEMS, TUPLE_LENGTH, bytes_data, call_object, python_api
+from nonlin.runtime.cpu import plan
+from nonlin.runtime.cpu.arguments import MAX_RANK, MAX_VALUES, Arguments, size_class
+from nonlin.runtime.cpu.internals import FLOAT_VALUE, TUPLE_ITEMS, TUPLE_LENGTH, bytes_data
 from nonlin.runtime.cpu.jit import Code
-from nonlin.runtime.cpu.launcher import launcher
-from nonlin.runtime.cpu.threads import RUN_PLAN, settings
+from nonlin.runtime.cpu.launcher import run_steps_address
+from nonlin.runtime.cpu.python_api import builtin_maker, call_object, keep_forever, python_api
 from nonlin.targets.llvm.builder import Function, Word, module
 
 # A table starts with a dict, from a signature to a tuple of entries. An entry starts with its words: this header, a
@@ -36,7 +35,7 @@ from nonlin.targets.llvm.builder import Function, Word, module
 ) = range(15)
 PLACE, OBJECT, OPERAND = range(3)  # at a place among the values, unless it is always this object
 DTYPE, RANK, SHAPE = range(1, 4)  # an output with no dtype is given, at PLACE. Its sizes and strides are products
-OUTPUT = SHAPE + 2 * HIGHEST_RANK
+OUTPUT = SHAPE + 2 * MAX_RANK
 _ENTRIES, _IS_SINGLE = 0, 2
 
 
@@ -83,7 +82,7 @@ class _Call(Arguments):
         self.api("Py_IncRef", entries)
         with function.loop(0, entries[TUPLE_LENGTH]) as index, function.when(found.word == 0):
             entry = bytes_data((held := entries[TUPLE_ITEMS + index])[TUPLE_ITEMS])
-            rows, length = (bucket(function, self.product(entry[word])) for word in (ROWS, LENGTH))
+            rows, length = (size_class(function, self.product(entry[word])) for word in (ROWS, LENGTH))
             with function.when(entry[BUCKETS] == rows << 8 | length):
                 tensors = frame + 8 * signatures.TENSORS, frame[signatures.TENSOR_COUNT]
                 self.api("Py_DecRef", verdict := self.api("PyObject_Vectorcall", entry[GUARD], *tensors, 0))
@@ -117,7 +116,7 @@ class _Call(Arguments):
             place, constant = record[PLACE], record[OBJECT]
             self.api("Py_IncRef", operand := function.choose(constant, constant, self.values[place]))
             self.operands[TUPLE_ITEMS + index] = operand
-            number = constant + 8 * cpython.FLOAT_VALUE
+            number = constant + 8 * FLOAT_VALUE
             self.sources[1 + index] = function.choose(constant, number, self.frame[ADDRESSES + place])
 
     def _integers(self, products: Word, count: Word) -> Word:
@@ -133,7 +132,7 @@ class _Call(Arguments):
             record = entry + 8 * (HEADER + OPERAND * entry[OPERANDS] + OUTPUT * index)
 
             def allocate() -> None:
-                layout = [self._integers(record + 8 * start, record[RANK]) for start in (SHAPE, SHAPE + HIGHEST_RANK)]
+                layout = [self._integers(record + 8 * start, record[RANK]) for start in (SHAPE, SHAPE + MAX_RANK)]
                 self.outputs[TUPLE_ITEMS + index] = y = call_object(function, entry[ALLOCATE], *layout, record[DTYPE])
                 for integers in layout:
                     self.api("Py_DecRef", integers)
@@ -175,17 +174,16 @@ class _Call(Arguments):
     def _run_plans(self) -> None:
         function, entry, plans = self.function, self.entry, self._plans()
         self.held.append(plans)
-        copy, threads = function.stack(plan.words_of_one_step(2 * MOST_VALUES)), function.variable(0)
+        copy, threads = function.stack(plan.words_of_one_step(2 * MAX_VALUES)), function.variable(0)
         with function.loop(0, 2) as is_main, function.when(plans[TUPLE_ITEMS + is_main][TUPLE_LENGTH]):
             steps = function.variable(bytes_data(plans[TUPLE_ITEMS + is_main]))
             with function.when(is_main & entry[STRETCHES]):
-                plan.stretch(function, steps.word, copy, self.product(entry[ROWS]), self.product(entry[LENGTH]))
+                plan.resize(function, steps.word, copy, self.product(entry[ROWS]), self.product(entry[LENGTH]))
                 steps.set(copy)
             self._leave_if((size := call_object(function, entry[TEAM_SIZE])) == 0)
             threads.set(self.api("PyLong_AsSsize_t", size))
             self.api("Py_DecRef", size)
-            run = function.constant(ctypes.addressof(settings))[RUN_PLAN]
-            outcome = function.call(run, steps.word, self.sources, threads.word)
+            outcome = function.call(run_steps_address(), steps.word, self.sources, threads.word)
             with function.when(outcome == plan.NO_MEMORY):
                 self.api("PyErr_NoMemory")
             self._leave_if(outcome != plan.DONE, function.choose(outcome == plan.FLAGGED, id(None), 0))
@@ -194,7 +192,7 @@ class _Call(Arguments):
         function, held = self.function, self._find()
         self.entry = entry = bytes_data(held[TUPLE_ITEMS])
         self.operands, self.outputs = (self.new("PyTuple_New", entry[count]) for count in (OPERANDS, OUTPUTS))
-        self.held, self.sources = [held, self.operands, self.outputs], function.stack(2 + 2 * MOST_VALUES)
+        self.held, self.sources = [held, self.operands, self.outputs], function.stack(2 + 2 * MAX_VALUES)
         self._gather_operands()
         self._gather_outputs()
         self._run_plans()
@@ -221,11 +219,10 @@ class _Call(Arguments):
 
 @cache
 def _makers() -> list[Callable[[Any], Callable[..., Any]]]:
-    launcher()
     shared = signatures.print_read(), _print_product()
     functions = _Call("call", *shared).print_call(), _Call("signature", *shared).print_signature()
-    code = cpython.keep_forever(Code(module(*shared, *functions), "call", "signature"))
-    return [cpython.builtin_maker(b"shortcut", address) for address in code.addresses]
+    code = keep_forever(Code(module(*shared, *functions), "call", "signature"))
+    return [builtin_maker(b"shortcut", address) for address in code.addresses]
 
 
 def functions_for(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
-from nonlin.frontends.base import decline
+from nonlin.frontends.fast_path import decline
 from nonlin.frontends.pytorch import quick, threads
 from nonlin.frontends.pytorch.launch import launch_for
 from nonlin.frontends.pytorch.operands import NAMES, Operand, restored, shares_storage, tensors_in, view_of
@@ -20,7 +20,7 @@ from nonlin.frontends.pytorch.signatures import TENSOR_TYPES, distinct_sizes
 from nonlin.graph.program import Program
 from nonlin.runtime.call import OutputSpec, Request
 from nonlin.runtime.cpu import plan
-from nonlin.runtime.cpu.arguments import HIGHEST_RANK, MOST_VALUES, bucket_of, is_signed_whole
+from nonlin.runtime.cpu.arguments import MAX_RANK, MAX_VALUES, is_described_fully, size_class_of
 from nonlin.runtime.cpu.planner import plan as make_plan
 from nonlin.runtime.cpu.planner import plan_checks
 from nonlin.runtime.layout import View, layout_of
@@ -94,7 +94,7 @@ class _Route:
         self.stretches = bool(self.steps) and all(map(is_packed, tensors_in([*operands, *outs])))
         if self.stretches:
             sizes = [item_size(view.format) for view in (*inputs, *outputs)]
-            self.stretches = plan.may_stretch(self.steps, math.prod(self.rows), math.prod(self.length), sizes)
+            self.stretches = plan.can_resize(self.steps, math.prod(self.rows), math.prod(self.length), sizes)
         checks_arrays = any(view and math.prod(view.shape) > 1 for view in task.checked_views(operands))
         is_fixed = (self.stretches or not self.steps) and not checks_arrays
         self.fixed_plans = (task.plan_checks(operands), self.steps) if is_fixed else None
@@ -162,7 +162,7 @@ def _entry(
     }.items():
         header[word] = address(value)
     header[quick.ROWS], header[quick.LENGTH] = product(route.rows), product(route.length)
-    header[quick.BUCKETS] = bucket_of(math.prod(route.rows)) << 8 | bucket_of(math.prod(route.length))
+    header[quick.BUCKETS] = size_class_of(math.prod(route.rows)) << 8 | size_class_of(math.prod(route.length))
     header[quick.OPERANDS], header[quick.OUTPUTS] = len(operands), len(route.fresh) + len(places) - len(operands)
     header[quick.STRETCHES], words = route.stretches, header
     for place, x in zip(places, operands, strict=False):
@@ -170,7 +170,7 @@ def _entry(
     for place in places[len(operands) :]:
         words += [place] + [0] * (quick.OUTPUT - 1)
     for dtype, shape, strides in route.fresh:
-        spare = [0] * (HIGHEST_RANK - len(shape))
+        spare = [0] * (MAX_RANK - len(shape))
         words += [0, address(dtype), len(shape), *(symbols[size] for size in shape), *spare]
         words += [*map(product, strides), *spare]
     return array("Q", words).tobytes(), held
@@ -206,12 +206,12 @@ class Shortcuts:
         """`places` are those of the operands among the values, and then those of any outputs that are given."""
         values = (*args, *options.values(), *self.bound_values)
         others = [x for x in values if type(x) not in TENSOR_TYPES]
-        if not all(is_signed_whole(x) or type(x) is torch.dtype for x in others):
+        if not all(is_described_fully(x) or type(x) is torch.dtype for x in others):
             return
         for x, place in zip(operands, places, strict=False):
             if place < len(values) and values[place] is not x and (type(x), type(values[place])) != (float, int):
                 return
-        is_too_wide = max(len(operands), len(task.spec.dtypes)) > MOST_VALUES
+        is_too_wide = max(len(operands), len(task.spec.dtypes)) > MAX_VALUES
         if is_too_wide or not (signature := self.signature(args, options)):
             return
         if not any(map(_has_tied_strides, tensors_in(operands))):

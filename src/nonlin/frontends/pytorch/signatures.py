@@ -14,18 +14,18 @@ from torch._C import _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 
 from nonlin.frontends.pytorch import threads
-from nonlin.runtime.cpu import cpython
-from nonlin.runtime.cpu.arguments import HIGHEST_RANK, MOST_VALUES, bucket, sign_other
-from nonlin.runtime.cpu.cpython import TYPE, call_object, keep_forever, python_api
+from nonlin.runtime.cpu.arguments import MAX_RANK, MAX_VALUES, describe_value, size_class
+from nonlin.runtime.cpu.internals import FLOAT_VALUE, TYPE
+from nonlin.runtime.cpu.python_api import call_object, capsule_pointer, keep_forever, python_api
 from nonlin.targets.llvm.builder import Function, Word
 
 TENSOR_TYPES = (Tensor, torch.nn.Parameter)
 # The words of a frame: two counts; for each value its address, and the end of its memory; the distinct tensors; the
 # distinct sizes; and every size and stride.
 TENSOR_COUNT, LAYOUT_COUNT, ADDRESSES = range(3)
-ENDS, TENSORS, SIZES = (ADDRESSES + index * MOST_VALUES for index in (1, 2, 3))
-LAYOUTS = SIZES + MOST_VALUES * HIGHEST_RANK + 1
-FRAME = LAYOUTS + 2 * MOST_VALUES * HIGHEST_RANK
+ENDS, TENSORS, SIZES = (ADDRESSES + index * MAX_VALUES for index in (1, 2, 3))
+LAYOUTS = SIZES + MAX_VALUES * MAX_RANK + 1
+FRAME = LAYOUTS + 2 * MAX_VALUES * MAX_RANK
 _DATA, _DEVICE, _RANK_AND_DTYPE, _SHAPE, _STRIDES, _OFFSET, DLTENSOR = range(7)
 
 
@@ -36,7 +36,7 @@ def distinct_sizes(values: Sequence[Any]) -> list[int]:
 
 def describe(function: Function, x: Word, tensor: Word) -> Word:
     """Fill in a DLTensor, by dltensor_from_py_object_no_sync of DLPack 1. True if that raised."""
-    interface = cpython.unwrap(Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+    interface = capsule_pointer(Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
     return function.call(ctypes.c_size_t.from_address(interface + 8 * 5).value, x, tensor) & 0xFFFFFFFF
 
 
@@ -83,7 +83,7 @@ class _Reader:
             function.call(python_api("PyErr_Clear"))
             function.give(0)
         rank, shape, strides = tensor.int32(_RANK_AND_DTYPE), tensor[_SHAPE], tensor[_STRIDES]
-        self.decline_if((rank > HIGHEST_RANK) | (tensor[_DATA] == 0))
+        self.decline_if((rank > MAX_RANK) | (tensor[_DATA] == 0))
         which = self.place_in(frame + 8 * TENSORS, frame[TENSOR_COUNT], x)
         frame[TENSOR_COUNT] = function.max(frame[TENSOR_COUNT], which + 1)
         for word in (x[TYPE], tensor[_DEVICE], tensor[_RANK_AND_DTYPE]):
@@ -103,7 +103,7 @@ class _Reader:
                 packed.set(packed.word * shape[other])
             self.append(symbol << 16 | faster.word << 2 | (stride == packed.word) << 1 | (stride == 0))
         self.decline_if(elements.word == 0)
-        self.append(which << 8 | bucket(function, elements.word))
+        self.append(which << 8 | size_class(function, elements.word))
         frame[ADDRESSES + index] = start = address(tensor)
         frame[ENDS + index] = start + reach.word * (tensor[_RANK_AND_DTYPE] >> 43 & 0x1F)  # the dtype's bits, over 8
 
@@ -118,8 +118,8 @@ class _Reader:
             x = self.values[index]
 
             def read_other() -> None:
-                sign_other(function, x, self.key, self.end)
-                frame[ADDRESSES + index], frame[ENDS + index] = x + 8 * cpython.FLOAT_VALUE, 0
+                describe_value(function, x, self.key, self.end)
+                frame[ADDRESSES + index], frame[ENDS + index] = x + 8 * FLOAT_VALUE, 0
 
             is_tensor = (x[TYPE] == id(TENSOR_TYPES[0])) | (x[TYPE] == id(TENSOR_TYPES[1]))
             function.either(is_tensor, lambda: self.read_tensor(x, index), read_other)

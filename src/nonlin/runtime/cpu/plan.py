@@ -74,7 +74,7 @@ def record(step: Word, dimension: Word | int) -> Word:
     return table(step, TABLES) + 8 * (step[OPERANDS] + JUMPS) * dimension
 
 
-def may_stretch(plan: bytes, rows: int, length: int, item_sizes: Sequence[int]) -> bool:
+def can_resize(plan: bytes, rows: int, length: int, item_sizes: Sequence[int]) -> bool:
     """Whether it is one step over such rows, in which each operand is packed or broadcast."""
     words, count = memoryview(plan).cast("q"), len(item_sizes)
     step = words[FIRST_STEP:]
@@ -91,13 +91,13 @@ def words_of_one_step(operands: int) -> int:
     return FIRST_STEP + HEADER + 2 * JUMPS + (TABLES + 2) * operands
 
 
-def stretched_stride(function: Function, step: Word, operand: Word, length: Word) -> Word:
+def resized_row_stride(function: Function, step: Word, operand: Word, length: Word) -> Word:
     """From one row of this length to the next."""
     row_stride, stride = table(step, ROW_STRIDES)[operand], table(step, STRIDES)[operand]
     return function.choose((row_stride != 0) & (stride != 0), stride * length, row_stride)
 
 
-def stretch(function: Function, plan: Word, copy: Word, rows: Word, length: Word) -> None:
+def resize(function: Function, plan: Word, copy: Word, rows: Word, length: Word) -> None:
     """Write a copy of a plan that may stretch, with other rows and another length."""
     with function.loop(0, FIRST_STEP + plan[FIRST_STEP + WORDS]) as index:
         copy[index] = plan[index]
@@ -110,7 +110,7 @@ def stretch(function: Function, plan: Word, copy: Word, rows: Word, length: Word
         with function.when(is_whole == 0):
             dimension[TILE_COUNT] = (size - 1) // dimension[TILE] + 1
     with function.loop(0, step[OPERANDS]) as index:
-        table(step, ROW_STRIDES)[index] = row_stride = stretched_stride(function, step, index, length)
+        table(step, ROW_STRIDES)[index] = row_stride = resized_row_stride(function, step, index, length)
         outer[JUMPS + index] = row_stride * outer[TILE]
     step[TILES] = outer[TILE_COUNT] * inner[TILE_COUNT]
 

@@ -6,8 +6,8 @@ from functools import cache
 
 from nonlin.runtime.cpu import plan as plans
 from nonlin.runtime.cpu.cores import unpinned
-from nonlin.runtime.cpu.cpython import call_back, keep_forever, python_api
 from nonlin.runtime.cpu.jit import Code, setup_lock
+from nonlin.runtime.cpu.python_api import call_back, keep_forever, python_api
 from nonlin.runtime.cpu.threads import (
     LINE,
     MAX_THREADS,
@@ -27,7 +27,7 @@ from nonlin.runtime.cpu.workers import print_workers
 from nonlin.targets.llvm.builder import Function, Word, module
 
 # In nanoseconds.
-SHARE = 1_500  # the least work that pays for a member that is already awake
+MIN_SHARE = 1_500  # the least work that pays for a member that is already awake
 _WORTH_RELEASING_GIL = 20_000
 
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(python_api("PyThread_allocate_lock"))
@@ -79,7 +79,7 @@ def print_team(*, holds_gil: bool = True) -> list[Function]:
     plan, addresses, openmp_threads = function.arguments
     options, shared = (function.constant(ctypes.addressof(memory)) for memory in (settings, pool))
     tiles, cost = plan[plans.TILES], plan[plans.COST]
-    useful = function.min(tiles, cost // SHARE)
+    useful = function.min(tiles, cost // MIN_SHARE)
 
     def count_members() -> Word:
         own = function.choose(options[SOLO], 1, function.choose(options[THREADS], options[THREADS], MAX_THREADS))

@@ -6,15 +6,15 @@ import os
 from contextlib import suppress
 
 from nonlin.runtime.cpu.cores import usable_cores
-from nonlin.runtime.cpu.cpython import keep_forever
 from nonlin.runtime.cpu.jit import setup_lock
+from nonlin.runtime.cpu.python_api import keep_forever
 
 MAX_THREADS = 256
 LINE = 16  # words; counters this far apart never share a cache line
 
 # Words of `settings`, which outlive a fork. THREADS is 0 until it is known. While SOLO is set, no call is shared.
 # A plan should have FEWEST_TILES tiles, if it is long enough. With about one each, some threads get twice the work.
-THREADS, FEWEST_TILES, RUN_PLAN, SHARE_PLAN, OPENMP_PARALLEL, OPENMP_THREAD_NUMBER, SOLO = range(7)
+THREADS, FEWEST_TILES, SHARE_PLAN, OPENMP_PARALLEL, OPENMP_THREAD_NUMBER, SOLO = range(6)
 # Words of `pool`. It is ready for SEATS members, of which STARTED are workers. Worker i owns line WORKERS + i·LINE.
 BUSY, SEATS, STARTED, LAST_CALL, NAP_LOCK = range(5)
 EPOCH, JOB, INSIDE, WORKERS = LINE, LINE + 1, 2 * LINE, 3 * LINE

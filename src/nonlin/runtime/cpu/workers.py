@@ -10,8 +10,8 @@ import sys
 
 from nonlin.graph.float_mode import C_LIBRARY
 from nonlin.runtime.cpu import plan as plans
-from nonlin.runtime.cpu.cpython import python_api
 from nonlin.runtime.cpu.jit import instruction_set
+from nonlin.runtime.cpu.python_api import python_api
 from nonlin.runtime.cpu.threads import (
     ASLEEP,
     BUSY,

@@ -12,9 +12,10 @@ from functools import cache
 from nonlin.graph.program import Program
 from nonlin.runtime.call import OutputSpec
 from nonlin.runtime.cpu import plan as plans
-from nonlin.runtime.cpu.cpython import bytes_data, keep_forever
+from nonlin.runtime.cpu.internals import bytes_data
 from nonlin.runtime.cpu.jit import Code, setup_lock
 from nonlin.runtime.cpu.planner import plan
+from nonlin.runtime.cpu.python_api import keep_forever
 from nonlin.runtime.cpu.team import prepare, print_team
 from nonlin.runtime.cpu.threads import MAX_THREADS
 from nonlin.runtime.layout import View

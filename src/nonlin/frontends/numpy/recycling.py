@@ -25,10 +25,6 @@ _HUGE_PAGE = 1 << 21
 
 _idle: deque[tuple[float, mmap.mmap]] = deque()  # with the time when each was dropped
 
-# glibc returns free memory to the system beyond twice the largest block that it has unmapped, up to 32 MiB. So two
-# results that are dropped together would be faulted in again on every call. Freeing one such block raises that limit.
-np.empty(31 << 20, np.uint8)
-
 
 def _tend_idle_blocks(returns: queue.SimpleQueue[None]) -> None:
     while True:
