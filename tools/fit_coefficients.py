@@ -220,6 +220,10 @@ def inverse_pi() -> str:
         return f"{int(mp.ldexp(1 / mp.pi, 1248)):x}"
 
 
+def with_tail(value: mp.mpf) -> tuple[float, float]:
+    return float(value), float(value - float(value))
+
+
 def source() -> str:
     tables: dict[str, list[str]] = {}
     for precision in NORMAL_TAIL:
@@ -235,6 +239,9 @@ def source() -> str:
             '"""Written by tools/fit_coefficients.py. Polynomials list their lowest term first."""\n',
             "# What float64 drops from ln 2.",
             f"LN2_TAIL = {float(mp.ln2 - float(mp.ln2))!r}\n",
+            "# 2 / (3·ln 2) and log₂(3/4), each with what float64 drops from it.",
+            f"LOG2_SERIES_FACTOR = {with_tail(2 / (3 * mp.ln2))!r}",
+            f"LOG2_THREE_QUARTERS = {with_tail(mp.log(0.75, 2))!r}\n",
             "# 1/π in hexadecimal, after the point.",
             "INVERSE_PI = (",
             *(f'    "{digits}"' for digits in textwrap.wrap(inverse_pi(), 104)),

@@ -3,6 +3,10 @@
 # What float64 drops from ln 2.
 LN2_TAIL = 2.3190468138462996e-17
 
+# 2 / (3·ln 2) and log₂(3/4), each with what float64 drops from it.
+LOG2_SERIES_FACTOR = (0.9617966939259756, 5.0577616648125907e-17)
+LOG2_THREE_QUARTERS = (-0.4150374992788438, -5.224490061390109e-18)
+
 # 1/π in hexadecimal, after the point.
 INVERSE_PI = (
     "517cc1b727220a94fe13abe8fa9a6ee06db14acc9e21c820ff28b1d5ef5de2b0db92371d2126e9700324977504e8c90e7f0ef58e"

@@ -14,6 +14,8 @@ from nonlin.primitives.arithmetic import calmly, fitted, linear_near_zero, polyn
 from nonlin.primitives.exponential import LN2, decay, ln2_parts
 from nonlin.primitives.logistic import logistic
 
+_ROOT_HALF = math.sqrt(0.5)
+
 
 @Primitive
 def bounded_log1p(machine: Machine, f: Node) -> Node:
@@ -31,19 +33,21 @@ def _pattern(machine: Machine, value: float) -> int:
     return int.from_bytes(struct.pack(">f" if machine.precision.width == 32 else ">d", value))
 
 
-def _reduced(machine: Machine, x: Node, offset: Operand = 0) -> tuple[Node, Node]:
-    """n − offset and f, where a normal x is 2ⁿ·(1 + f), and 1 + f is within a factor of √2 of 1."""
+def _reduced(machine: Machine, x: Node, offset: Operand = 0, least: float = _ROOT_HALF) -> tuple[Node, Node]:
+    """n − offset and f, where a normal x is 2ⁿ·(1 + f), and 1 + f lies between `least` and twice that."""
     fraction, bias = machine.precision.fraction_bits, machine.precision.exponent_bias
-    root = _pattern(machine, math.sqrt(0.5))
-    centre = ("+", _pattern(machine, 1) - root)
-    m = bits(x, centre, ("&", (1 << fraction) - 1), ("+", root)).named("m")
+    start = _pattern(machine, least)
+    centre = ("+", _pattern(machine, 1) - start)
+    m = bits(x, centre, ("&", (1 << fraction) - 1), ("+", start)).named("m")
     field = bits(x, centre, (">>", fraction), ("|", _pattern(machine, 2.0**fraction))).named("field")
     return (field - (number(offset) + (2.0**fraction + bias))).named("n"), m - 1
 
 
-def _reduced_from_any(machine: Machine, x: Node) -> tuple[Node, Node]:
-    fraction, subnormal = machine.precision.fraction_bits, x < 2.0 ** (1 - machine.precision.exponent_bias)
-    return _reduced(machine, where(subnormal, x * 2.0**fraction, x).named("normal"), where(subnormal, fraction, 0))
+def exponent_and_fraction(machine: Machine, x: Node, least: float = _ROOT_HALF) -> tuple[Node, Node]:
+    """n and f, where a positive x, even a subnormal one, is 2ⁿ·(1 + f), and 1 + f is at least `least`."""
+    fraction, is_subnormal = machine.precision.fraction_bits, x < 2.0 ** (1 - machine.precision.exponent_bias)
+    normal = where(is_subnormal, x * 2.0**fraction, x).named("normal")
+    return _reduced(machine, normal, where(is_subnormal, fraction, 0), least)
 
 
 def _natural(machine: Machine, n: Node, f: Node) -> Node:
@@ -59,20 +63,20 @@ def _or_special(machine: Machine, x: Node, result: Node) -> Node:
 @Primitive
 def log(machine: Machine, x: Node) -> Node:
     """log(x)."""
-    return _or_special(machine, x, _natural(machine, *_reduced_from_any(machine, x)))
+    return _or_special(machine, x, _natural(machine, *exponent_and_fraction(machine, x)))
 
 
 @Primitive
 def log2(machine: Machine, x: Node) -> Node:
     """log2(x)."""
-    n, f = _reduced_from_any(machine, x)
+    n, f = exponent_and_fraction(machine, x)
     return _or_special(machine, x, fma(bounded_log1p(f), 1 / LN2, n))
 
 
 @Primitive
 def log_either(machine: Machine, excess: Node, x: Node) -> Node:
     """log(1 + excess) if excess is in (-0.5, 1]. Otherwise log(x)."""
-    near, (n, f) = (excess > -0.5) & (excess <= 1), _reduced_from_any(machine, x)
+    near, (n, f) = (excess > -0.5) & (excess <= 1), exponent_and_fraction(machine, x)
     result = _natural(machine, where(near, 0, n), where(near, excess, f))
     return _or_special(machine, where(near, 1, x), result)
 

@@ -1,23 +1,21 @@
 """What NumPy's functions and `**` mean inside a formula. Slopes at ties are PyTorch's."""
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from nonlin.graph.derivatives import sign
-from nonlin.graph.node import NUMPY_FUNCTIONS, FormulaError, Node, Operand, condition, const, make, number
-from nonlin.graph.ops import at_least, at_most, copysign, frozen, is_nan, sqrt, times, twin, where
+from nonlin.graph.node import NUMPY_FUNCTIONS, FormulaError, Node, Operand, condition, make, number
+from nonlin.graph.ops import at_least, at_most, copysign, frozen, is_nan, sqrt, twin, where
 from nonlin.graph.primitive import Machine, Primitive
 from nonlin.primitives.exponential import exp, exp2, expm1
 from nonlin.primitives.hyperbolic import arcsinh, arctanh, cosh, sinh
 from nonlin.primitives.logarithm import log, log1p, log1p_exp, log2
 from nonlin.primitives.logistic import logistic, tanh
 from nonlin.primitives.normal import erf
+from nonlin.primitives.power import power
 from nonlin.primitives.rounding import ceil, floor, rint
 from nonlin.primitives.trigonometric import arctan, cos, sin
-
-_LARGEST_UNROLLED_POWER = 64
 
 
 def _or_nan(result: Node, other: Node) -> Node:
@@ -65,35 +63,6 @@ def logaddexp(machine: Machine, a: Node, b: Node) -> Node:
 logaddexp.slopes(lambda a, b: (logistic(_difference(a, b)), logistic(_difference(b, a))))
 
 
-@Primitive
-def general_power(machine: Machine, base: Node, exponent: Node) -> Node:
-    """base ** exponent, as exp(exponent * log|base|), with a sign when the exponent is an odd integer."""
-    magnitude = exp(exponent * log(abs(base))).named("magnitude")
-    whole, half = rint(exponent) == exponent, 0.5 * exponent
-    odd = whole & (rint(half) != half)
-    signed = where((base < 0) & (base > -math.inf) & ~whole, math.nan, where(odd, copysign(magnitude, base), magnitude))
-    return where((exponent == 0) | (base == 1) | ((base == -1) & (abs(exponent) == math.inf)), 1, signed)
-
-
-@general_power.slopes
-def _power_slopes(base: Node, exponent: Node) -> tuple[Node, Node]:
-    return times(exponent, general_power(base, exponent - 1)), times(general_power(base, exponent), log(base))
-
-
-def _power(base: Node, exponent: Node) -> Node:
-    if exponent.op != "const" or not (2 * exponent.attr).is_integer() or abs(exponent.attr) > _LARGEST_UNROLLED_POWER:
-        return general_power(base, exponent)
-    if exponent.attr < 0:
-        return _power(1 / base, -exponent) if exponent.attr.is_integer() else 1 / _power(base, -exponent)
-    if exponent.attr <= 1:
-        return {0: const(1), 0.5: sqrt(base), 1: base}[exponent.attr]
-    if not exponent.attr.is_integer():
-        value = _power(base, const(exponent.attr - 0.5)) * sqrt(base)
-        return twin(value, general_power(base, exponent))
-    root = _power(base, const(exponent.attr // 2))
-    return root * root * base if exponent.attr % 2 else root * root
-
-
 def _on_numbers(function: Callable[..., Any]) -> Callable[..., Node]:
     return lambda *args: function(*map(number, args))
 
@@ -118,7 +87,7 @@ _NUMERIC: dict[str, Callable[..., Any]] = {
     "equal": operator.eq,
     "not_equal": operator.ne,
     "isnan": is_nan,
-    "power": _power,
+    "power": power,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
     "sqrt": sqrt,
