@@ -4,31 +4,31 @@ CPU tensors take the CUDA route, through Triton's real launcher, to the tests' s
 out the driver's own work, which any launch pays, and their results come from the CPU's allocator.
 """
 
-import os
-import subprocess
 import sys
-import tempfile
 import timeit
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "cuda"))
-import mock_driver
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import pytest
 import torch
 import triton
+from cuda.routing import install_machine
+from routes import send_to_the_device_route
 
 import nonlin as nl
-from nonlin.frontends.pytorch import devices, launch
 from nonlin.runtime.cuda import kernels
 
 CALLS, ROUNDS, WIDTH = 200, 15, 8
 
 
 def route_to_the_stand_in() -> None:
-    machine, chip = mock_driver.Machine(), kernels.chip_of(0)
-    machine.hook.value, machine.streams[-1] = None, 0
-    torch.cuda.device_count = lambda: 1
-    devices.runs_kernels, launch.runs_plans, kernels.chip_of = lambda _: True, lambda _: False, lambda _: chip
+    patches = pytest.MonkeyPatch()
+    machine = install_machine(patches)
+    machine.ignore_launches()
+    machine.streams[-1], chip = 0, kernels.chip_of(0)  # a CPU tensor's device is -1
+    torch.cuda.device_count, kernels.chip_of = lambda: 1, lambda _: chip
+    send_to_the_device_route(patches, has_kernels=True)
 
 
 def microseconds(call: Callable, counts: Iterable[int]) -> float:
@@ -52,9 +52,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--beside-the-stand-in"]:
-        main()
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            environment = os.environ | mock_driver.build(Path(folder))
-            subprocess.run([sys.executable, __file__, "--beside-the-stand-in"], env=environment, check=True)
+    main()

@@ -28,10 +28,10 @@ def by_operations(monkeypatch):
 
 @pytest.fixture
 def by_triton(monkeypatch):
-    """CPU tensors take the route of CUDA's, into Triton's interpreter."""
-    from cuda.interpreting import route_through_interpreter
+    """CPU tensors take the route of CUDA's, into the emulator of compiled kernels."""
+    from cuda.routing import route_through_emulator
 
-    launched = route_through_interpreter(monkeypatch)
+    launched = route_through_emulator(monkeypatch)
     yield
     assert launched
 

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 import pytest
 import torch
-from cuda.interpreting import route_through_interpreter, to_numpy, to_torch
+from cuda.checking import to_numpy, to_torch
+from cuda.routing import route_through_emulator
 from numpy.testing import assert_allclose
 
 import nonlin as nl
@@ -75,7 +76,7 @@ def test_jax():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_triton(dtype, monkeypatch):
-    launched = route_through_interpreter(monkeypatch)
+    launched = route_through_emulator(monkeypatch)
     if dtype == "float32":
         check(lambda f: f(torch.from_numpy(GATE), torch.from_numpy(UP)).numpy())
     gate, up = GATE.astype(dtype), UP.astype(dtype)

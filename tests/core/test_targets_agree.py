@@ -16,7 +16,7 @@ import nonlin as nl
 import nonlin.webgpu
 
 if sys.platform == "linux":  # not later, since importing Triton crashes once Mesa has loaded its own LLVM
-    from cuda.interpreting import route_through_interpreter
+    from cuda.routing import route_through_emulator
 
 X = np.random.default_rng(0).normal(size=77).astype(np.float32)
 
@@ -104,6 +104,6 @@ def test_jax():
 
 @pytest.mark.parametrize("in_triton", [False, pytest.param(True, marks=pytest.mark.linux)])
 def test_tensors(in_triton, monkeypatch):
-    launched = route_through_interpreter(monkeypatch) if in_triton else None
+    launched = route_through_emulator(monkeypatch) if in_triton else None
     assert_agrees(lambda f: f(torch.from_numpy(X)).numpy())
     assert launched is None or len(launched) == len(FORMULAS)

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from nonlin.frontends import frontend_for
 from nonlin.graph.saving import saving
 from nonlin.runtime.call import OutputSpec
-from nonlin.runtime.cuda.kernels import compile_for
+from nonlin.runtime.cuda.internals import compile_kernel
 from nonlin.runtime.cuda.planner import plan
 from nonlin.runtime.cuda.tiling import Chip
 from nonlin.runtime.layout import View, broadcast, layout_of
@@ -128,7 +127,7 @@ def backward(f, *inputs, saved=False, **options):
 
 
 def binary(printed, variant=None, capability=90):
-    compiled = compile_for(GPUTarget("cuda", capability, WARP), printed)
+    compiled = compile_kernel(printed, capability)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()

@@ -1,14 +1,11 @@
-from dataclasses import replace
-from functools import cache
-
 import pytest
 import torch
+from routes import forget_cached_launches
 
-from nonlin.frontends.pytorch import threads
 from nonlin.runtime.cuda import kernels
 
 from .compiling import SMALL
-from .interpreting import route_through_interpreter
+from .routing import changed_chip, install_machine, route_through_emulator
 
 
 def pytest_runtest_setup(item):
@@ -22,30 +19,34 @@ def _seeded():
 
 
 @pytest.fixture
-def interpreter(monkeypatch):
-    launched = route_through_interpreter(monkeypatch)
+def machine(monkeypatch):
+    """The emulated machine, with no route to it."""
+    return install_machine(monkeypatch)
+
+
+@pytest.fixture
+def emulator(monkeypatch):
+    """CPU tensors take the CUDA route, into the emulator."""
+    launched = route_through_emulator(monkeypatch)
     yield "cpu"
     assert launched, "nothing went down the CUDA route"
 
 
-@pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    return request.getfixturevalue("interpreter") if request.param == "interpreter" else "cuda"
-
-
-@cache
-def _changed(chip, **limits):
-    return replace(chip, **limits)
+    return request.getfixturevalue("emulator") if request.param == "emulator" else "cuda"
 
 
 @pytest.fixture
-def limit_chip(monkeypatch):
+def limit_chip(monkeypatch, request):
     """Changes the limits that plans keep to."""
+    for route in {"device", "emulator"}.intersection(request.fixturenames):
+        request.getfixturevalue(route)  # it sets limits of its own, which these override
 
     def limit(**limits):
         chip_of = kernels.chip_of
-        monkeypatch.setattr(kernels, "chip_of", lambda device: _changed(chip_of(device), **limits))
-        monkeypatch.setattr(threads, "team_size", lambda count=threads.team_size: count())  # forgets earlier launches
+        monkeypatch.setattr(kernels, "chip_of", lambda device: changed_chip(chip_of(device), **limits))
+        forget_cached_launches(monkeypatch)
 
     return limit
 

@@ -6,8 +6,8 @@ import torch
 
 import nonlin as nl
 
+from .checking import assert_close, check, widened
 from .compiling import backward, empty, forward
-from .interpreting import assert_close, check, widened
 from .test_compiled import BIG
 
 SNAKE = nl.activation(lambda x: x + np.sin(x) ** 2)

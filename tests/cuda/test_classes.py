@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 import nonlin as nl
 from nonlin.runtime.cuda import kernels, launch
-from nonlin.targets.triton.source import Printed
+from nonlin.runtime.cuda.internals import Launcher
 
 from .compiling import backward, forward
+from .routing import on_gpu
 
 SIZES = st.sampled_from([1, 2, 3, 5, 8, 16, 24, 64, 67, 72, 128, 136, 264, 520, 528])
 SPARE = st.sampled_from([0, 0, 0, 1, 8])
@@ -23,16 +24,17 @@ INTEGERS = ("length", "chunks", "groups", "size0", "stride0_0", "stride1_0")
 
 
 @pytest.fixture
-def launched(monkeypatch, small_chip, limit_chip):
+def launched(machine, monkeypatch, small_chip, limit_chip):
     """Kernels only note their variant and some integers."""
     noted = []
 
-    def load(program, variant, chip, device):
-        printed = Printed("", "", dict.fromkeys(INTEGERS, "i32"), {}, {})
-        return kernels.Kernel(printed, lambda blocks, *rest: noted.append((variant, blocks, *rest[3:])), ())
+    def kernel_for(program, variant, device):
+        def run(blocks, _y, _z, _stream, *integers):
+            noted.append((variant, blocks, *integers))
 
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(launch, "_loaded", load)
+        return kernels.Kernel(dict.fromkeys(INTEGERS, "i32"), Launcher(run, (), lambda device: 0))
+
+    monkeypatch.setattr(launch, "_kernel_for", kernel_for)
     limit_chip(patience=object())  # a chip of this test's own
     return noted
 
@@ -40,7 +42,7 @@ def launched(monkeypatch, small_chip, limit_chip):
 def run(case):
     inputs = [torch.empty(x.shape) if x.is_meta else x for x in case.inputs]
     outputs = [torch.empty(y.shape) for y in case.outputs]
-    launch.filler(case.program, case.spec, inputs, -1)(inputs, outputs)
+    launch.filler(case.program, case.spec, on_gpu(inputs), 0)(on_gpu(inputs), on_gpu(outputs))
     return case._replace(inputs=inputs, given=outputs)
 
 
@@ -53,7 +55,7 @@ def test_a_kept_plan_launches_what_a_fresh_one_would(launched, name, data):
     x = x.T if data.draw(SPARE) else x
     other = torch.empty(data.draw(st.sampled_from([x.shape, (1, x.shape[1]), (x.shape[0], 1)])))
     launched.clear()
-    steps = run(WORK[name](x, other)).plan(kernels.chip_of(-1)).steps
+    steps = run(WORK[name](x, other)).plan(kernels.chip_of(0)).steps
     assert launched == [(step.variant, step.blocks, *map(step.integers.get, INTEGERS)) for step in steps]
 
 

@@ -11,6 +11,7 @@ from nonlin.targets.triton.printer import print_kernel
 from nonlin.targets.triton.variant import WARP
 
 from .compiling import SMALL_CHIP, backward, empty, forward
+from .pairs import all_pairs
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 BIG = (8192, 14336)
@@ -39,17 +40,17 @@ WIDE_BUT_FOR_ENDS = {
     "ragged_rows": forward(nl.softmax, empty(4096, 8191), axis=1),
     "masked": forward(nl.softmax, empty(64, 512, 512), axis=2, scale=0.1, where=empty(512, 512, dtype=torch.bool)),
     "few_rows": forward(nl.softmax, empty(4, 128_256), axis=1),
-    "across": forward(nl.logsumexp, empty(200, 4096, dtype=F32), axis=0),
+    "across": forward(nl.logsumexp, empty(10_000, 4096, dtype=F32), axis=0),
     "transposed": forward(nl.swiglu, empty(*BIG), empty(*BIG[::-1]).T),
 }
 
 
-def on_hopper(cases, *also_on_ampere):
-    pairs = [*((case, 90) for case in cases), *((case, 80) for case in also_on_ampere)]
-    return pytest.mark.parametrize(("case", "capability"), pairs)
+def each_gpu(cases, *quick_on_ampere):
+    quick = [*((case, 90) for case in cases), *((case, 80) for case in quick_on_ampere)]
+    return pytest.mark.parametrize(("case", "capability"), all_pairs(cases, [90, 80], quick))
 
 
-@on_hopper(WIDE, "gelu", "short_rows")
+@each_gpu(WIDE, "gelu", "short_rows")
 def test_every_usual_access_is_16_bytes(case, capability):
     (binary,) = WIDE[case].binaries(capability)
     for access in ("LDG", "STG"):  # a tile that needs a rare side starts again, in small pieces
@@ -57,7 +58,7 @@ def test_every_usual_access_is_16_bytes(case, capability):
     assert not binary.usual("STL|LDL")
 
 
-@on_hopper(WIDE_BUT_FOR_ENDS, "masked")
+@each_gpu(WIDE_BUT_FOR_ENDS, "masked")
 def test_the_bulk_moves_16_bytes_at_a_time(case, capability):
     found = WIDE_BUT_FOR_ENDS[case].binaries(capability)
     assert found[0].count(r"LDG.*\.128")
@@ -76,7 +77,7 @@ def test_blocks_that_meet_read_once_and_spill_nothing_in_under_40_instructions_a
     assert binary.usual(r"LDG.*\.128") * 16 * WARP * binary.variant.warps == 16 * 1024
 
 
-@pytest.mark.parametrize("f", [nl.silu, nl.gelu, nl.tanh, nl.softplus], ids=lambda f: f.__name__)
+@pytest.mark.parametrize("f", [nl.silu, nl.gelu, nl.gelu_tanh, nl.tanh, nl.mish, nl.softplus], ids=lambda f: f.__name__)
 def test_bfloat16_takes_under_40_instructions_a_value(f):
     (binary,) = forward(f, empty(*BIG)).binaries()
     assert binary.per_value < 40

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 import nonlin as nl
 
-from .interpreting import assert_close, check, widened
+from .checking import assert_close, check, widened
+from .pairs import all_pairs
 
-each_dtype = pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16], ids=str)
+DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.float16]
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 # From a maker of random tensors to the gate and the up value.
 LAYOUTS = {
@@ -29,15 +31,13 @@ LAYOUTS = {
 }
 
 
-@each_dtype
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("layout", "dtype"), all_pairs(LAYOUTS, DTYPES), ids=str)
 def test_layouts(device, dtype, layout):
     gate, up = LAYOUTS[layout](lambda *shape: torch.randn(*shape, device=device).to(dtype))
     check(nl.swiglu, gate, up)
 
 
-@each_dtype
-@pytest.mark.parametrize("layout", ["gate_first", "gate_last", "interleaved"])
+@pytest.mark.parametrize(("layout", "dtype"), all_pairs(["gate_first", "interleaved", "gate_last"], DTYPES), ids=str)
 @pytest.mark.parametrize("shape", [(3, 48), (3, 14)])
 def test_packed(device, dtype, layout, shape):
     x = torch.randn(shape, device=device).to(dtype).requires_grad_()
@@ -104,7 +104,7 @@ def test_constants_keep_their_sign_and_range(device):
     assert y[1].item() == float(np.float32(1e-42))
 
 
-def test_offsets_beyond_32_bits(interpreter):
+def test_offsets_beyond_32_bits(emulator):
     """Only the pages that are touched take memory."""
     storage = torch.empty(2**31 + 2**21, dtype=torch.bfloat16)
     x = storage.as_strided((3, 64), (2**30 + 8, 1)).copy_(torch.randn(3, 64))
@@ -113,9 +113,10 @@ def test_offsets_beyond_32_bits(interpreter):
     check(nl.softmax, x, axis=0)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.data())
-def test_any_view_writes_only_its_own_elements(interpreter, data):
+def test_any_view_writes_only_its_own_elements(emulator, data):
     shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 8, 67, 72]), min_size=1, max_size=3).filter(is_small))
     dtype = data.draw(st.sampled_from([torch.float32, torch.bfloat16]))
     order, padding = data.draw(st.permutations(range(len(shape)))), data.draw(st.sampled_from([0, 1, 8]))

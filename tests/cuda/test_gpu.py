@@ -5,7 +5,7 @@ import torch
 
 import nonlin as nl
 
-from .interpreting import assert_close, check, widened
+from .checking import assert_close, check, widened
 
 pytestmark = pytest.mark.gpu
 
@@ -17,16 +17,6 @@ def test_more_than_2_to_the_31_values():
         assert_close(f(x)[-1], f(widened(x[-1])))
     x.zero_()
     assert nl.logsumexp(x, axis=None).item() == pytest.approx(torch.tensor(float(x.numel())).log().item(), rel=2**-7)
-
-
-@pytest.mark.parametrize("shape", [(4096, 1001), (512, 32_000), (512, 50_257), (8, 128_256), (1, 3_000_000)])
-@pytest.mark.parametrize("f", [nl.softmax, nl.log_softmax])
-def test_rows_at_full_size_repeat_their_bits(f, shape):
-    x, dy = torch.randn(2, *shape, device="cuda") * 3
-    check(f, x)
-    check(f.vjp, dy, x)
-    check(f, x, axis=0)
-    assert torch.equal(f(x), f(x))
 
 
 def test_a_side_stream_runs_in_order():
@@ -70,10 +60,3 @@ def test_a_device_that_is_not_the_current_one():
     x = torch.randn(1000, device="cuda:1")
     assert nl.gelu(x).device == x.device and torch.cuda.current_device() == 0
     check(nl.gelu, x)
-
-
-def test_compiled_calls_keep_float32_parameters():
-    x = torch.randn(1000, device="cuda")
-    compiled = torch.compile(lambda x, beta: nl.swish(x, beta=beta), fullgraph=True)
-    for beta in (1.1, 1.2, 1.3):
-        assert torch.equal(compiled(x, beta), nl.swish(x, beta=beta))

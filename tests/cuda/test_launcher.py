@@ -1,59 +1,82 @@
-"""The host side of a launch."""
+"""The host side of a launch, through Triton's own loader and launcher."""
 
-import os
+import struct
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import nonlin as nl
 from nonlin.runtime.call import OutputSpec
-from nonlin.runtime.cuda import kernels
-from nonlin.runtime.cuda import launch as cuda
+from nonlin.runtime.cuda import launch
+from nonlin.runtime.cuda.product import gated_product
 
-from . import mock_driver
-from .compiling import H100
-
-
-def run_python(*arguments, **environment):
-    done = subprocess.run([sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from .routing import OnGpu, on_gpu
 
 
-def test_tritons_launcher_gets_the_right_arguments_device_and_stream(tmp_path):
-    assert run_python("-P", mock_driver.__file__, **mock_driver.build(tmp_path)) == "ok\n"
+def call(machine, f, x, index=0, **options):
+    """Return the result, and the record of its last launch."""
+    y, dtype = torch.empty_like(x), str(x.dtype).removeprefix("torch.")
+    request, operands = f.resolve([x], options)
+    operands = on_gpu(operands, index)
+    with machine.launching(x, y):
+        launch.filler(request.program, OutputSpec((-1,), (dtype,), dtype), operands, index)(operands, [OnGpu(y, index)])
+    return y, machine.records[-1]
 
 
-def test_the_interpreter_as_users_turn_it_on():
-    script = """
-import sys, torch, nonlin as nl
-import nonlin.frontends.pytorch, nonlin.torch
-from nonlin.runtime.cuda import launch as cuda
-x, y = torch.randn(3, 100), torch.empty(3, 100)
-from nonlin.runtime.call import OutputSpec
-request, operands = nl.softmax.resolve([x], {"scale": 0.5})
-cuda.filler(request.program, OutputSpec((-1,), ("float32",), "float32"), operands, -1)(operands, [y])
-torch.testing.assert_close(y, (0.5 * x).softmax(1))
-print("llvmlite" in sys.modules)
-"""
-    assert run_python("-c", script, TRITON_INTERPRET="1") == "False\n"
+def test_a_new_shape_or_value_compiles_nothing(machine):
+    x = torch.randn(3, 8, 1024)
+    _, first = call(machine, nl.soft_shrink, x.view(-1)[:5000], lambd=0.1)
+    y, second = call(machine, nl.soft_shrink, x, lambd=1.0)
+    assert (first.launch.blocks, second.launch.blocks) == (5, 24) and first.module is second.module
+    assert torch.equal(y, F.softshrink(x, 1.0))
 
 
-def launch_relu(x, y):
-    cuda.filler(nl.relu.resolve([x], {})[0].program, OutputSpec((), ("float32",), "float32"), [x], x.get_device())(
-        [x], [y]
-    )
+def test_equal_formulas_share_a_kernel(machine):
+    first, second = (call(machine, nl.activation(lambda x: x * x), torch.randn(64))[1] for _ in range(2))
+    assert first.module is second.module
 
 
-def test_addresses_that_a_gpu_cannot_reach_are_refused(monkeypatch):
-    monkeypatch.setattr(kernels, "_gpu", lambda device: H100)
+def test_a_launch_takes_its_tensors_device_and_that_devices_current_stream(machine):
+    machine.streams |= {0: 0x7F00_0000_1000, 1: 0x7000}
+    for index in (0, 1):
+        _, record = call(machine, nl.relu, torch.randn(64), index)
+        assert (record.stream, record.device, record.module.device) == (machine.streams[index], index, index)
+        assert machine.device == 0
+
+
+def test_the_gated_product_may_be_a_threads_first_cuda_call(machine):
+    """This is Hopper's kernel, which the emulator cannot run. Each descriptor holds where its last matrix begins."""
+    machine.executes = False
+    x, (w_up, w_gate) = torch.empty(1000, 64, dtype=torch.bfloat16), torch.empty(2, 8192, 64, dtype=torch.bfloat16)
+    program = nl.reglu.resolve([w_gate] * 2, {})[0].program
+    gated_product(program, [], *on_gpu([x, w_gate, w_up]))  # loading a kernel makes a context current
+    with ThreadPoolExecutor(1) as thread:
+        y = thread.submit(gated_product, program, [], *on_gpu([x, w_gate, w_up])).result()
+    _, record = machine.records
+    descriptors = [raw[:8] for raw in record.launch.arguments.values() if len(raw) == 128]
+    assert descriptors == [struct.pack("Q", matrix.data_ptr()) for matrix in (x, w_gate, y)]
+    assert (record.launch.blocks, record.launch.threads) == (132, 256)
+
+
+def test_addresses_that_a_gpu_cannot_reach_are_refused(machine):
+    def launch_relu(x, y):
+        program, spec = nl.relu.resolve([x], {})[0].program, OutputSpec((), ("float32",), "float32")
+        launch.filler(program, spec, [x], x.get_device())([x], [y])
+
     x, y = torch.zeros(11, 13), torch.zeros(11, 13)
     with pytest.raises(ValueError, match="one CUDA device, not cpu"):
         launch_relu(x, y)
     with pytest.raises(ValueError, match="not cuda:0 and cuda:1"):
-        launch_relu(mock_driver.OnDevice(x, 0), mock_driver.OnDevice(y, 1))
+        launch_relu(OnGpu(x, 0), OnGpu(y, 1))
     x.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="no memory"):
-        launch_relu(mock_driver.OnDevice(x), mock_driver.OnDevice(y))
+        launch_relu(OnGpu(x), OnGpu(y))
+
+
+def test_the_cuda_back_end_does_not_import_the_cpus_compiler():
+    script = "import sys, nonlin.torch, nonlin.runtime.cuda.launch; sys.exit('llvmlite' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,13 +1,16 @@
 """The blocks of a long row meet, or work alone. Either way, and in place, the bits are the same."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from cuda.emulator.kernel import Schedule
+from cuda.emulator.machine import the_machine
 
 import nonlin as nl
-from nonlin.runtime.cuda import kernels
 
-from .compiling import empty, forward
-from .interpreting import assert_close, check, run_blocks_together, widened
+from .checking import assert_close, check, widened
+from .compiling import SMALL_CHIP, empty, forward
 
 
 @nl.activation
@@ -26,34 +29,55 @@ WORK = {
 }
 
 
+def bytes_read():
+    return the_machine().records[-1].launch.moved["read"]
+
+
 @pytest.mark.usefixtures("small_chip")
 @pytest.mark.parametrize("name", WORK)
-def test_meeting_working_alone_and_in_place_give_the_same_bits(device, monkeypatch, limit_chip, name):
+def test_meeting_working_alone_and_in_place_give_the_same_bits(device, limit_chip, name):
     (f, options), shape = WORK[name], (36, 9) if name == "across" else (1, 520)
     limit_chip(few_blocks=1, seats=32, patience=0)
-    x = torch.randn(shape, device=device)
-    assert forward(f, empty(*shape, dtype=torch.float32), **options).methods(kernels.chip_of(x.get_device())) == "met"
+    x, chip = torch.randn(shape, device=device), replace(SMALL_CHIP, few_blocks=1, seats=32)
+    assert forward(f, empty(*shape, dtype=torch.float32), **options).methods(chip) == "met"
     alone, in_place = f(x, **options), f(copy := x.clone(), out=copy, **options)
     assert_close(alone, f(widened(x), **options))
     limit_chip(patience=10**6)  # so no block works alone
     if device == "cpu":
-        run_blocks_together(monkeypatch)
+        the_machine().schedule = Schedule(resident=64, groups=2, in_order=False)
     assert torch.equal(f(x, **options), alone) and torch.equal(in_place, alone)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((1, 40_000), 1), ((2500, 16), 0), pytest.param((4100, 40), 0, marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str)
+def test_bits_do_not_depend_on_which_blocks_are_resident(emulator, limit_chip, shape, axis, dtype):
+    limit_chip(few_blocks=1)
+    x, results, reads = torch.randn(shape).to(dtype), [], []
+    for resident in (64, 3, 1):
+        the_machine().schedule = Schedule(resident, groups=2, seed=resident)
+        results.append(nl.softmax(x, axis=axis))
+        reads.append(bytes_read())
+    assert reads[0] < 1.5 * x.nbytes and reads[2] > 4 * x.nbytes, "both sides of the exchange must run"
+    results.append(nl.softmax(x, axis=axis, out=x))
+    assert all(torch.equal(results[0], other) for other in results[1:])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("length", [50_257, 151_936])
 @pytest.mark.parametrize("f", [nl.softmax, nl.log_softmax, nl.sparsemax], ids=lambda f: f.__name__)
-def test_full_sizes_with_any_patience(limit_chip, f, length, dtype):
-    x = torch.randn(400, length, device="cuda").to(dtype)
-    assert forward(f, empty(*x.shape, dtype=dtype)).methods() == "met"
-    y = f(x)
-    assert_close(y[-3:], f(widened(x[-3:])))
-    assert torch.equal(y, f(copy := x.clone(), out=copy))
-    for patience in (0, 2):  # with 2, some blocks of a row give up and others do not
-        limit_chip(patience=patience)
-        assert torch.equal(y, f(x))
+def test_full_sizes_with_any_patience(device, limit_chip, f, dtype):
+    limit_chip(few_blocks=1)
+    for shape in [(400, 50_257), (400, 151_936)] if device == "cuda" else [(1, 17_001)]:
+        x = torch.randn(shape, device=device).to(dtype)
+        assert forward(f, empty(400, shape[1], dtype=dtype)).methods() == "met"
+        y = f(x)
+        assert_close(y[-3:], f(widened(x[-3:])))
+        assert torch.equal(y, f(copy := x.clone(), out=copy))
+        for patience in (0, 2, 2000):  # with 2, some blocks of a row give up and others do not
+            limit_chip(patience=patience if device == "cuda" else min(patience, 40))
+            assert torch.equal(y, f(x))
 
 
 @pytest.mark.gpu
@@ -81,10 +105,11 @@ def test_graphs_and_concurrent_streams():
         assert all(map(torch.equal, outputs, want))
 
 
-@pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_formula_and_a_backward_pass_at_full_size(dtype):
-    x, dy = torch.randn(2, 200, 50_304, device="cuda").to(dtype)
+def test_a_formula_and_a_backward_pass_at_full_size(device, limit_chip, dtype):
+    limit_chip(few_blocks=1)
+    x, dy = torch.randn(2, 200 if device == "cuda" else 1, 50_304, device=device).to(dtype)
     check(polynorm, x)
     check(nl.softmax, x.view(4192, -1), axis=0)
     for f in (nl.softmax, nl.log_softmax):

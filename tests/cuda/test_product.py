@@ -11,8 +11,9 @@ from nonlin.runtime.cuda import product
 from nonlin.targets.triton.product import Product, print_product
 from nonlin.torch import GatedMLP
 
+from .checking import assert_close, widened
 from .compiling import binary, empty
-from .interpreting import assert_close, widened
+from .pairs import all_pairs, name_of
 
 SNAKE = nl.gated(nl.activation(lambda x, rate=1.0: x + np.sin(rate * x) ** 2)).bind(rate=0.7)
 
@@ -30,12 +31,11 @@ def fused(monkeypatch, device, limit_chip):
         return y
 
     monkeypatch.setattr(product, "gated_product", noted)
-    limit_chip(processors=1)
+    limit_chip(processors=1, is_hopper=True)
     return results
 
 
 def matrices(device, tokens, depth, hidden, dtype=torch.float16):
-    """The interpreter cannot multiply bfloat16."""
     x, weights = torch.randn(tokens, depth, device=device), torch.randn(2, hidden, depth, device=device) / depth**0.5
     return x.to(dtype), *weights.to(dtype)
 
@@ -44,14 +44,15 @@ def check_product(f, x, w_gate, w_up):
     assert_close(hidden_values(f, x, w_gate, w_up), f(widened(x) @ widened(w_gate).T, widened(x) @ widened(w_up).T))
 
 
-@pytest.mark.parametrize("tokens", [3, 40, 200])
-@pytest.mark.parametrize("f", [nl.swiglu, nl.clamped_swiglu.bind(limit=1.1), SNAKE], ids=lambda f: f.__name__)
+@pytest.mark.parametrize(
+    ("tokens", "f"), all_pairs([200, 3, 40], [nl.swiglu, nl.clamped_swiglu.bind(limit=1.1), SNAKE]), ids=name_of
+)
 def test_any_gated_activation_and_either_order_in_memory(device, fused, f, tokens):
-    for dtype in [torch.float16] + [torch.bfloat16] * (device == "cuda"):
+    for dtype in (torch.float16, torch.bfloat16):
         x, first, second = matrices(device, tokens, 136, 200, dtype)
         check_product(f, x, first, second)
         check_product(f, x[None], second, first)
-    assert len(fused) == (4 if device == "cuda" else 2)
+    assert len(fused) == 4
     nl.relu(x)
 
 

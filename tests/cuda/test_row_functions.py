@@ -1,7 +1,6 @@
 """Searches, norms, the loss and random formulas, by each method, against the CPU and PyTorch."""
 
 import math
-from itertools import product
 
 import numpy as np
 import pytest
@@ -12,8 +11,9 @@ import torch.nn.functional as F
 import nonlin as nl
 from nonlin import accuracy
 
+from .checking import assert_close, check, to_numpy, widened
 from .compiling import SMALL_CHIP, backward, empty, forward
-from .interpreting import assert_close, check, to_numpy, widened
+from .pairs import all_pairs
 
 SEARCHES = {
     "sparsemax": (nl.sparsemax, {}),
@@ -26,28 +26,24 @@ LAYOUTS = {
     "short": ((5, 21), 1, torch.bfloat16, "whole"),
     "across": ((12, 6), 0, torch.float32, "whole"),
     "long": ((1, 260), 1, torch.float32, "met"),
-    "longer_than_its_seats": ((1, 1100), 1, torch.float64, "looped"),
+    "longer_than_its_seats": ((1, 16_500), 1, torch.float64, "looped"),
 }
 
 
 @pytest.mark.usefixtures("small_chip")
-@pytest.mark.parametrize(
-    ("name", "layout"), [*product(SEARCHES, list(LAYOUTS)[:3]), ("sparsemax", "longer_than_its_seats")]
-)
+@pytest.mark.parametrize(("layout", "name"), all_pairs(LAYOUTS, list(SEARCHES)))
 def test_searches(device, name, layout):
     (f, options), (shape, axis, dtype, method) = SEARCHES[name], LAYOUTS[layout]
     assert f is nl.hardmax or forward(f, empty(*shape, dtype=dtype), axis=axis, **options).methods(SMALL_CHIP) == method
     check(f, torch.randn(shape, device=device).to(dtype), axis=axis, **options)
 
 
-@pytest.mark.parametrize("name", SEARCHES)
-def test_searches_end_on_special_rows(device, name):
-    f, options = SEARCHES[name]
-    for length in [40] if device == "cpu" else [40, 5000, 70_001]:
-        x = torch.randn(6, length, device=device)
-        x[0], x[1, 3], x[2, [1, -2]], x[3], x[4, :-2] = -math.inf, math.nan, math.inf, 1.5, -math.inf
-        check(f, x, **options)
-        check(f.vjp, torch.randn_like(x[2:]), x[2:], **options)
+@pytest.mark.parametrize(("name", "length"), all_pairs(SEARCHES, [40, 17_001], [(name, 40) for name in SEARCHES]))
+def test_searches_end_on_special_rows(device, name, length):
+    (f, options), x = SEARCHES[name], torch.randn(6, length, device=device)
+    x[0], x[1, 3], x[2, [1, -2]], x[3], x[4, :-2] = -math.inf, math.nan, math.inf, 1.5, -math.inf
+    check(f, x, **options)
+    check(f.vjp, torch.randn_like(x[2:]), x[2:], **options)
 
 
 def test_limits_for_each_row(device):
@@ -67,12 +63,12 @@ def test_rows_with_one_dominant_entry(device, f):
         assert accuracy.measure_rows(f, to_numpy(x), got=to_numpy(f(x))).passes
 
 
-@pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("f", [nl.sparsemax, nl.entmax, nl.rms_norm, nl.layer_norm], ids=lambda f: f.__name__)
-def test_bounds_at_full_size(f, dtype):
-    for length in (128, 1000, 8192, 50_257):
-        x = torch.randn(4, length, device="cuda") * torch.tensor([[0.01], [1], [1], [30]], device="cuda")
+def test_bounds_at_full_size(device, f, dtype):
+    for length in (128, 1000, 8192, 50_257) if device == "cuda" else (1000, 17_001):
+        x = torch.randn(4, length, device=device) * torch.tensor([[0.01], [1], [1], [30]], device=device)
         x = x.to(getattr(torch, dtype))
         assert accuracy.measure_rows(f, to_numpy(x), got=to_numpy(f(x))).passes
 
@@ -95,7 +91,7 @@ def test_the_loss(device, limit_chip, options, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_confident_loss_keeps_its_digits(device, dtype):
     """Every other logit is the same, so the errors of their exponentials all point one way."""
-    leads = torch.linspace(0.25, 80, 64 if device == "cpu" else 4096).to(dtype)
+    leads = torch.linspace(0.25, 80, 4096).to(dtype)
     logits = F.pad(leads[:, None], (0, 31)).to(device)
     got = nl.cross_entropy(logits, torch.zeros(len(leads), dtype=torch.int64, device=device), reduction="none")
     want = np.log1p(31 * np.exp(-widened(leads)))
@@ -108,13 +104,12 @@ def test_the_loss_reads_its_logits_once_in_each_pass():
     assert backward(*arguments, dtype="float32", saved=True).methods() == "whole"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("f", "reference"), list(random_rows.draw(6, seed=1)), ids=lambda f: f.__name__)
 def test_random_formulas(device, limit_chip, f, reference):
     """In float32 long rows meet, and in float64 they are split."""
     limit_chip(on_chip=256, chunk=512, few_blocks=1)
-    for shape, dtype in [((2, 150), torch.float32)] + [((300, 37), torch.float64), ((9, 1001), torch.float64)] * (
-        device != "cpu"
-    ):
+    for shape, dtype in [((2, 150), torch.float32), ((30, 37), torch.float64), ((2, 1001), torch.float64)]:
         tensors = [torch.randn(shape), torch.rand(shape[-1]) + 0.5, torch.tensor(0.3)]
         leaves, wide = (
             [x.to(*kind).requires_grad_() for x in tensors] for kind in ((device, dtype), ("cpu", torch.float64))

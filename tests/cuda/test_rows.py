@@ -2,15 +2,15 @@
 
 import math
 from dataclasses import replace
-from itertools import cycle
 
 import pytest
 import torch
 
 import nonlin as nl
 
+from .checking import assert_close, check, widened
 from .compiling import SMALL_CHIP, backward, empty, forward
-from .interpreting import assert_close, check, widened
+from .pairs import all_pairs, name_of
 
 pytestmark = pytest.mark.usefixtures("small_chip")
 each_function = pytest.mark.parametrize("f", [nl.softmax, nl.log_softmax, nl.logsumexp], ids=lambda f: f.__name__)
@@ -24,7 +24,7 @@ CASES = {
     "met": ((2, 516), (1,), "met", False, False),
     "met_ragged": ((2, 259), (1,), "met", True, False),
     "split": ((1, 516), (1,), "reduce finish", False, False),
-    "folded": ((1, 2051), (1,), "reduce fold finish", True, False),
+    "folded": ((1, 32_771), (1,), "reduce fold finish", True, False),
     "across": ((2, 6, 20), (1,), "whole", False, True),
     "across_split": ((2, 33, 7), (1,), "reduce finish", False, True),
     "across_folded": ((70, 8), (0,), "reduce fold finish", False, True),
@@ -42,14 +42,7 @@ def test_the_cases_cover_each_method(case):
     assert (variants[0].ragged, variants[0].across) == (ragged, across)
 
 
-@pytest.mark.parametrize(
-    ("case", "f"),
-    [
-        *zip(CASES, cycle([nl.softmax, nl.log_softmax])),
-        *((case, nl.logsumexp) for case in ("short", "ragged", "folded", "across", "across_split", "two_axes")),
-    ],
-    ids=lambda each: getattr(each, "__name__", each),
-)
+@pytest.mark.parametrize(("case", "f"), all_pairs(CASES, [nl.softmax, nl.log_softmax, nl.logsumexp]), ids=name_of)
 def test_forward_and_backward(device, f, case):
     shape, axes, *_ = CASES[case]
     x = torch.randn(shape, device=device) * 3
@@ -58,11 +51,7 @@ def test_forward_and_backward(device, f, case):
     check(f.vjp, torch.randn(f(widened(x), axis=axes).shape, device=device), x, **options)
 
 
-@pytest.mark.parametrize(
-    ("case", "dtype"),
-    [*zip(CASES, cycle([torch.bfloat16, torch.float16])), *((case, torch.float64) for case in CASES)],
-    ids=str,
-)
+@pytest.mark.parametrize(("case", "dtype"), all_pairs(CASES, [torch.bfloat16, torch.float64, torch.float16]), ids=str)
 def test_other_dtypes_in_place(device, dtype, case):
     shape, axes, *_ = CASES[case]
     x = torch.randn(shape, device=device).to(dtype)

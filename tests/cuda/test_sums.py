@@ -6,8 +6,8 @@ import torch
 
 import nonlin as nl
 
+from .checking import assert_close, widened
 from .compiling import backward, empty
-from .interpreting import assert_close, widened
 
 
 @nl.activation
@@ -53,11 +53,11 @@ CASES = {
 
 
 @pytest.mark.usefixtures("small_chip")
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("case", CASES)
-def test_gradients(device, case):
+def test_gradients(device, case, dtype):
     f, shapes, options = CASES[case]
-    for dtype in [torch.float32] if device == "cpu" else [torch.float32, torch.float64]:
-        check_gradients(f, *(torch.randn(shape, dtype=dtype, device=device) for shape in shapes), **options)
+    check_gradients(f, *(torch.randn(shape, dtype=dtype, device=device) for shape in shapes), **options)
 
 
 def test_half_types_add_up_in_float32(device):
@@ -74,12 +74,13 @@ def test_what_lies_outside_a_tile_adds_nothing(device):
         check_gradients(f, torch.rand(5, 13, device=device) + 1, torch.randn(shape, device=device))
 
 
-@pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", [(4099, 768), (2050, 4096), (300, 20_000)])
 @pytest.mark.parametrize("f", [nl.rms_norm, nl.layer_norm, nl.prelu], ids=lambda f: f.__name__)
-def test_full_sizes_repeat_their_bits(f, shape, dtype):
-    got, again = check_gradients(f, *(torch.randn(each, device="cuda").to(dtype) for each in (shape, shape[-1:])))
+def test_full_sizes_repeat_their_bits(device, f, shape, dtype):
+    shape = shape if device == "cuda" else (shape[0] // 100, shape[1])
+    got, again = check_gradients(f, *(torch.randn(each, device=device).to(dtype) for each in (shape, shape[-1:])))
     assert all(map(torch.equal, got, again()))
 
 

@@ -1,12 +1,28 @@
+import sys
+
 import pytest
 import torch
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
-def device(request):
-    return request.param
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("emulator", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu]),
+    ]
+)
+def device(request, monkeypatch):
+    """With the emulator, tensors stay on the CPU and take the CUDA route."""
+    if request.param != "emulator":
+        return request.param
+    if sys.platform != "linux":
+        pytest.skip("needs Linux")
+    from cuda.routing import route_through_emulator
+
+    route_through_emulator(monkeypatch)
+    return "cpu"
 
 
 @pytest.fixture(autouse=True)

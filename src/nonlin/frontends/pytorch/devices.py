@@ -1,6 +1,5 @@
 """Fill outputs on a device other than the CPU: by our Triton kernels where they can run, else by torch's operations."""
 
-import importlib.util
 import os
 import shutil
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from nonlin.frontends.pytorch.results import Results
 from nonlin.frontends.pytorch.routes import is_ordinary
 from nonlin.graph.program import Program
 from nonlin.runtime.call import OutputSpec, Request, common_shape, run_checks
+from nonlin.runtime.cuda.internals import can_compile
 from nonlin.targets import aten
 
 Fill: TypeAlias = Callable[[Sequence[Operand], Sequence[Tensor]], None]
@@ -24,7 +24,7 @@ Fill: TypeAlias = Callable[[Sequence[Operand], Sequence[Tensor]], None]
 def has_triton() -> bool:
     """Triton builds its launchers with a C compiler, and our kernels hold NVIDIA's PTX."""
     has_compiler = any(map(shutil.which, (os.environ.get("CC", ""), "gcc", "clang")))
-    return has_compiler and torch.version.hip is None and importlib.util.find_spec("triton") is not None
+    return has_compiler and torch.version.hip is None and bool(can_compile())
 
 
 def runs_kernels(device: torch.device) -> bool:

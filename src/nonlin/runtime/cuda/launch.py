@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
-import triton
 
 from nonlin.graph.node import lost_in_single
 from nonlin.graph.program import Program
@@ -48,8 +47,8 @@ def _traced(chip: Chip, program: Program, spec: OutputSpec, operands: Sequence[A
 class _Writer:
     """The source of a `Launcher`."""
 
-    def __init__(self, chip: Chip, device: int, operands: Sequence[Any], inputs: int) -> None:
-        self.chip, self.device, self.inputs = chip, device, inputs
+    def __init__(self, device: int, operands: Sequence[Any], inputs: int) -> None:
+        self.device, self.inputs = device, inputs
         self.names = [f"x{index}" for index in range(len(operands))]
         self.ranks = {index: len(x.shape) for index, x in enumerate(operands) if not isinstance(x, float)}
         self.scope: dict[str, Any] = {"torch": torch, "leftover": lost_in_single}
@@ -59,51 +58,42 @@ class _Writer:
         self.wanted.append(value)
         return str(value)
 
-    def _pointer(self, place: Place, kind: str) -> str:
-        """The interpreter takes tensors."""
-        if place.operand is not None:
-            return f"{'a' if place.operand in self.ranks and not self.chip.interpreted else 'x'}{place.operand}"
-        if self.chip.interpreted:
-            dtype = kind.replace("*fp", "float").replace("*i", "int")
-            return f"workspace[{self._integer(place.offset)}:].view(torch.{dtype})"
-        return f"base + {self._integer(place.offset)}"
+    def _pointer(self, place: Place) -> str:
+        if place.operand is None:
+            return f"base + {self._integer(place.offset)}"
+        return f"a{place.operand}" if place.operand in self.ranks else f"x{place.operand}"
 
-    def _argument(self, step: Step, name: str, kind: str) -> str:
+    def _argument(self, step: Step, name: str) -> str:
         if name.startswith("operand"):
-            return self._pointer(step.places[int(name.removeprefix("operand"))], kind)
+            return self._pointer(step.places[int(name.removeprefix("operand"))])
         if name.startswith("leftover"):
             return f"leftover(x{step.places[int(name.removeprefix('leftover'))].operand})"
         value = step.integers[name]
-        return self._pointer(Place(None, value), kind) if name == "workspace" else self._integer(value)
+        return self._pointer(Place(None, value)) if name == "workspace" else self._integer(value)
 
     def _launches(self, found: Plan) -> list[str]:
         lines = []
+        if torch.cuda.device_count() != 1:
+            lines += [
+                f"if torch.cuda.current_device() != {self.device}:",
+                f"    with torch.cuda.device({self.device}):",
+                "        return launch(inputs, outputs)",
+            ]
+        lines.append(f"stream = current_stream({self.device})")
         if found.workspace is not None:  # PyTorch's allocator hands it out again only to later work on the same stream
             allocate = f"{self.names[-1]}.new_{'zeros' if found.is_zeroed else 'empty'}"
             lines += [f"workspace = {allocate}({self._integer(found.workspace)}, dtype=torch.uint8)"]
             lines += ["base = workspace.data_ptr()"]
         for number, step in enumerate(found.steps):
-            printed, run, handles = _loaded(step.program, step.variant, self.chip, self.device)
-            names = {f"run{number}": run} | {f"handle{number}_{index}": each for index, each in enumerate(handles)}
-            self.scope |= names
-            arguments = [*list(names)[1:], *(self._argument(step, *entry) for entry in printed.signature.items())]
+            signature, launcher = _kernel_for(step.program, step.variant, self.device)
+            handles = {f"handle{number}_{index}": each for index, each in enumerate(launcher.handles)}
+            self.scope |= {f"run{number}": launcher.run, "current_stream": launcher.current_stream, **handles}
+            arguments = [*handles, *(self._argument(step, name) for name in signature)]
             lines.append(f"run{number}({self._integer(step.blocks)}, 1, 1, stream, {', '.join(arguments)})")
         return lines
 
-    def _on_stream(self, launches: list[str]) -> list[str]:
-        if self.chip.interpreted:
-            return ["stream = None", *launches]
-        driver = triton.runtime.driver.active
-        self.scope |= {"current_device": driver.get_current_device, "current_stream": driver.get_current_stream}
-        switch = [
-            f"if current_device() != {self.device}:",
-            f"    with torch.cuda.device({self.device}):",
-            "        return launch(inputs, outputs)",
-        ]
-        return [*switch * (torch.cuda.device_count() != 1), f"stream = current_stream({self.device})", *launches]
-
     def launcher(self, found: Plan, trace: Trace) -> Launcher:
-        launches = self._on_stream(self._launches(found))
+        launches = self._launches(found)
         statements, guards = trace.source(self.wanted)
         lines = [
             f"[{', '.join(self.names[: self.inputs])}] = inputs",
@@ -120,8 +110,8 @@ class _Writer:
         return launcher
 
 
-def _loaded(program: Program, variant: Variant, chip: Chip, device: int) -> kernels.Kernel:
-    return program.cached((variant, device), lambda: kernels.loaded(print_kernel(program, variant), chip, device))
+def _kernel_for(program: Program, variant: Variant, device: int) -> kernels.Kernel:
+    return program.cached((variant, device), lambda: kernels.load_kernel(print_kernel(program, variant), device))
 
 
 def _launcher(
@@ -134,7 +124,7 @@ def _launcher(
             f"a CUDA kernel needs tensors on one CUDA device, not {' and '.join(sorted(map(str, devices)))}"
         )
     found = _traced(chip, program, spec, operands, trace)
-    return _Writer(chip, outputs[0].get_device(), operands, len(inputs)).launcher(found, trace)
+    return _Writer(outputs[0].get_device(), operands, len(inputs)).launcher(found, trace)
 
 
 def filler(program: Program, spec: OutputSpec, operands: Sequence[Any], device: int) -> Fill:

@@ -40,7 +40,7 @@ class _Planner:
         self.sums = Sums(self.operands, program, spec)
         precision = spec.precision(program)
         is_rough = precision.width == 32 and (spec.widest in _HALVES or _HALVES.issuperset(spec.dtypes))
-        self.base = Variant(precision, (), far=self.operands.far, rough=is_rough, interpreted=self.chip.interpreted)
+        self.base = Variant(precision, (), far=self.operands.far, rough=is_rough)
         self.work = steps_of(program, machine_of(self.base), chunked=True)
 
     def _variant(self, shape: Shape, lanes: int, ragged: bool = False, **more: Any) -> Variant:
@@ -160,8 +160,8 @@ class _Planner:
         fits = variant.precision.width == 32 and chunks <= min(variant.seats, self.chip.processors)
         is_read_once = self.program.reduces and len(work.stages) == 1
         would_meet = fits and (work.searches or not (is_few or is_read_once or self.sums.go_down_columns))
-        if would_meet:  # a meeting needs a seat for each thread, and a call in place must give the same bits
-            variant = variant._replace(seats=max(variant.seats, variant.warps * WARP // variant.rows))
+        # With fewer seats than threads, Triton 3.6 has every thread load all of them, and spills.
+        variant = variant._replace(seats=max(variant.seats, variant.warps * WARP // variant.rows))
         # A block that works alone reads the chunks of the others, so they must not be overwritten.
         if would_meet and not self.operands.is_in_place:
             size = 2 * max(map(len, work.stages)) * self.operands.rows * chunks * 8

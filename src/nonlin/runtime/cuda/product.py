@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from nonlin.graph.node import lost_in_single
 from nonlin.graph.program import Program
-from nonlin.runtime.cuda import kernels
+from nonlin.runtime.cuda import internals, kernels
+from nonlin.runtime.cuda.context import ensure_context
 from nonlin.runtime.cuda.tiling import Chip, cover, power_above
 from nonlin.targets.triton.product import Product, print_product
 from nonlin.targets.triton.variant import WIDEST_ACCESS
@@ -52,11 +52,11 @@ def gated_product(program: Program, numbers: Sequence[float], x: Tensor, w_gate:
     if product.is_up_first is None:
         y = x.new_empty(tokens, hidden)
         for name, matrix in (("x", x), ("w_gate", w_gate), ("w_up", w_up), ("y", y)):
-            given[name] = matrix if chip.interpreted else matrix.data_ptr()
+            given[name] = matrix.data_ptr()
         given["x_stride"], given["w_stride"] = x.stride(0), stride
     else:
         distance = w_up.data_ptr() - w_gate.data_ptr()
-        if not 2 * hidden * stride <= abs(distance) < _FARTHEST:
+        if not 2 * hidden * stride <= abs(distance) < _FARTHEST or not internals.has_tensor_descriptors():
             return None
         y, blocks = x.new_empty(tokens, hidden), min(blocks, chip.processors)
         product, strides = product._replace(is_up_first=distance < 0), [abs(distance) // 2, stride, 1]
@@ -68,10 +68,10 @@ def gated_product(program: Program, numbers: Sequence[float], x: Tensor, w_gate:
         given[f"operand{operand}"], given[f"leftover{operand}"] = value, lost_in_single(value)
 
     def load() -> kernels.Kernel:
-        return kernels.loaded(print_product(program, format, product, interpreted=chip.interpreted), chip, device)
+        return kernels.load_kernel(print_product(program, format, product), device)
 
-    printed, run, handles = program.cached((product, format, device), load)
-    stream = None if chip.interpreted else triton.runtime.driver.active.get_current_stream(device)
+    signature, (run, handles, current_stream) = program.cached((product, format, device), load)
     with torch.cuda.device(device):
-        run(blocks, 1, 1, stream, *handles, *map(given.__getitem__, printed.signature))
+        ensure_context(device)  # Triton does this too, but only after it has encoded the descriptors
+        run(blocks, 1, 1, current_stream(device), *handles, *[given[name] for name in signature])
     return y

@@ -14,7 +14,6 @@ class Chip:
     processors: int = 132
     shared_bytes: int = 227 * 1024  # for one block
     is_hopper: bool = True
-    interpreted: bool = False
     block_bytes: int = 4096  # of each operand, in the smallest tile: two accesses for each of 128 threads
     on_chip: int = 32768  # the 32-bit values that a block can hold: half of a multiprocessor's registers
     chunk: int = 8192  # the entries of a long row that one block takes

@@ -29,7 +29,7 @@ def machine_of(variant: Variant) -> Machine:
     native = frozenset(EXPONENTIALS if variant.rough else ())
     return Machine(
         variant.precision,
-        fused=not variant.interpreted,
+        fused=True,
         wide_scalars=True,
         native=native,
         branches="by block",
@@ -41,7 +41,7 @@ class Arithmetic:
     """Arithmetic of one precision, on values that broadcast against one another."""
 
     def __init__(self, source: Source, variant: Variant) -> None:
-        self.source, self.precision, self.interpreted = source, variant.precision, variant.interpreted
+        self.source, self.precision = source, variant.precision
         self.machine = machine_of(variant)
         self.float, self.integer = f"tl.float{self.precision.width}", f"tl.uint{self.precision.width}"
         self._is_rough = variant.rough
@@ -74,7 +74,7 @@ class Arithmetic:
         divisor = node.args[1]
         if divisor.op == "const" or not self._ranges.has_normal_reciprocal(divisor):
             return f"{a} / {b}"  # within 2 ULP over the full range
-        reciprocal = f"({self.constant(1)} / {b})" if self.interpreted else _assembly("rcp.approx.ftz.f32 $0, $1;", b)
+        reciprocal = _assembly("rcp.approx.ftz.f32 $0, $1;", b)
         return f"{a} * {reciprocal}"
 
     def _extreme(self, node: Node, a: str, b: str) -> str:
@@ -88,7 +88,7 @@ class Arithmetic:
         product = " * ".join([x] * power)
         if self.precision is not HALF and node.attr.name == "exp":  # a user's, which may cancel
             exponent = f"{product} * {self.constant(rate / math.log(2))}"
-            return f"tl.exp2({exponent})" if self.interpreted else _assembly("ex2.approx.f32 $0, $1;", exponent)
+            return _assembly("ex2.approx.f32 $0, $1;", exponent)
         # The square root of the result is never subnormal where the result is above zero, so it is not flushed.
         root = self.source.let(f"tl.exp2({product} * {self.constant(rate / math.log(4))})")
         return f"{root} * {root}"
@@ -96,7 +96,7 @@ class Arithmetic:
     def _selection(self, node: Node, known: Known) -> str | None:
         """LLVM would make all the comparisons of a thread first, and there are only seven registers to hold them."""
         test = node.args[0] if node.op == "where" and node.per_element else node
-        if test is node or test.op not in COMPARISONS or self.interpreted or self.precision.width != 32:
+        if test is node or test.op not in COMPARISONS or self.precision.width != 32:
             return None
         if not all(arg in known for arg in test.args):  # inside a rare branch
             return None
@@ -106,10 +106,7 @@ class Arithmetic:
 
     def _print(self, node: Node, *args: str) -> str:
         if node.op in _INFIX:
-            first = args[0]
-            if self.interpreted and node.op in COMPARISONS:  # it gives the wrong type to a comparison of two scalars
-                first = f"{first} * tl.full([1, 1], 1, {self.float})"
-            return f"{first} {_INFIX[node.op]} {args[1]}"
+            return f"{args[0]} {_INFIX[node.op]} {args[1]}"
         match node.op:
             case "const":
                 return self.constant(node.attr)
@@ -154,14 +151,8 @@ class Arithmetic:
             known[node] = expression if expression.isidentifier() else self.source.let(expression)
         return [known[root] for root in roots]
 
-    def decode(self, raw: str, format: str) -> str:
-        if format == "bfloat16" and self.interpreted:  # its own conversions lose subnormals, and truncate
-            raw = f"({raw}.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)"
+    def decode(self, raw: str) -> str:
         return self.source.let(f"{raw}.to({self.float})")
 
     def encode(self, value: str, format: str) -> str:
-        if format == "bfloat16" and self.interpreted:
-            pattern = self.source.let(f"{value}.to(tl.float32).to(tl.uint32, bitcast=True)")
-            nearest = f"tl.where({value} == {value}, ({pattern} + 0x7FFF + ({pattern} >> 16 & 1)) >> 16, 0x7FFF)"
-            return self.source.let(f"{nearest}.to(tl.uint16).to(tl.bfloat16, bitcast=True)")
         return self.source.let(f"{value}.to(tl.{format})")

@@ -123,9 +123,9 @@ class _Kernel:
 
     def _merge(self, stage: Stage, seated: Sequence[str], live: str) -> list[str]:
         slots = {partial.slot: values for partial, values in zip(stage, seated, strict=True)}
-        return Values(self.block, [slots], [Span(self.variant.seats, live)]).compute_rows(
-            [each.merged for each in stage]
-        )
+        # Every method must give the same bits. Along a row each thread has one seat, which settles the order.
+        span = Span(self.variant.seats, live, has_fixed_order=self.variant.across)
+        return Values(self.block, [slots], [span]).compute_rows([each.merged for each in stage])
 
     def met(self) -> None:
         """The other blocks may not be running. A block that waits too long does their sums too, with the same bits."""

@@ -26,12 +26,10 @@ class Product(NamedTuple):
 
 
 class _Kernel:
-    def __init__(self, program: Program, format: str, product: Product, *, interpreted: bool) -> None:
+    def __init__(self, program: Program, format: str, product: Product) -> None:
         self.program, self.format, self.product = program, format, product
         operands = (Access("float32"), Access("float32"), *[Access(NUMBER)] * (len(program.inputs) - 2))
-        self.block = Block(
-            program.inputs, Variant(program.precision(format), operands, rough=True, interpreted=interpreted)
-        )
+        self.block = Block(program.inputs, Variant(program.precision(format), operands, rough=True))
         self.source, self.let = self.block.source, self.block.let
 
     def _activated(self, *projections: str) -> str:
@@ -89,9 +87,9 @@ class _Kernel:
         return dict.fromkeys(pointers, WIDEST_ACCESS)
 
 
-def print_product(program: Program, format: str, product: Product, *, interpreted: bool = False) -> Printed:
+def print_product(program: Program, format: str, product: Product) -> Printed:
     """The program is elementwise. Its inputs are the gate, the up value, and numbers."""
-    kernel = _Kernel(program, format, product, interpreted=interpreted)
+    kernel = _Kernel(program, format, product)
     alignments = kernel.decoding() if product.is_up_first is None else kernel.tiled()
     options = {"num_warps": product.warps, "num_stages": product.stages}
     return kernel.source.printed(program.name, "product", alignments, **options)

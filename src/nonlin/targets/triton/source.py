@@ -16,9 +16,8 @@ class Printed(NamedTuple):
 
 
 class Source:
-    def __init__(self, *, interpreted: bool) -> None:
+    def __init__(self) -> None:
         self.arguments: dict[str, str] = {}
-        self._interpreted = interpreted
         self._lines: list[str] = []
         self._depth = 1
         self._numbers = itertools.count()
@@ -45,16 +44,10 @@ class Source:
 
     @contextmanager
     def loop(self, first: str, end: str, step: str = "1", options: str = "") -> Iterator[str]:
-        """`first` must be a tensor."""
-        if not self._interpreted:
-            index = f"index_{next(self._numbers)}"
-            with self.block(f"for {index} in tl.range({first}, {end}, {step}{options and ', '}{options})"):
-                yield index
-            return
-        index = self.let(first, "index")
-        with self.block(f"while {index} < {end}"):  # the interpreter of Triton 3.6 fails on `range`
+        index = f"index_{next(self._numbers)}"
+        arguments = [first, end, step, options] if options else [first, end, step]
+        with self.block(f"for {index} in tl.range({', '.join(arguments)})"):
             yield index
-            self.do(f"{index} = {index} + {step}")
 
     def printed(self, title: str, kind: str, alignments: dict[str, int], **options: int | None) -> Printed:
         name = f"nonlin_{re.sub('[^0-9A-Za-z]', '_', title)[:60]}_{kind}"

@@ -73,7 +73,7 @@ class Rows:
     def integer(self, name: str) -> str:
         """An argument that the plan supplies."""
         self.source.argument(name, "i64" if self.variant.far else "i32")
-        return f"{name}.to(tl.int64)" if self.variant.far else name  # the interpreter types integers by their value
+        return name
 
     def arange(self, count: int) -> str:
         return f"tl.arange(0, {count}).to({self.index_type})"

@@ -25,6 +25,7 @@ class Span(NamedTuple):
 
     columns: int
     live: str | None = None
+    has_fixed_order: bool = False  # a sum over them has the same bits, however Triton deals them to threads
 
 
 def spans_of(tiles: Sequence[Tile]) -> list[Span]:
@@ -36,7 +37,7 @@ class Block:
 
     def __init__(self, inputs: Sequence[Node], variant: Variant) -> None:
         self.inputs, self.variant = inputs, variant
-        self.source = Source(interpreted=variant.interpreted)
+        self.source = Source()
         self.arithmetic, self.let = Arithmetic(self.source, variant), self.source.let
         # Each level of a tree may round a dominant term, and a long row has too many levels for float32's bounds.
         self.sums_in_double = variant.precision is SINGLE and not variant.rough
@@ -58,7 +59,7 @@ class Block:
         for operand, (node, (format, *_)) in enumerate(zip(self.inputs, self.variant.operands, strict=False)):
             if node in needed:
                 raw = self._number(operand) if format == NUMBER else load(operand)
-                known[node] = value = self.arithmetic.decode(raw, format)
+                known[node] = value = self.arithmetic.decode(raw)
                 if node.is_logical:
                     known[node] = self.let(raw if format == "bool" else f"{value} != 0")
                 if leftover(node) in needed:
@@ -100,11 +101,12 @@ class Block:
 
     def reduced(self, op: str, pieces: Sequence[str], spans: Sequence[Span]) -> str:
         neutral, alike = self.arithmetic.constant(REDUCTIONS[op].identity), defaultdict(list)
-        for piece, (columns, live) in zip(pieces, spans, strict=True):
+        for piece, (columns, live, _) in zip(pieces, spans, strict=True):
             alike[columns].append(self.let(f"tl.where({live}, {piece}, {neutral})") if live else piece)
-        return reduce(partial(self.combined, op), [self._along_row(op, *entry) for entry in alike.items()])
+        totals = [self._along_row(op, columns, group, spans[0].has_fixed_order) for columns, group in alike.items()]
+        return reduce(partial(self.combined, op), totals)
 
-    def _along_row(self, op: str, columns: int, pieces: list[str]) -> str:
+    def _along_row(self, op: str, columns: int, pieces: list[str], has_fixed_order: bool) -> str:
         variant = self.variant
         while len(pieces) > 1:
             pieces = [*pieces[2:], self.combined(op, *pieces[:2])]
@@ -112,9 +114,9 @@ class Block:
         # Threads add up in a tree, but each adds its own terms in a chain, which would drop many small terms after
         # a large one. So those are first added in pairs, which moves no data.
         rows_a_layer = variant.rows if variant.across else 1
-        while columns > 1 and columns * rows_a_layer > variant.warps * WARP * variant.lanes:
+        while columns > 1 and (has_fixed_order or columns * rows_a_layer > variant.warps * WARP * variant.lanes):
             columns //= 2
-            if op == "row_sum" and variant.precision is not HALF:
+            if op == "row_sum" and (has_fixed_order or variant.precision is not HALF):
                 terms = self.let(f"tl.sum(tl.reshape({terms}, [{variant.rows}, 2, {columns}]), 1)")
         if op == "row_sum" and self.sums_in_double and columns > _LONGEST_IN_SINGLE:
             return self.for_each_row(f"tl.sum({terms}.to(tl.float64), 1, keep_dims=True).to(tl.float32)")

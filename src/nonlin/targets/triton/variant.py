@@ -67,7 +67,6 @@ class Variant(NamedTuple):
     seats: int = 0  # the partial results that a block can merge for each row
     registers: int | None = None  # the most that a thread may take
     rough: bool = False  # the results have 16 bits, so the hardware's approximations will do
-    interpreted: bool = False  # for Triton's interpreter
 
     @property
     def width(self) -> int:
