@@ -94,9 +94,9 @@ def summed_decay(machine: Machine, x: Node) -> Node:
         return decay(x)
     held = calm(machine, at_least(x, exp_floor()))
     if machine.has("exp2"):  # what rounding its argument loses is put back
-        exponent = fma(held, 1 / LN2, headroom(machine))
-        power = hardware_exp2(exponent)
-        return fma(power, fma(exponent - headroom(machine), -LN2, held), power)
+        exponent = fma(held, 1 / LN2, headroom(machine)) - headroom(machine)  # so adding the headroom again is exact
+        power = hardware_exp2(exponent + headroom(machine))
+        return fma(power, fma(exponent, -LN2, held), power)
     n, shifted = round_product(machine, held, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
     series = exp_series(machine, fma(n, -LN2, held), fit="summed_exp")
     return series * power_of_two(machine, shifted)
