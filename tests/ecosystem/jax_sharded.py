@@ -1,11 +1,13 @@
 """Run by test_jax_transforms.py on four CPU devices."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import nonlin as nl
 
+set_mesh = jax.set_mesh if hasattr(jax, "set_mesh") else jax.sharding.use_mesh  # its name in JAX 0.7.0
 x = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)
 beta = np.linspace(0.5, 2, 4, dtype=np.float32)[:, None]
 
@@ -35,12 +37,17 @@ for kind in (AxisType.Auto, AxisType.Explicit):
     for f in (nl.gelu, nl.softmax):
         assert f(sharded).sharding.is_equivalent_to(sharded.sharding, 2)
         check(f(sharded), f(x))
-    with jax.set_mesh(mesh):
+    with set_mesh(mesh):
         check(gradients(layer)(sharded, beta), want)
         check(jax.jit(jax.value_and_grad(model))(sharded), of_model)
+        check(nl.relu(jnp.where(sharded > 0, 1.0, -1.0)), x > 0)  # a weak type
         check(jax.vmap(jax.grad(lambda x: nl.logsumexp(x)))(sharded), nl.softmax(x))
 
 columns, whole = PartitionSpec(None, "columns"), PartitionSpec()
 mesh = jax.make_mesh((4,), ("columns",), axis_types=(AxisType.Auto,))
 mapped = jax.shard_map(layer, mesh=mesh, in_specs=(columns, whole), out_specs=columns)
 check(gradients(mapped)(x, beta), want)
+
+# JAX 0.6 gave 0.145 here.
+sigmoid = jax.shard_map(nl.sigmoid, mesh=mesh, in_specs=PartitionSpec("columns"), out_specs=PartitionSpec("columns"))
+check(jax.grad(lambda x: (sigmoid(x) ** 2).sum())(jnp.full(4, -2.0)), np.full(4, 0.025031))

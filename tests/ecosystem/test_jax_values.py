@@ -11,7 +11,7 @@ import pytest
 
 import nonlin as nl
 from nonlin import accuracy
-from nonlin.frontends.jax import kernels
+from nonlin.frontends.jax import primitive
 
 ROWS = ("softmax", "log_softmax", "logsumexp")
 UNARY = [name for name in nl.names() if type(nl.get(name)) is nl.Activation and name != "prelu"]
@@ -21,7 +21,7 @@ INF, NAN = np.inf, np.nan
 
 @pytest.fixture(autouse=True)
 def without_our_kernels(monkeypatch):
-    monkeypatch.setattr(kernels, "_gains_by_a_kernel", lambda _: False)
+    monkeypatch.setattr(primitive, "_gains_by_a_kernel", lambda _: False)
 
 
 def assert_close_where_not_flushed(got, want, tolerance, slack=0.0):
@@ -122,15 +122,21 @@ def test_a_half_precision_sum_does_not_stall():
     np.testing.assert_array_equal(gradient, -4096)
 
 
-def test_float64():
+@pytest.fixture
+def x64():
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
+def test_float64(x64):
     x = np.linspace(-30, 30, 1001)
-    with jax.enable_x64():
-        for f in (nl.gelu, nl.softplus, nl.log_softmax):
-            y = f(jnp.asarray(x))
-            assert y.dtype == np.float64
-            np.testing.assert_allclose(y, f(x), rtol=4e-15)
-        assert nl.gelu(jnp.arange(3)).dtype == np.float64
-        assert nl.swish(jnp.ones(3, jnp.float32), np.float64(2)).dtype == np.float32
+    for f in (nl.gelu, nl.softplus, nl.log_softmax):
+        y = f(jnp.asarray(x))
+        assert y.dtype == np.float64
+        np.testing.assert_allclose(y, f(x), rtol=4e-15)
+    assert nl.gelu(jnp.arange(3)).dtype == np.float64
+    assert nl.swish(jnp.ones(3, jnp.float32), np.float64(2)).dtype == np.float32
 
 
 def test_dtypes():
@@ -192,3 +198,7 @@ def test_the_result_of_python_numbers_stays_weak():
     assert jax.jit(lambda s, h: nl.sigmoid(s) * h)(1, half).dtype == half.dtype
     assert (nl.sigmoid(jnp.float32(1)) * half).dtype == (nl.sigmoid(jnp.asarray(1.0), dtype="float32") * half).dtype
     assert (nl.sigmoid(jnp.float32(1)) * half).dtype == np.float32
+    for shape in ((2, 3), (0, 3)):
+        y = nl.relu(jnp.full(shape, 2.0))
+        assert (y * half).dtype == half.dtype
+        np.testing.assert_array_equal(y, np.full(shape, 2))

@@ -23,11 +23,11 @@ from nonlin.targets.emitter import BIT_STEPS, ArrayEmitter, array_operations, lo
 _REDUCERS = {"add": jnp.sum, "max": jnp.max}
 
 
-class Static(NamedTuple):
-    """All that is static in a call."""
+class StaticCall(NamedTuple):
+    """The static parameter of nonlin's JAX primitive: everything about a call but its arrays."""
 
     program: Program
-    dtype: str  # which decides the precision
+    dtype: str  # it decides the precision
     axes: tuple[int, ...]  # counted from the end, so that vmap may add axes in front
     results: tuple[str, ...]  # the dtype of each output
 
@@ -42,8 +42,8 @@ class Static(NamedTuple):
     def machine(self) -> Machine:
         return Machine(self.program.precision(self.dtype), fused=False, reorders=True)
 
-    def spread(self, value: Any, operands: Sequence[Any], *, per_row: bool = False, dtype: Any = None) -> Any:
-        """`value` with the shape and the sharding of the operands together, or of their rows."""
+    def broadcast_like(self, value: Any, operands: Sequence[Any], *, per_row: bool = False, dtype: Any = None) -> Any:
+        """Broadcast `value` to the shape and the sharding of the operands together, or to one value for each row."""
         value = value.astype(self.working if dtype is None else dtype)
         for operand in operands:  # XLA drops the subtraction and keeps the broadcast
             zeros = jnp.zeros_like(operand, value.dtype)
@@ -51,36 +51,40 @@ class Static(NamedTuple):
         return value
 
     def outputs(self, values: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
-        """Those with a value for each row keep the row's axes, with length 1."""
+        """Give each output its shape and dtype. One with a value for each row keeps the row's axes, with length 1."""
         described = zip(values, self.program.per_row, self.results, strict=True)
-        return [self.spread(y, operands, per_row=flag, dtype=dtype) for y, flag, dtype in described]
+        return [self.broadcast_like(y, operands, per_row=flag, dtype=dtype) for y, flag, dtype in described]
 
 
-def does_rare_work(call: Static) -> bool:
+def does_rare_work(call: StaticCall) -> bool:
     """Whether the formula has a slow side that a machine without branches always takes."""
 
     def find() -> bool:
         outputs = lower(call.program.outputs, replace(call.machine, native=frozenset(Primitive.by_name)))
         rare = list(filter(is_rare, walk(outputs)))
         tests = lower([node.args[0] for node in rare], call.machine)
-        taken = {node: test.attr for node, test in zip(rare, tests, strict=True) if test.op == "truth"}
-        return any(map(taken.get, walk(outputs, lambda node: node.args[2:] if taken.get(node) is False else node.args)))
+        constant_tests = {node: test.attr for node, test in zip(rare, tests, strict=True) if test.op == "truth"}
+
+        def live_arguments(node: Node) -> Sequence[Node]:
+            return node.args[2:] if constant_tests.get(node) is False else node.args  # without the slow side
+
+        return any(constant_tests.get(node) for node in walk(outputs, live_arguments))
 
     return call.program.cached(("does rare work", call.machine), find)
 
 
-def padded(x: Any, rank: int) -> Any:
-    """`x` with leading axes of length 1, since users may forbid JAX to add them."""
+def with_rank(x: Any, rank: int) -> Any:
+    """Add leading axes of length 1 to `x`, since users may forbid JAX to add them."""
     return lax.expand_dims(x, range(rank - x.ndim)) if x.ndim else x
 
 
-def _pinned(x: Any) -> Any:
-    """`x`, behind a selection that keeps the product which made it from merging into a later FMA."""
+def _uncontracted(x: Any) -> Any:
+    """Return `x` through a selection, which keeps XLA from merging the product that made it into an FMA."""
     return jnp.where(jnp.isnan(x), np.nan, x)
 
 
 class _Emitter(ArrayEmitter):
-    def __init__(self, call: Static, operands: Sequence[Any]) -> None:
+    def __init__(self, call: StaticCall, operands: Sequence[Any]) -> None:
         self.call, self.operands, self.operations = call, operands, array_operations(jnp)
         self.machine = call.machine
         self.outputs = lowered(call.program, self.machine)
@@ -109,23 +113,26 @@ class _Emitter(ArrayEmitter):
     def reduce(self, op: str, terms: Any) -> Any:
         identity, combine = REDUCTIONS[op]
         options = {"initial": identity} if identity else {}
-        return _REDUCERS[combine](self.call.spread(terms, self.operands), self.call.axes, keepdims=True, **options)  # type: ignore[operator]
+        return _REDUCERS[combine](
+            self.call.broadcast_like(terms, self.operands), self.call.axes, keepdims=True, **options
+        )  # type: ignore[operator]
 
     def repeat(self, test: Callable[..., Any], step: Callable[..., list[Any]], states: list[Any]) -> Sequence[Any]:
-        def of_rows(values: list[Any]) -> list[Any]:
-            return [self.call.spread(value, self.operands, per_row=True) for value in values]
+        def for_each_row(values: list[Any]) -> list[Any]:
+            return [self.call.broadcast_like(value, self.operands, per_row=True) for value in values]
 
-        return lax.while_loop(lambda now: test(*now).any(), lambda now: of_rows(step(*now)), of_rows(states))
+        return lax.while_loop(lambda now: test(*now).any(), lambda now: for_each_row(step(*now)), for_each_row(states))
 
     def apply(self, node: Node, *args: Any) -> Any:
         if node.op in ("mul", "fma") and node in self.compared:
-            return sum(args[2:], _pinned(args[0] * args[1]))
+            return sum(args[2:], _uncontracted(args[0] * args[1]))
         if node.op in ("sub", "add") and node.args[0].op == "input" and node.args[0] in self.compared:
-            args = (_pinned(args[0]), args[1])  # the caller may have scaled it
+            args = (_uncontracted(args[0]), args[1])  # the caller may have scaled it
         return super().apply(node, *args)
 
 
-def compute(call: Static, *operands: Any) -> list[Any]:
+def compute(call: StaticCall, *operands: Any) -> list[Any]:
+    """Evaluate the call's program with JAX's own operations."""
     program, emitter = call.program, _Emitter(call, operands)
     inputs = [x if role == "mask" else x.astype(call.working) for x, role in zip(operands, program.roles, strict=True)]
     outputs = emitter.evaluate(emitter.outputs, dict(zip(program.inputs, inputs, strict=True)))

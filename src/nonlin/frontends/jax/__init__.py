@@ -6,22 +6,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+if jax.__version_info__ < (0, 7):
+    raise ImportError(
+        f"nonlin needs JAX 0.7 or later, but this is {jax.__version__}, which would give wrong gradients under "
+        "shard_map: pip install --upgrade jax"
+    )
+
 from nonlin.frontends.base import Array, Frontend
-from nonlin.frontends.jax import autodiff, kernels  # noqa: F401 (autodiff registers the rules)
+from nonlin.frontends.jax import autodiff, primitive  # noqa: F401 (importing autodiff registers its rules)
 from nonlin.frontends.numpy.operands import dtype_format, to_array
+from nonlin.frontends.sums import sum_to_outputs, term_dtypes
 from nonlin.graph.node import to_single
 from nonlin.graph.program import Program
-from nonlin.runtime.call import FLOATS, OutputSpec, Request, run_checks, working_dtype
+from nonlin.runtime.call import FLOATS, OutputSpec, Request, run_checks
 from nonlin.targets.emitter import NUMBER
-from nonlin.targets.jax import Static, padded
+from nonlin.targets.jax import StaticCall, with_rank
+
+
+def _has_float64() -> bool:
+    return jnp.result_type(float).itemsize == 8
 
 
 def _operand(value: Any) -> Array:
-    """Something that `jit` takes. A Python number stays one, since JAX's weak types never widen an array."""
+    """Convert an operand to what `jit` takes. A Python number stays one: its weak type never widens an array."""
     if isinstance(value, jax.Array) or type(value) is bool:
         return value
     if type(value) in (float, int):  # JAX would warn if it overflowed on the way to float32
-        return to_single(value) if abs(value) > 1e38 and jnp.result_type(float).itemsize == 4 else float(value)
+        return to_single(value) if abs(value) > 1e38 and not _has_float64() else float(value)
     if hasattr(value, "__jax_array__"):
         return value.__jax_array__()
     array = to_array(value)
@@ -29,9 +40,11 @@ def _operand(value: Any) -> Array:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def _weak(y: Array) -> Array:
-    """The result of Python numbers must not widen an array later, any more than they would."""
-    return jax.lax.convert_element_type_p.bind(y, new_dtype=y.dtype, weak_type=True, sharding=None)
+def _weakly_typed(y: Array) -> Array:
+    """Give a result of Python numbers a weak type, so that it widens an array no more than they would."""
+    if y.dtype != jnp.result_type(float):
+        return y
+    return jnp.vectorize(lambda value: jax.lax.full_like(0.0, value))(y)  # it takes only one value
 
 
 class JaxFrontend(Frontend):
@@ -42,10 +55,10 @@ class JaxFrontend(Frontend):
             raise TypeError(f"JAX arrays are immutable, so {request.program.name} takes no out=: use its result")
         operands = [_operand(value) for value in values]
         run_checks(request.checks, values[request.seeds :], self.readable)
-        return request.cached("jax", lambda: self._compiled(request))(*operands)  # type: ignore[no-any-return]
+        return request.cached("jax", lambda: self._jitted(request))(*operands)  # type: ignore[no-any-return]
 
-    def _compiled(self, request: Request) -> Any:
-        """Under `jit`, a call is analysed once for each set of shapes and dtypes."""
+    def _jitted(self, request: Request) -> Any:
+        """Return the request as a function under `jit`, which analyses it once for each set of shapes and dtypes."""
 
         def traced(*values: Array) -> list[Array]:
             operands = list(map(jnp.asarray, values))
@@ -53,7 +66,7 @@ class JaxFrontend(Frontend):
             results = self.results(call, self.run(call.program, call.spec, call.aligned(operands)))
             data = [x for x, role in zip(operands, request.roles, strict=True) if role == "data"]
             is_weak = request.dtype is None and all(x.weak_type for x in data)
-            return [_weak(y) if is_weak else y for y in results]
+            return [_weakly_typed(y) if is_weak else y for y in results]
 
         traced.__name__ = request.program.name  # shown in jaxprs and profiles
         return jax.jit(traced)
@@ -69,19 +82,15 @@ class JaxFrontend(Frontend):
             return jnp.result_type(*floats, float).name
 
     def run(self, program: Program, spec: OutputSpec, operands: Sequence[Array]) -> list[Array]:
-        if spec.widest == "float64" and jnp.result_type(float).itemsize == 4:
+        if spec.widest == "float64" and not _has_float64():
             raise ValueError(
                 f"this call of {program.name} needs float64, for its dtype or its long rows: set jax_enable_x64"
             )
         operands = list(map(jnp.asarray, operands))
-        rank, sums = max(x.ndim for x in operands), spec.sums or [()] * len(spec.dtypes)
-        results = [working_dtype(spec.widest) if axes else dtype for axes, dtype in zip(sums, spec.dtypes, strict=True)]
-        call = Static(program, spec.widest, spec.axes, tuple(results))
-        outputs = kernels.run(call, *(padded(x, rank) for x in operands))
-        return [
-            (y.sum(axes, keepdims=True) if axes else y).astype(dtype)
-            for y, axes, dtype in zip(outputs, sums, spec.dtypes, strict=True)
-        ]
+        rank = max(x.ndim for x in operands)
+        call = StaticCall(program, spec.widest, spec.axes, term_dtypes(spec))
+        terms = primitive.bind(call, *(with_rank(x, rank) for x in operands))
+        return sum_to_outputs(spec, terms, jnp.astype)
 
     def as_array(self, x: Array) -> Array:
         return jnp.asarray(_operand(x))
