@@ -53,6 +53,13 @@ def other_calls() -> None:
     print(", ".join(f"{name} {seconds * 1e6:.2f} µs" for name, seconds in race(calls, rounds=9).items()))
 
 
+def new_shapes() -> None:
+    """Each call has a shape that the caches of shapes have long forgotten."""
+    arrays = [np.ones((rows, length), np.float32) for rows in range(9, 49) for length in range(33, 65)]
+    times = race({f.__name__: lambda f=f: [f(x) for x in arrays] for f in (nl.silu, nl.softmax)}, rounds=9)
+    print(", ".join(f"{name} on a new shape {seconds / len(arrays) * 1e6:.2f} µs" for name, seconds in times.items()))
+
+
 def first_calls() -> None:
     """Each in a process that has made one other call."""
     for name in ("silu", "softmax", "log_softmax", "rms_norm", "layer_norm", "sparsemax", "truncated_softmax"):
@@ -104,6 +111,6 @@ def awkward_values() -> None:
 
 
 if __name__ == "__main__":
-    for part in (start_up, small_calls, other_calls, first_calls, own_formula, half_types, awkward_values):
+    for part in (start_up, small_calls, other_calls, new_shapes, first_calls, own_formula, half_types, awkward_values):
         if len(sys.argv) == 1 or part.__name__ in sys.argv:
             part()
