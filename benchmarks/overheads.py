@@ -56,7 +56,12 @@ def other_calls() -> None:
 def new_shapes() -> None:
     """Each call has a shape that the caches of shapes have long forgotten."""
     arrays = [np.ones((rows, length), np.float32) for rows in range(9, 49) for length in range(33, 65)]
-    times = race({f.__name__: lambda f=f: [f(x) for x in arrays] for f in (nl.silu, nl.softmax)}, rounds=9)
+
+    def call_on_each(f: nl.Activation) -> None:
+        for x in arrays:
+            f(x)
+
+    times = race({f.__name__: lambda f=f: call_on_each(f) for f in (nl.silu, nl.softmax)}, rounds=9)
     print(", ".join(f"{name} on a new shape {seconds / len(arrays) * 1e6:.2f} µs" for name, seconds in times.items()))
 
 

@@ -59,7 +59,7 @@ class NumPyFastPath(FastPath):
         if not internals.object_layouts() or (numpy := internals.numpy_functions()) is None:
             return None
         builtins, entries = _compile(numpy), BoundedCache[bytes, Entry](_MAX_ENTRIES)
-        table = entries, self.bound_values, spans_rows
+        table = entries, self.bound_values, spans_rows, [Entry(b"", b"", None)]
         return _Compiled(builtins.replay(table), builtins.signature(table), entries, spans_rows)
 
     def record(self, call: RecordedCall) -> None:
@@ -78,14 +78,10 @@ class NumPyFastPath(FastPath):
             self._seen.put(resizable or exact, True)
             return
         entry = build_entry(
-            self._frontend,
-            call,
-            is_single=self.is_single,
-            may_resize=resizable is not None,
-            spans_rows=compiled.spans_rows,
+            self._frontend, call, exact, resizable, is_single=self.is_single, spans_rows=compiled.spans_rows
         )
         if entry is not None:
-            compiled.entries.put(resizable if resizable and entry.is_resizable else exact, entry)
+            compiled.entries.put(entry.signature, entry)
 
     def install_fast_call(self, activation: Any) -> None:
         if self.replay is not decline:

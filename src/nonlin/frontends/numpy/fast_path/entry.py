@@ -53,9 +53,14 @@ POSITION, CONSTANT, LOW, HIGH, BYTES_PER_ELEMENT, MAY_BE_OUT, INPUT_WORDS = rang
 
 
 class Entry(NamedTuple):
-    words: bytes  # compiled code reads only this item
-    is_resizable: bool
-    referents: Any  # the objects whose addresses the words and the signature hold
+    """What the cache holds for one signature."""
+
+    words: bytes
+    signature: bytes
+    referents: Any  # the objects whose addresses those two hold
+
+
+WORDS, SIGNATURE = range(2)  # the items of an entry that compiled code reads
 
 
 def _can_describe(value: Any) -> bool:
@@ -110,9 +115,18 @@ def _can_resize(
 
 
 def build_entry(
-    frontend: Frontend, recorded: RecordedCall, *, is_single: bool, may_resize: bool, spans_rows: bool
+    frontend: Frontend,
+    recorded: RecordedCall,
+    exact: bytes,
+    resizable: bytes | None,
+    *,
+    is_single: bool,
+    spans_rows: bool,
 ) -> Entry | None:
-    """None if the call cannot be replayed. `spans_rows` is what the signature assumes of the formula."""
+    """The entry, under one of the call's two signatures, or None if it cannot be replayed.
+
+    `spans_rows` is what the resizable signature assumes of the formula.
+    """
     request = recorded.request
     if not all(map(_can_describe, recorded.values)) or any(type(x) is tuple for x in recorded.operands):
         return None
@@ -137,7 +151,9 @@ def build_entry(
     checks = plan_checks(request.program, request.checks, list(map(view_of, operands[request.seeds :])), request.seeds)
     # A default that is compiled in may leave a formula without its reductions, in some calls and not in others.
     is_resizable = (
-        may_resize and call.program.spans_rows == spans_rows and _can_resize(recorded, call, plan, operands, results)
+        resizable is not None
+        and call.program.spans_rows == spans_rows
+        and _can_resize(recorded, call, plan, operands, results)
     )
 
     words = [0] * HEADER_WORDS
@@ -162,4 +178,4 @@ def build_entry(
 
     described = [x.dtype if type(x) is np.ndarray else x for x in recorded.values]
     referents = plan, checks, request, call, constants, [y.dtype for y in results], list(recorded.options), described
-    return Entry(array("q", words).tobytes(), is_resizable, referents)
+    return Entry(array("q", words).tobytes(), resizable if resizable and is_resizable else exact, referents)

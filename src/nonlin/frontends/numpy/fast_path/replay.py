@@ -3,12 +3,13 @@
 import numpy as np
 
 from nonlin.frontends.numpy.fast_path import entry as fields
-from nonlin.frontends.numpy.fast_path.signature import ENTRIES, ArrayArguments
+from nonlin.frontends.numpy.fast_path.signature import ENTRIES, LATEST, ArrayArguments
 from nonlin.runtime.cpu import plan as plans
 from nonlin.runtime.cpu.internals import (
     ARRAY_DATA,
     ARRAY_RANK,
     ARRAY_SHAPE,
+    BYTES_LENGTH,
     FLOAT_VALUE,
     TUPLE_ITEMS,
     TYPE,
@@ -27,7 +28,7 @@ class ReplayPrinter:
     def __init__(self, arguments: ArrayArguments, numpy: NumPyFunctions) -> None:
         self.arguments, self.numpy, self.function = arguments, numpy, arguments.function
         self.held_entry = self._find_entry()  # a reference of our own, since another thread may empty the cache
-        self.entry = bytes_data(self.held_entry[TUPLE_ITEMS])
+        self.entry = bytes_data(self.held_entry[TUPLE_ITEMS + fields.WORDS])
         self.is_resizable = self.entry[fields.PLANNED_SIZE] != 0
         self.addresses = self.function.stack(fields.MAX_OPERANDS + 2)  # of the workspace, the inputs and the outputs
 
@@ -58,12 +59,27 @@ class ReplayPrinter:
     def _find_entry(self) -> Word:
         """Look under the resizable signature, if the call has one, and then under the exact one."""
         function, arguments, found = self.function, self.arguments, self.function.variable(0)
+        latest = arguments.table[TUPLE_ITEMS + LATEST]
         with function.loop(arguments.size_classes == 0, 2) as is_exact, function.when(found.word == 0):
-            signature = arguments.signature(1 - is_exact)
-            found.set(look_up(function, arguments.table[TUPLE_ITEMS + ENTRIES], signature))
-            self._api("Py_DecRef", signature)
+            words = arguments.write_key(1 - is_exact)
+            # A comparison with the entry last used saves a fifth of a small call, which hashing would take.
+            found.set(self._api("PySequence_GetItem", latest, 0))
+            with function.when(self._differs_from_key(found.word[TUPLE_ITEMS + fields.SIGNATURE], words)):
+                self._api("Py_DecRef", found.word)
+                signature = arguments.key_as_bytes(words)
+                found.set(look_up(function, arguments.table[TUPLE_ITEMS + ENTRIES], signature))
+                self._api("Py_DecRef", signature)
+                with function.when(found.word):
+                    self._api("PySequence_SetItem", latest, 0, found.word)
         arguments.decline_if(found.word == 0)
         return found.word
+
+    def _differs_from_key(self, signature: Word, words: Word) -> Word:
+        function = self.function
+        differences = function.variable(signature[BYTES_LENGTH] ^ 8 * words)
+        with function.loop(0, function.choose(differences.word, 0, words)) as index:
+            differences.set(differences.word | (self.arguments.key[index] ^ bytes_data(signature)[index]))
+        return differences.word
 
     def _decline_if(self, test: Word) -> None:
         with self.function.when(test):

@@ -22,8 +22,8 @@ from nonlin.runtime.cpu.internals import (
 from nonlin.runtime.cpu.python_api import python_api
 from nonlin.targets.llvm.builder import Function, Word
 
-# The items of a table, which is the `self` of the built-in functions.
-ENTRIES, BOUND_VALUES, SPANS_ROWS = range(3)
+# The items of a table, which is the `self` of the built-in functions. LATEST is a list of the entry last used.
+ENTRIES, BOUND_VALUES, SPANS_ROWS, LATEST = range(4)
 
 
 def print_find_first_array() -> Function:
@@ -102,20 +102,21 @@ class ArrayArguments(Arguments):
         lengths = function.choose(has_row_operand, self.length, size_class(function, self.length))
         self.size_classes = function.choose(self.first_array, lengths << 8 | size_class(function, self.rows), 0)
 
-    def signature(self, is_resizable: Word) -> Word:
-        """A new reference to the signature, as bytes."""
-        function = self.function
-        words = function.call(
-            self._write_signature, self.values, self.count, self.key, is_resizable * self.size_classes
-        )
-        signature = function.call(python_api("PyBytes_FromStringAndSize"), self.key, 8 * words)
-        with function.when(signature == 0):
-            function.give(0)
+    def write_key(self, is_resizable: Word) -> Word:
+        """Put one of the call's signatures in `key`, and give its length in words."""
+        size_classes = is_resizable * self.size_classes
+        return self.function.call(self._write_signature, self.values, self.count, self.key, size_classes)
+
+    def key_as_bytes(self, words: Word) -> Word:
+        """A new reference to a copy of `key`."""
+        signature = self.function.call(python_api("PyBytes_FromStringAndSize"), self.key, 8 * words)
+        with self.function.when(signature == 0):
+            self.function.give(0)
         return signature
 
     def print_signature(self) -> Function:
         """Finish `signature(args, options, is_resizable)`, which gives None if the call has no such signature."""
         is_resizable = self.function.arguments[1][2] == id(True)
         self.decline_if(is_resizable & (self.size_classes == 0))
-        self.function.give(self.signature(is_resizable))
+        self.function.give(self.key_as_bytes(self.write_key(is_resizable)))
         return self.function
