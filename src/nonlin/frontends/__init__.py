@@ -12,11 +12,11 @@ from nonlin.frontends.base import Frontend
 from nonlin.graph.node import Node
 from nonlin.graph.program import Program
 from nonlin.runtime.call import request_for
-from nonlin.runtime.cpu.sharing import answer_to_threadpoolctl
+from nonlin.runtime.cpu.oversubscription import register_with_threadpoolctl
 
 _PLAIN = (np.ndarray, float, int, bool)
 
-answer_to_threadpoolctl()
+register_with_threadpoolctl()
 
 
 def evaluate(program: Program, operands: Sequence[Any], **settings: Any) -> Sequence[Any]:

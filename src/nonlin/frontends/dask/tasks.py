@@ -10,7 +10,7 @@ from nonlin.frontends.base import Array
 from nonlin.frontends.wrappers import is_masked
 from nonlin.graph.program import Program
 from nonlin.runtime.call import OutputSpec
-from nonlin.runtime.cpu.sharing import solo
+from nonlin.runtime.cpu.oversubscription import single_threaded
 
 
 @lru_cache(maxsize=256)
@@ -36,6 +36,6 @@ class BlockTask:
             raise TypeError(
                 "a chunk is a MaskedArray, but its Dask array does not say so: use dask.array.ma.masked_array"
             )
-        with solo():
+        with single_threaded():
             operands = [x if type(x) is float else frontend.as_array(x) for x in blocks]
             return frontend.run(_unpickled(self.graph), self.spec, operands)

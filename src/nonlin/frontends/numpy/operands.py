@@ -75,6 +75,7 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray
 
 
 def _overlaps_itself(array: NDArray) -> bool:
+    """Whether two indices may name the same memory."""
     reach = array.itemsize
     for stride, size in sorted((abs(stride), size) for stride, size in zip(array.strides, array.shape, strict=True)):
         if size > 1 and stride < reach:

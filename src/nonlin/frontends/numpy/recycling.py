@@ -19,18 +19,18 @@ from typing import Any
 import numpy as np
 
 WORTH_RECYCLING = 20 << 20 if hasattr(mmap, "MADV_FREE") else sys.maxsize  # bytes; malloc reuses smaller blocks itself
-_GRACE = 0.05  # seconds until the system may take a block back; saying so doubles the time of its next use
-_PATIENCE = 1.0
+_SECONDS_UNTIL_ADVICE = 0.05  # MADV_FREE lets the system take a block back, but doubles the time of its next use
+_SECONDS_UNTIL_RELEASE = 1.0
 _HUGE_PAGE = 1 << 21
 
 _idle: deque[tuple[float, mmap.mmap]] = deque()  # with the time when each was dropped
 
 
-def _tend_idle_blocks(returns: queue.SimpleQueue[None]) -> None:
+def _release_idle_blocks(returns: queue.SimpleQueue[None]) -> None:
     while True:
         returns.get()
         while _idle:
-            time.sleep(_GRACE)
+            time.sleep(_SECONDS_UNTIL_ADVICE)
             while not returns.empty():
                 returns.get()
             for _ in range(len(_idle)):
@@ -38,8 +38,8 @@ def _tend_idle_blocks(returns: queue.SimpleQueue[None]) -> None:
 
 
 def _age_one_block() -> None:
-    if (entry := _take()) is not None and (age := time.monotonic() - entry[0]) < _PATIENCE:
-        if age > _GRACE:
+    if (entry := _take()) is not None and (age := time.monotonic() - entry[0]) < _SECONDS_UNTIL_RELEASE:
+        if age > _SECONDS_UNTIL_ADVICE:
             entry[1].madvise(mmap.MADV_FREE)
         _idle.append(entry)
 
@@ -53,9 +53,9 @@ def _take() -> tuple[float, mmap.mmap] | None:
 
 @cache
 def _returns() -> queue.SimpleQueue[None]:
-    """It wakes a thread that otherwise sleeps. Only this kind of queue may be used in a finalizer."""
+    """The queue that wakes the releasing thread. Only this kind of queue may be used in a finalizer."""
     returns: queue.SimpleQueue[None] = queue.SimpleQueue()
-    threading.Thread(target=_tend_idle_blocks, args=(returns,), name="nonlin-recycling", daemon=True).start()
+    threading.Thread(target=_release_idle_blocks, args=(returns,), name="nonlin-recycling", daemon=True).start()
     return returns
 
 
@@ -91,10 +91,10 @@ def recycled_bytes(size: int) -> np.ndarray[Any, np.dtype[np.uint8]]:
     return memory
 
 
-def _start_afresh() -> None:
+def _reset_after_fork() -> None:
     _idle.clear()
     _returns.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+    os.register_at_fork(after_in_child=_reset_after_fork)

@@ -16,7 +16,7 @@ if not _had_setting:
 
 
 def _openmp_places() -> Iterator[int]:
-    """The cores that OpenMP has shared out, if it binds threads. It leaves the main thread only the first."""
+    """The cores of OpenMP's places, if it binds threads. It then pins the main thread to the first."""
     for pool in threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers:
         library = pool.dynlib
         if hasattr(library, "omp_get_num_places") and library.omp_get_proc_bind():
@@ -42,7 +42,7 @@ def unpinned() -> Iterator[None]:
 
 
 def usable_cores() -> int:
-    """Their number, within a container's quota."""
+    """The number of cores that this process may use, within a container's quota."""
     if sys.platform != "linux":
         return os.cpu_count() or 1
     import proclimits  # slow to import, and small calls never need it

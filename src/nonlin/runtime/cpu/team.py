@@ -1,4 +1,4 @@
-"""Run a plan: on the caller's thread, or shared among a team, which is set up when a call first has work for it."""
+"""Run one step of a plan on the caller's thread, or share it among a team of threads that starts at first need."""
 
 import ctypes
 import sys
@@ -9,14 +9,14 @@ from nonlin.runtime.cpu.cores import unpinned
 from nonlin.runtime.cpu.jit import Code, setup_lock
 from nonlin.runtime.cpu.python_api import call_back, keep_forever, python_api
 from nonlin.runtime.cpu.threads import (
+    CAPACITY,
     LINE,
     MAX_THREADS,
-    NAP_LOCK,
-    SEATS,
     SHARE_PLAN,
-    SOLO,
+    SINGLE_THREADED,
     STARTED,
     THREADS,
+    TIMED_SLEEP_LOCK,
     WAKE_LOCK,
     WORKERS,
     get_num_threads,
@@ -52,12 +52,16 @@ def _worker_address() -> int:
 
 
 def prepare(members: int) -> None:
-    """Compile the team, and start the workers that it lacks. Those who do start take the share of any that cannot."""
-    if sys.is_finalizing() or (members > 1 and (members := min(members, get_num_threads())) == 1):
+    """Compile the workers' code, and start enough of them. If one cannot start, the others do its share."""
+    if sys.is_finalizing():
         return
+    if members > 1:  # a team of one is OpenMP's, which needs only the code
+        members = min(members, get_num_threads())
+        if members == 1:
+            return
     with setup_lock:
         worker = _worker_address()
-        pool[NAP_LOCK] = pool[NAP_LOCK] or _new_held_lock()
+        pool[TIMED_SLEEP_LOCK] = pool[TIMED_SLEEP_LOCK] or _new_held_lock()
         if members > 1:
             with unpinned():
                 for index in range(pool[STARTED] + 1, members):
@@ -66,13 +70,14 @@ def prepare(members: int) -> None:
                     if _start_thread(worker, index) == -1:
                         break
                     pool[STARTED] = index
-        pool[SEATS] = max(pool[SEATS], members)
+        pool[CAPACITY] = max(pool[CAPACITY], members)
 
 
 def print_team(*, holds_gil: bool = True) -> list[Function]:
-    """The last function is `run_plan(plan, addresses, openmp_threads)`. Without the GIL it cannot `prepare` a team.
+    """Print `run_plan(plan, addresses, openmp_threads)`, after the function that it calls.
 
-    With `openmp_threads` at zero it uses our workers, and otherwise the OpenMP team named in `settings`.
+    With `openmp_threads` at zero it uses our workers, and otherwise the OpenMP team named in `settings`. If its caller
+    does not hold the GIL, it cannot call `prepare`, and uses only the workers that have started.
     """
     run_tiles = plans.print_run_tiles()
     function = Function("run_plan", 3)
@@ -82,19 +87,23 @@ def print_team(*, holds_gil: bool = True) -> list[Function]:
     useful = function.min(tiles, cost // MIN_SHARE)
 
     def count_members() -> Word:
-        own = function.choose(options[SOLO], 1, function.choose(options[THREADS], options[THREADS], MAX_THREADS))
+        limit = function.choose(options[THREADS], options[THREADS], MAX_THREADS)
+        own = function.choose(options[SINGLE_THREADED], 1, limit)
         return function.min(useful, function.choose(openmp_threads, openmp_threads, own))
 
     members = function.variable(count_members())
-    seats = function.choose(openmp_threads, 1, members.word)
-    with function.when((members.word > 1) & (seats > shared[SEATS])):
+    capacity = function.choose(openmp_threads, 1, members.word)
+    with function.when((members.word > 1) & (capacity > shared[CAPACITY])):
         if holds_gil:
-            call_back(function, prepare, seats)
-        members.set(function.choose(shared[SEATS], count_members(), 1) if holds_gil else shared[SEATS])
+            call_back(function, prepare, capacity)  # it also finds the thread limit, so count again
+            members.set(function.choose(shared[CAPACITY], count_members(), 1))
+        else:
+            members.set(shared[CAPACITY])
 
     thread_state = function.variable(0)
-    with function.when((cost > _WORTH_RELEASING_GIL) & int(holds_gil)):
-        thread_state.set(function.call(python_api("PyEval_SaveThread")))
+    if holds_gil:
+        with function.when(cost > _WORTH_RELEASING_GIL):
+            thread_state.set(function.call(python_api("PyEval_SaveThread")))
     was_shared = function.variable(0)
     with function.when(members.word > 1):
         job = function.address_of(run_tiles), plan, addresses, members.word, openmp_threads

@@ -12,12 +12,27 @@ from nonlin.runtime.cpu.python_api import keep_forever
 MAX_THREADS = 256
 LINE = 16  # words; counters this far apart never share a cache line
 
-# Words of `settings`, which outlive a fork. THREADS is 0 until it is known. While SOLO is set, no call is shared.
-# A plan should have FEWEST_TILES tiles, if it is long enough. With about one each, some threads get twice the work.
-THREADS, FEWEST_TILES, SHARE_PLAN, OPENMP_PARALLEL, OPENMP_THREAD_NUMBER, SOLO = range(6)
-# Words of `pool`. It is ready for SEATS members, of which STARTED are workers. Worker i owns line WORKERS + i·LINE.
-BUSY, SEATS, STARTED, LAST_CALL, NAP_LOCK = range(5)
-EPOCH, JOB, INSIDE, WORKERS = LINE, LINE + 1, 2 * LINE, 3 * LINE
+# The words of `settings`, which outlive a fork.
+(
+    THREADS,  # the limit, or 0 until it is known
+    FEWEST_TILES,  # that a long plan should have; with one for each thread, some threads would get twice the work
+    SHARE_PLAN,  # the address of that function, once it is compiled
+    OPENMP_PARALLEL,  # the address of GOMP_parallel
+    OPENMP_THREAD_NUMBER,  # and of omp_get_thread_num
+    SINGLE_THREADED,  # while this count is above zero, no call is shared
+) = range(6)
+
+# The words of `pool`, the state of our own workers.
+(
+    BUSY,  # a caller is using the workers
+    CAPACITY,  # the largest team that `prepare` has been asked for
+    STARTED,  # the workers that are running
+    LAST_CALL,  # the time when a job last found a worker asleep
+    TIMED_SLEEP_LOCK,  # always held, so that waiting for it is a portable short sleep
+) = range(5)
+EPOCH, JOB = LINE, LINE + 1  # a count of jobs, and the address of the present one
+ACTIVE_WORKERS = 2 * LINE  # those that may be reading the job
+WORKERS = 3 * LINE  # worker i has these two words at WORKERS + i·LINE:
 ASLEEP, WAKE_LOCK = range(2)
 
 settings = keep_forever((ctypes.c_int64 * LINE)())
@@ -30,7 +45,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 
 
 def was_forked() -> bool:
-    """Whether this process is a copy of another, whose threads stayed behind. Linux recalls one before our import."""
+    """Whether this process was forked, and so lacks its parent's threads. Linux also knows of a fork before import."""
     with suppress(OSError), open("/proc/self/stat", "rb") as status:
         if int(status.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
             return True
@@ -42,10 +57,10 @@ def set_num_threads(count: int) -> None:
     if operator.index(count) < 1:
         raise ValueError(f"the number of threads must be at least 1, not {count}")
     settings[THREADS] = min(count, MAX_THREADS)
-    _expect_threads(count)
+    _set_fewest_tiles(count)
 
 
-def _expect_threads(count: int) -> None:
+def _set_fewest_tiles(count: int) -> None:
     settings[FEWEST_TILES] = 4 * min(max(count, 2), MAX_THREADS)
 
 
@@ -68,5 +83,5 @@ def _read_environment() -> None:
         set_num_threads(int(outermost))
 
 
-_expect_threads(os.cpu_count() or 1)
+_set_fewest_tiles(os.cpu_count() or 1)
 _read_environment()

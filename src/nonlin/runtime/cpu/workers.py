@@ -1,7 +1,7 @@
 """The compiled code of the thread team, which shares the tiles of a plan.
 
-Each member starts on its own stretch of tiles, which keeps data in its cache from call to call, and then helps with
-the others'. The caller is a member, so it never waits for a worker that has not started. Workers are native threads
+Each member starts on its own range of tiles, which keeps data in its cache from call to call, and then steals from the
+others' ranges. The caller is a member, so it never waits for a worker that has not started. Workers are native threads
 that never touch the interpreter. They spin briefly after a job, and then sleep on a lock.
 """
 
@@ -13,16 +13,16 @@ from nonlin.runtime.cpu import plan as plans
 from nonlin.runtime.cpu.jit import instruction_set
 from nonlin.runtime.cpu.python_api import python_api
 from nonlin.runtime.cpu.threads import (
+    ACTIVE_WORKERS,
     ASLEEP,
     BUSY,
     EPOCH,
-    INSIDE,
     JOB,
     LAST_CALL,
     LINE,
-    NAP_LOCK,
     OPENMP_PARALLEL,
     OPENMP_THREAD_NUMBER,
+    TIMED_SLEEP_LOCK,
     WAKE_LOCK,
     WORKERS,
     pool,
@@ -34,9 +34,9 @@ from nonlin.targets.llvm.builder import Function, Word
 _WORTH_WAKING = 100_000
 _SPIN = 100_000  # short, so that a matrix product that follows has the cores
 
-# Words of a job. Member i's next tile is at _CURSORS + i·LINE, and whether it has come is beside that.
+# Words of a job. Member i's next tile is at _CURSORS + i·LINE, and the next word says that it has started.
 _RUN_TILES, _PLAN, _ADDRESSES, _MEMBERS = range(4)
-_CURSORS, _ARRIVED = LINE, LINE + 1
+_CURSORS, _HAS_STARTED = LINE, LINE + 1
 _CLOCK = C_LIBRARY["_timespec64_get" if sys.platform == "win32" else "timespec_get"]
 
 
@@ -58,17 +58,17 @@ def _poll(function: Function, shared: Word, index: int) -> Word:
 
 def _print_work() -> Function:
     function = Function("work", 2)
-    job, me = function.arguments
+    job, member = function.arguments
     plan, members = job[_PLAN], job[_MEMBERS]
     tiles, batch = plan[plans.TILES], plan[plans.BATCH]
-    job.update(_ARRIVED + me * LINE, "xchg", 1)
+    job.update(_HAS_STARTED + member * LINE, "xchg", 1)
     with function.loop(0, members) as turn:
-        owner = (me + turn) % members
+        owner = (member + turn) % members
         end = tiles * (owner + 1) // members
         with function.repeat() as leave_if:
-            # A member at work keeps its last turn: moving that data between cores takes longer than waiting.
+            # A member that has started keeps its last batch: moving that data between cores takes longer than waiting.
             is_last = job.read_shared(_CURSORS + owner * LINE) + batch >= end
-            leave_if((turn > 0) & is_last & (job.read_shared(_ARRIVED + owner * LINE) > 0))
+            leave_if((turn > 0) & is_last & (job.read_shared(_HAS_STARTED + owner * LINE) > 0))
             first = job.update(_CURSORS + owner * LINE, "add", batch)
             leave_if(first >= end)
             function.call(job[_RUN_TILES], plan, job[_ADDRESSES], first, function.min(first + batch, end))
@@ -77,18 +77,18 @@ def _print_work() -> Function:
 
 def _print_worker(work: Function) -> Function:
     function = Function("worker", 1)
-    (me,) = function.arguments
+    (member,) = function.arguments
     shared = function.constant(ctypes.addressof(pool))
-    own = shared + 8 * (WORKERS + me * LINE)
+    own = shared + 8 * (WORKERS + member * LINE)
     seen, idle_since = function.variable(0), function.variable(0)
     with function.repeat():
         with function.loop(0, 32), function.when((epoch := _poll(function, shared, EPOCH)) != seen.word):
             seen.set(epoch)
-            shared.update(INSIDE, "add", 1)
-            with function.when(job := shared.read_shared(JOB)), function.when(me < job[_MEMBERS]):
-                function.call(work, job, me)
+            shared.update(ACTIVE_WORKERS, "add", 1)
+            with function.when(job := shared.read_shared(JOB)), function.when(member < job[_MEMBERS]):
+                function.call(work, job, member)
                 idle_since.set(0)
-            shared.update(INSIDE, "sub", 1)
+            shared.update(ACTIVE_WORKERS, "sub", 1)
         now = _now(function)
         idle_since.set(function.choose(idle_since.word, idle_since.word, now))
         with function.when(_longer_than(idle_since.word, now, _SPIN)):
@@ -98,43 +98,43 @@ def _print_worker(work: Function) -> Function:
     return function
 
 
-def _muster(function: Function, shared: Word, members: Word, cost: Word) -> Word:
+def _wake_workers(function: Function, shared: Word, members: Word, cost: Word) -> Word:
     """Wake the workers, if the job is long or closely follows the last. Tells whether any was asleep."""
-    missing = function.variable(0)
+    has_sleepers = function.variable(0)
     with function.loop(1, members) as index:
-        missing.set(missing.word | shared.read_shared(WORKERS + index * LINE + ASLEEP))
-    with function.when(missing.word):
-        is_lone = _longer_than(shared[LAST_CALL], _now(function), _SPIN // 2)
-        with function.when((is_lone == 0) | (cost > _WORTH_WAKING)), function.loop(1, members) as index:
+        has_sleepers.set(has_sleepers.word | shared.read_shared(WORKERS + index * LINE + ASLEEP))
+    with function.when(has_sleepers.word):
+        is_isolated = _longer_than(shared[LAST_CALL], _now(function), _SPIN // 2)
+        with function.when((is_isolated == 0) | (cost > _WORTH_WAKING)), function.loop(1, members) as index:
             own = shared + 8 * (WORKERS + index * LINE)
             with function.when(own.update(ASLEEP, "xchg", 0)):
                 function.call(python_api("PyThread_release_lock"), own[WAKE_LOCK])
-    return missing.word
+    return has_sleepers.word
 
 
 def _wait_for_workers(function: Function, shared: Word) -> None:
     spins, since = function.variable(0), function.variable(0)
     with function.repeat() as leave_if:
-        leave_if(_poll(function, shared, INSIDE) == 0)
+        leave_if(_poll(function, shared, ACTIVE_WORKERS) == 0)
         spins.set(spins.word + 1)
         with function.when((spins.word & 63) == 0):
             now = _now(function)
             since.set(function.choose(since.word, since.word, now))
             with function.when(_longer_than(since.word, now, _SPIN)):  # a worker has lost its core, so offer this one
-                function.call(python_api("PyThread_acquire_lock_timed"), shared[NAP_LOCK], 20, 0)
+                function.call(python_api("PyThread_acquire_lock_timed"), shared[TIMED_SLEEP_LOCK], 20, 0)
 
 
 def _print_openmp_member(work: Function) -> Function:
     function = Function("openmp_member", 1)
     (job,) = function.arguments
-    me = function.call(function.constant(ctypes.addressof(settings))[OPENMP_THREAD_NUMBER]) & 0xFFFFFFFF
-    with function.when(me < job[_MEMBERS]):  # the team may be larger than the job, which has no words for the rest
-        function.call(work, job, me)
+    member = function.call(function.constant(ctypes.addressof(settings))[OPENMP_THREAD_NUMBER]) & 0xFFFFFFFF
+    with function.when(member < job[_MEMBERS]):  # the team may be larger than the job, which has no words for the rest
+        function.call(work, job, member)
     return function
 
 
 def print_workers() -> list[Function]:
-    """`worker(index)` is a thread's whole life.
+    """Print `worker(index)`, the main function of a worker thread, and `share_plan`, which a caller runs.
 
     `share_plan(run_tiles, plan, addresses, members, openmp_threads)` gives 0 if the workers are busy with another job.
     """
@@ -147,7 +147,7 @@ def print_workers() -> list[Function]:
     job[_RUN_TILES], job[_PLAN], job[_ADDRESSES], job[_MEMBERS] = run_tiles, plan, addresses, members
     with function.loop(0, members) as member:
         job[_CURSORS + member * LINE] = plan[plans.TILES] * member // members
-        job[_ARRIVED + member * LINE] = 0
+        job[_HAS_STARTED + member * LINE] = 0
     with function.when(openmp_threads):  # a full team, since libgomp ends the threads that a smaller one leaves out
         function.call(options[OPENMP_PARALLEL], function.address_of(openmp_member), job, openmp_threads, 0)
         function.give(1)
@@ -155,11 +155,11 @@ def print_workers() -> list[Function]:
         function.give(0)
     shared.update(JOB, "xchg", job)
     shared.update(EPOCH, "add", 1)
-    was_short_handed = _muster(function, shared, members, plan[plans.COST])
+    had_sleepers = _wake_workers(function, shared, members, plan[plans.COST])
     function.call(work, job, 0)
     shared.update(JOB, "xchg", 0)
     _wait_for_workers(function, shared)
-    with function.when(was_short_handed):
+    with function.when(had_sleepers):
         shared[LAST_CALL] = _now(function)
     shared.update(BUSY, "xchg", 0)
     function.give(1)

@@ -1,4 +1,4 @@
-"""Share the cores with other libraries: give way to a task scheduler, and obey threadpoolctl."""
+"""Avoid running more threads than cores: give way to a task scheduler, and obey threadpoolctl."""
 
 import os
 import sys
@@ -7,30 +7,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nonlin.runtime.cpu.cores import threadpoolctl
-from nonlin.runtime.cpu.threads import SOLO, get_num_threads, set_num_threads, settings
+from nonlin.runtime.cpu.threads import SINGLE_THREADED, get_num_threads, set_num_threads, settings
 
 _lock = threading.Lock()
 
 
-def _forget_tasks() -> None:
+def _reset_after_fork() -> None:
     global _lock
-    _lock, settings[SOLO] = threading.Lock(), 0
+    _lock, settings[SINGLE_THREADED] = threading.Lock(), 0
 
 
 if hasattr(os, "register_at_fork"):  # the tasks stay behind with their threads
-    os.register_at_fork(after_in_child=_forget_tasks)
+    os.register_at_fork(after_in_child=_reset_after_fork)
 
 
 @contextmanager
-def solo() -> Iterator[None]:
+def single_threaded() -> Iterator[None]:
     """Keep calls on their callers' threads meanwhile, because a scheduler is filling the other cores itself."""
     with _lock:
-        settings[SOLO] += 1
+        settings[SINGLE_THREADED] += 1
     try:
         yield
     finally:
         with _lock:
-            settings[SOLO] -= 1
+            settings[SINGLE_THREADED] -= 1
 
 
 class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
@@ -48,5 +48,5 @@ class _Controller(threadpoolctl.LibController):  # type: ignore[misc]
         return str(getattr(sys.modules["nonlin"], "__version__", ""))
 
 
-def answer_to_threadpoolctl() -> None:
+def register_with_threadpoolctl() -> None:
     threadpoolctl.register(_Controller)
