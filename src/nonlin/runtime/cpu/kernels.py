@@ -7,8 +7,6 @@ from nonlin.runtime.cpu.jit import Code
 from nonlin.targets.llvm.kernel import KERNEL_NAME, Variant
 from nonlin.targets.llvm.printer import print_kernel
 
-_LONGEST_OPTIMISED = 5000  # operations; optimising takes more than linear time
-
 
 class Compiled(NamedTuple):
     code: Code
@@ -19,7 +17,7 @@ class Compiled(NamedTuple):
 def compiled(program: Program, variant: Variant) -> Compiled:
     def build() -> Compiled:
         text, operations = print_kernel(program, variant)
-        code = Code(text, KERNEL_NAME, optimise=operations < _LONGEST_OPTIMISED)
+        code = Code(text, KERNEL_NAME)
         lanes = min(variant.isa.lanes(variant.precision), 256 // variant.precision.width)
         moves = sum(3 if access.step == 1 else 0 if access.step == 0 else 2 * lanes for access in variant.operands)
         return Compiled(code, code.addresses[0], 0.11 * max(operations + moves, 1) / lanes)

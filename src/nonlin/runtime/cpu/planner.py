@@ -16,11 +16,13 @@ from nonlin.graph.program import Program
 from nonlin.graph.stages import needs_whole_rows
 from nonlin.runtime.call import Check, OutputSpec, Shape
 from nonlin.runtime.chunks import Chunks
+from nonlin.runtime.cpu.jit import instruction_set
 from nonlin.runtime.cpu.plan import Buffer, encode, encode_step
 from nonlin.runtime.cpu.tiling import Tiler, Tiling
 from nonlin.runtime.layout import Dimension, Layout, View, dimensions_of, layout_of
 from nonlin.targets.emitter import NUMBER
 from nonlin.targets.llvm.formats import item_size
+from nonlin.targets.llvm.pieces import partitioned
 
 _SLAB = 1 << 17  # elements in a copy of scattered rows
 _LONGEST_WHOLE_ROW = 1 << 19  # a longer one is cut into segments, which threads share
@@ -58,7 +60,7 @@ class Planner:
         axes = axes if program.spans_rows else ()
         outside, row = dimensions_of(Layout(shape, formats, strides, axes))
         length = math.prod(dimension.size for dimension in row)
-        if length > (_SLAB if len(row) > 1 else _LONGEST_WHOLE_ROW) and not needs_whole_rows(program):
+        if length > (_SLAB if len(row) > 1 else _LONGEST_WHOLE_ROW) and self._may_cut_rows(program):
             _Segments(self, shape, axes, operands[len(program.inputs) :]).add(program, operands[: len(program.inputs)])
         elif len(row) > 1 and length:
             self._add_gathered(program, shape, operands, axes)
@@ -71,6 +73,11 @@ class Planner:
                 whole = Dimension(length, row[0].strides if row else (0,) * len(operands))
                 tiling = Tiler(program, self.precision, formats, summed, math.prod(shape)).rows(outside, whole)
             self._add_tiles(tiling, operands)
+
+    def _may_cut_rows(self, program: Program) -> bool:
+        """Each stage over segments starts from the inputs again, which is too slow for a program in pieces."""
+        is_large = partitioned(program, instruction_set().machine(self.precision)) is not None
+        return not is_large and not needs_whole_rows(program)
 
     def length_of_row(self, entries: int, rank: int) -> Buffer:
         """That number, in the workspace. One kernel writes it for every length, and reads no entry."""

@@ -19,7 +19,8 @@ from nonlin.targets.emitter import lowered
 from nonlin.targets.llvm.formats import item_size
 from nonlin.targets.llvm.kernel import Stash, Traversal, Variant, scheduled
 from nonlin.targets.llvm.memory import KNOWN_STEPS, Access
-from nonlin.targets.llvm.rows import BLOCK
+from nonlin.targets.llvm.pieces import partitioned, scratch_values
+from nonlin.targets.llvm.rows import rows_at_once
 
 _GATHER, _PASS = 2.2, 15  # operations that fetch one element into its lane, and that start a pass
 _TURNS = 4  # of a typical loop
@@ -86,7 +87,7 @@ class Tiler:
     ) -> None:
         self.program, self.precision, self.formats, self.summed, self.total = program, precision, formats, summed, total
         self.isa, self.first_output = instruction_set(), len(program.inputs)
-        self.lanes = self.isa.lanes(precision)
+        self.lanes, self.machine = self.isa.lanes(precision), self.isa.machine(precision)
 
     def _accesses(self, lanes_run_along: Dimension) -> list[Access]:
         accesses = []
@@ -125,7 +126,8 @@ class Tiler:
         rows = (summing or crossing or outer or [Dimension(1, inner.strides)])[-1]
         bypasses_cache = self._is_beyond_cache(accesses, inner) and not crossing
         variant = Variant(self.isa, self.precision, tuple(accesses), bypasses_cache=bypasses_cache)
-        kernel = compiled(self._with_sums(accesses), variant)
+        program = self._with_sums(accesses)
+        kernel = compiled(program, variant)
         elements = self._elements(kernel)
         length = min(inner.size, _TILE_MULTIPLE if crossing else _round_up(elements))
         height = max(elements // length, 1)
@@ -133,9 +135,8 @@ class Tiler:
             height = self._summed_rows(height, inner, rows.size)
             length = min(length, _round_up(max(elements // height, 1024)))
         outer = [dimension for dimension in outer if dimension is not rows]
-        return Tiling(
-            kernel, variant.operands, [*outer, rows, inner], (min(rows.size, height), length), elements, len(outer) + 1
-        )
+        tile, scratch = (min(rows.size, height), length), self._scratch_of_pieces(program)
+        return Tiling(kernel, variant.operands, [*outer, rows, inner], tile, elements, len(outer) + 1, scratch)
 
     def _with_sums(self, accesses: Sequence[Access]) -> Program:
         """An output that is summed along the lanes is added up in registers."""
@@ -147,14 +148,32 @@ class Tiler:
 
         return program.cached(("with sums", flags), build) if any(flags) else program
 
+    def _scratch_of_pieces(self, program: Program) -> int:
+        """The scratch bytes for each entry if the program is cut into pieces, and otherwise zero."""
+        parts = partitioned(program, self.machine)
+        return 0 if parts is None else scratch_values(parts) * self.precision.width // 8
+
     def _stash(self, accesses: Sequence[Access], entries: int) -> tuple[Stash, int]:
         """Where values are stashed, and the scratch bytes for each entry."""
-        schedule = scheduled(self.program, self.isa.machine(self.precision))
+        if size := self._scratch_of_pieces(self.program):
+            return "scratch", size
+        schedule = scheduled(self.program, self.machine)
         size = len(schedule.stash) * self.precision.width // 8
         fits_output = accesses[self.first_output :] == [Access(f"float{self.precision.width}", 1)]
         if size * entries > _CACHED_SCRATCH and fits_output and schedule.can_stash_in_output:
             return "output", 0
         return ("scratch", size) if 0 < size * entries <= _LARGEST_SCRATCH else ("nowhere", 0)
+
+    def _traversal(self, count: int, length: int, *, gathers_less_across: bool) -> Traversal:
+        """The fastest way to walk `count` rows of this length. All give the same bits."""
+        if scratch := self._scratch_of_pieces(self.program):
+            has_room = scratch * length * rows_at_once("across", self.lanes) <= _LARGEST_SCRATCH
+            prefers_across = has_room and (gathers_less_across or length < self.lanes)
+        else:
+            prefers_across = gathers_less_across or length <= _longest_across(self.program, self.machine)
+        if prefers_across and count >= self.lanes:
+            return "across"
+        return "abreast" if length <= _LONGEST_ABREAST and count >= _FEWEST_ABREAST else "along"
 
     def rows(self, dimensions: list[Dimension], row: Dimension) -> Tiling:
         dimensions = dimensions or [Dimension(1, row.strides)]
@@ -164,13 +183,8 @@ class Tiler:
         # One access for each row costs the same either way.
         varies = [*(x.per_element for x in self.program.inputs), *(not flag for flag in self.program.per_row)]
         gathers = [_gathers([x for x, flag in zip(way, varies, strict=True) if flag]) for way in (along, sideways)]
-        traversal: Traversal = "along"
-        accesses, at_once = along, 1
-        longest_across = _longest_across(self.program, self.isa.machine(self.precision))
-        if (row.size <= longest_across or gathers[1] < gathers[0]) and count >= self.lanes:
-            traversal, accesses, at_once = "across", sideways, BLOCK * self.lanes
-        elif row.size <= _LONGEST_ABREAST and count >= _FEWEST_ABREAST:
-            traversal, at_once = "abreast", BLOCK
+        traversal = self._traversal(count, row.size, gathers_less_across=gathers[1] < gathers[0])
+        accesses, at_once = sideways if traversal == "across" else along, rows_at_once(traversal, self.lanes)
         stash, scratch = self._stash(accesses, row.size * at_once)
         is_aligned = dimensions[-1].strides[self.first_output] % 16 == 0
         streams = traversal == "along" and stash != "output" and is_aligned and self._is_beyond_cache(accesses, row)

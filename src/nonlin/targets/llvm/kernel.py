@@ -24,7 +24,7 @@ KERNEL_NAME = "kernel"
 # How rows are walked: in one pass that may be cut anywhere, one at a time, a few side by side, or one in each lane.
 Traversal: TypeAlias = Literal["flat", "along", "abreast", "across"]
 Stash: TypeAlias = Literal["scratch", "output", "nowhere"]
-_MOST_STASHED = 3
+MOST_STASHED = 3
 
 
 class Variant(NamedTuple):
@@ -38,10 +38,33 @@ class Variant(NamedTuple):
     bypasses_cache: bool = False  # outputs are too large to be read back from the cache
 
 
+class OperandMemory(NamedTuple):
+    address: Word
+    row_stride: Word
+    stride: Word
+
+
+class Arguments(NamedTuple):
+    """What a kernel learns at run time."""
+
+    operands: list[OperandMemory]
+    rows: Word
+    length: Word
+    scratch: Word | None
+
+    @classmethod
+    def of(cls, function: Function, variant: Variant) -> "Arguments":
+        """Read them in a function that has a kernel's signature."""
+        addresses, row_strides, strides, rows, length = function.arguments
+        count = len(variant.operands)
+        operands = [OperandMemory(addresses[index], row_strides[index], strides[index]) for index in range(count)]
+        return cls(operands, rows, length, addresses[count] if variant.stash == "scratch" else None)
+
+
 def scheduled(program: Program, machine: Machine) -> Schedule:
     """With all that is worth stashing."""
     outputs = lowered(program, machine)
-    return program.cached(("scheduled", machine), lambda: schedule_of(outputs, program.per_row, _MOST_STASHED))
+    return program.cached(("scheduled", machine), lambda: schedule_of(outputs, program.per_row, MOST_STASHED))
 
 
 def _rounded_to_odd(y: Node) -> Node:
@@ -53,7 +76,7 @@ def _rounded_to_odd(y: Node) -> Node:
 class Kernel:
     """A kernel as it is printed."""
 
-    def __init__(self, program: Program, variant: Variant) -> None:
+    def __init__(self, function: Function, arguments: Arguments, program: Program, variant: Variant) -> None:
         self.variant, self.inputs, self.per_row = variant, program.inputs, program.per_row
         machine = variant.isa.machine(variant.precision)
         self.outputs = lowered(program, machine)
@@ -61,12 +84,12 @@ class Kernel:
             schedule_of(self.outputs, self.per_row) if variant.stash == "nowhere" else scheduled(program, machine)
         )
         self.nodes = walk(self.outputs)
-        self.function = Function(KERNEL_NAME, 5)
+        self.function = function
         self.vectors = Vectors(self.function, variant.isa, variant.precision)
-        *tables, self.rows, self.length = self.function.arguments
-        count = len(variant.operands)
-        self.addresses, self.row_strides, self.strides = ([table[index] for index in range(count)] for table in tables)
-        self.scratch = tables[0][count] if variant.stash == "scratch" else None
+        self.rows, self.length, self.scratch = arguments.rows, arguments.length, arguments.scratch
+        self.addresses = [operand.address for operand in arguments.operands]
+        self.row_strides = [operand.row_stride for operand in arguments.operands]
+        self.strides = [operand.stride for operand in arguments.operands]
         self.position = {node: index for index, node in enumerate(self.inputs)}
         self.roundings = [self._rounding(output) for output in self.outputs]
         moving = {access for access in variant.operands if access.step != 0}

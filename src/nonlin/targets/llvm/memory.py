@@ -8,6 +8,7 @@ from nonlin.targets.llvm.formats import item_size, raw_type
 from nonlin.targets.llvm.vectors import Vectors
 
 KNOWN_STEPS = (0, 1, 2, -1)
+WIDEST_VECTOR = 16  # elements
 
 
 class Access(NamedTuple):

@@ -1,18 +1,19 @@
-"""From a program to the text of an LLVM module."""
+"""Print a program as the text of an LLVM module."""
 
 from typing import NamedTuple
 
 from nonlin.graph.float_mode import default_float_mode
 from nonlin.graph.program import Program
 from nonlin.graph.schedule import Loop
-from nonlin.targets.llvm.builder import module
-from nonlin.targets.llvm.elementwise import print_elementwise
+from nonlin.targets.llvm.builder import Function, module
+from nonlin.targets.llvm.elementwise import print_elementwise, unroll_for
 from nonlin.targets.llvm.float_mode import in_default_mode
-from nonlin.targets.llvm.kernel import Kernel, Variant
+from nonlin.targets.llvm.kernel import KERNEL_NAME, Arguments, Kernel, Variant
+from nonlin.targets.llvm.pieces import partitioned, piece_kernel, print_calls
 from nonlin.targets.llvm.rows import print_abreast, print_across, print_along
 
-_PRINTERS = {"flat": print_elementwise, "along": print_along, "abreast": print_abreast, "across": print_across}
-_USUAL_TURNS = 6
+_ROW_PRINTERS = {"along": print_along, "abreast": print_abreast, "across": print_across}
+_USUAL_ITERATIONS = 6  # of a search along a row
 
 
 class Printed(NamedTuple):
@@ -20,13 +21,34 @@ class Printed(NamedTuple):
     operations: int  # for each vector of elements
 
 
+def _operations(kernel: Kernel) -> int:
+    in_loops = [each for step in kernel.schedule.steps if isinstance(step, Loop) for each in step.passes]
+    repeated = (_USUAL_ITERATIONS - 1) * sum(len(each.work) for each in in_loops)
+    return len([node for node in kernel.nodes if node.args]) + repeated
+
+
+def _print_loops(kernel: Kernel, unroll: int) -> None:
+    if kernel.variant.traversal == "flat":
+        print_elementwise(kernel, unroll)
+    else:
+        _ROW_PRINTERS[kernel.variant.traversal](kernel)
+
+
 @default_float_mode()
 def print_kernel(program: Program, variant: Variant) -> Printed:
-    kernel = Kernel(program, variant)
-    with in_default_mode(kernel.function, variant.isa.family):
-        _PRINTERS[variant.traversal](kernel)
+    """A module whose function KERNEL_NAME has the signature that `targets.llvm.kernel` describes."""
+    function, callees = Function(KERNEL_NAME, 5), []
+    parts = partitioned(program, variant.isa.machine(variant.precision))
+    with in_default_mode(function, variant.isa.family):
+        if parts is None:
+            kernels = [Kernel(function, Arguments.of(function, variant), program, variant)]
+        else:
+            kernels = [piece_kernel(f"piece{i}", piece, parts, variant) for i, piece in enumerate(parts.pieces)]
+            callees = [kernel.function for kernel in kernels]
+            print_calls(function, callees, variant)
+        unroll = unroll_for(sum(len(kernel.nodes) for kernel in kernels))
+        for kernel in kernels:
+            _print_loops(kernel, unroll)
         if variant.bypasses_cache:
-            kernel.function.do("fence seq_cst")  # such stores are not ordered otherwise
-    searching = [each for step in kernel.schedule.steps if isinstance(step, Loop) for each in step.passes]
-    repeated = (_USUAL_TURNS - 1) * sum(len(each.work) for each in searching)
-    return Printed(module(kernel.function), sum(bool(node.args) for node in kernel.nodes) + repeated)
+            function.do("fence seq_cst")  # such stores are not ordered otherwise
+    return Printed(module(*callees, function), sum(map(_operations, kernels)))

@@ -15,12 +15,17 @@ from nonlin.targets.emitter import NUMBER
 from nonlin.targets.llvm.accumulators import Accumulator, accumulator_for, term_of
 from nonlin.targets.llvm.branches import in_any_lane
 from nonlin.targets.llvm.builder import Slot, Word
-from nonlin.targets.llvm.kernel import Kernel
+from nonlin.targets.llvm.kernel import Kernel, Traversal
 from nonlin.targets.llvm.memory import Access, Span, Stream, fold_lanes, live_lanes
 from nonlin.targets.llvm.vectors import Known
 
 BLOCK = 4  # also the number of vectors in an unrolled step
 _SHORT = 1024  # entries; such a row is done before memory can answer
+
+
+def rows_at_once(traversal: Traversal, lanes: int) -> int:
+    """The most rows that a kernel works on together."""
+    return {"abreast": BLOCK, "across": BLOCK * lanes}.get(traversal, 1)
 
 
 class _Rows(ABC):
