@@ -2,7 +2,12 @@
 # Install the Debian or Ubuntu packages that tests/export builds and runs with, if any are missing.
 set -euo pipefail
 
-packages=(clang g++ gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libvulkan1 mesa-vulkan-drivers)
+packages=(
+    clang g++ libclang-rt-dev                             # compilers, with the sanitizers' libraries
+    gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user # AArch64
+    gcc-arm-none-eabi libnewlib-arm-none-eabi             # Cortex-M
+    libvulkan1 mesa-vulkan-drivers                        # WebGPU with no GPU
+)
 if [[ $(uname) == Darwin ]]; then
     exit 0 # Xcode's command-line tools have the compilers, and Metal serves WebGPU
 fi

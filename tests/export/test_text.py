@@ -34,7 +34,8 @@ def assert_compiles(folder, functions, to, **options):
 def test_holds_only_what_was_asked_for(to):
     source = nl.export(["relu"], to, derivatives=False)
     assert "max(x, 0)" in source
-    assert "Error: at most 4 ULP" in source or "under 1e-4" in source
+    assert ("Error: at most 4 ULP" in source) == (to != "wgsl")
+    assert ("Relative error: under 1e-4" in source) == (to == "wgsl")
     assert not re.search("exp|fma|erivative|@compute", source.replace("expected", ""))
     both = nl.export(["sigmoid", "silu", "swiglu", nl.silu], to)
     assert len(re.findall(r"(?:fn|float) (?:nl_)?logistic\(", both)) == 1
