@@ -2,9 +2,12 @@
 
 import argparse
 import json
+import os
+import sys
 from collections import defaultdict
 from pathlib import Path
 
+import c_peers
 import numpy as np
 
 import nonlin as nl
@@ -15,6 +18,15 @@ from nonlin.bench.timing import geometric_mean, race
 FUNCTIONS = "relu,sigmoid,tanh,silu,gelu,gelu_tanh,softplus,mish,elu,swiglu,geglu,softmax,log_softmax"
 # The limit: kernels that read and write the same arrays on the same threads, and do next to nothing else.
 MOVERS = {1: nl.activation(lambda x: x * x), 2: nl.activation(lambda gate, up: gate * up)}
+# What holds each library to AVX2. ONNX Runtime has no such setting, so it keeps AVX-512 if it runs.
+ONLY_AVX2 = {
+    "NONLIN_ISA": "avx2",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+}
 
 
 def arguments() -> argparse.Namespace:
@@ -26,10 +38,11 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--dtypes", type=listed, default="float32,float64,bfloat16")
     parser.add_argument("--sizes", type=listed, default="300,20000,200000,4000000")
     parser.add_argument("--passes", type=listed, default="forward,both")
-    parser.add_argument("--peers", type=listed, help="default: all that are installed")
+    parser.add_argument("--peers", type=listed, help="default: all that are installed, but onednn, sleef and libmvec")
     parser.add_argument("--spread", type=float, default=2, help="standard deviation of the inputs")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seed", type=int, help="default: fresh shapes in each run")
+    parser.add_argument("--avx2", action="store_true", help="hold nonlin and its peers to AVX2")
     parser.add_argument("--json", type=Path, help="write every measurement here")
     return parser.parse_args()
 
@@ -70,6 +83,10 @@ def summarise(records: list[dict]) -> None:
 
 def main() -> None:
     options = arguments()
+    if options.avx2 and not ONLY_AVX2.items() <= os.environ.items():  # libraries read these as they load
+        os.execve(sys.executable, sys.orig_argv, os.environ | ONLY_AVX2)
+    if options.peers:  # these run only when they are named
+        c_peers.register()
     random = np.random.default_rng(options.seed)
     records = [
         run_case(name, dtype, size, passes, options, random)
