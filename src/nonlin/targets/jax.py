@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -83,9 +84,18 @@ def _uncontracted(x: Any) -> Any:
     return jnp.where(jnp.isnan(x), np.nan, x)
 
 
+def _where(test: Any, then: Any, otherwise: Any) -> Any:
+    """JAX 0.7.0 reshards only the operands that `where` broadcasts, so sharded cases get an axis to broadcast over."""
+    if not any(any(jax.typeof(x).sharding.spec) for x in (test, then, otherwise)):
+        return jnp.where(test, then, otherwise)
+    test = test | jnp.zeros_like(then, bool) | jnp.zeros_like(otherwise, bool)
+    return jnp.where(test[None], then, otherwise)[0]
+
+
 class _Emitter(ArrayEmitter):
     def __init__(self, call: StaticCall, operands: Sequence[Any]) -> None:
-        self.call, self.operands, self.operations = call, operands, array_operations(jnp)
+        self.call, self.operands = call, operands
+        self.operations = array_operations(jnp) | {"where": _where}
         self.machine = call.machine
         self.outputs = lowered(call.program, self.machine)
         # XLA computes these again in each pass, and the largest less their maximum must be exactly zero.
