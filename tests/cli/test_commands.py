@@ -253,6 +253,38 @@ def test_check_shows_where_a_formula_loses_digits(run):
     assert "No sampled range" in run("check formulas.py:stable")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "np.exp(x) / np.exp(x).sum(-1, keepdims=True)",
+        "np.log(np.exp(x).sum(-1))",
+        "np.exp(x) / (1 + np.exp(x))",
+        "np.log1p(np.exp(x))",
+    ],
+)
+def test_check_reports_an_overflow(run, formula, dtype):
+    Path("mine.py").write_text(f"import numpy as np\nf = lambda x: {formula}")
+    text = run(f"check mine.py:f --dtype {dtype}")
+    assert "Overflow: at" in text
+    assert "No sampled range" not in text and "lose no digit" not in text
+
+
+def test_check_reaches_rows_whose_squares_overflow(run):
+    Path("mine.py").write_text("import numpy as np\nf = lambda x: np.sqrt((x * x).mean(-1))")
+    smallest, largest = run("check mine.py:f --json")["losses"]
+    assert (smallest["got"], smallest["overflows"], smallest["digits_lost"]) == (0, False, 7)
+    assert (largest["got"], largest["overflows"], largest["digits_lost"]) == ("inf", True, 7)
+
+
+def test_check_gives_no_all_clear_where_it_has_no_reference(run):
+    Path("mine.py").write_text("import numpy as np\nroot = lambda x: np.sqrt(x)\nnever = lambda x: np.sqrt(-1 - x * x)")
+    assert run("check mine.py:root --json")["unmeasured"] == pytest.approx(0.5, abs=0.02)
+    text = run("check mine.py:never")
+    assert "At 100% of the inputs float64 gives NaN" in text
+    assert "No sampled range" not in text and "lose no digit" not in text
+
+
 @pytest.mark.parametrize(("name", "place"), [("logit", 0.5), ("off_centre", 5.25)])
 def test_check_finds_a_narrow_place_where_terms_cancel(run, name, place):
     losses = run(f"check formulas.py:{name} --json")["losses"]

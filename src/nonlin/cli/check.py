@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby, pairwise, product
-from typing import Any
+from functools import partial
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from nonlin.accuracy import Worst, measure, measure_rows, samples, sweep
+from nonlin.accuracy.bounds import FORMATS
 from nonlin.accuracy.inputs import numpy_dtype
 from nonlin.accuracy.sweep import SWEEP_INPUTS
 from nonlin.api.base import Activation
@@ -15,106 +17,202 @@ from nonlin.cli.lookup import label
 from nonlin.cli.output import console, print_table, progress_bar
 from nonlin.frontends.numpy.operands import NDArray
 
+Advance: TypeAlias = Callable[[float], None]  # moves a progress bar by this share of its length
+
 _QUANTITIES = ("value", "derivative")
-_SAMPLES, _SAMPLES_IN_A_RANGE = 1_000_000, 500
-_ONE_DIGIT, _ALL_DIGITS = 10, 1e7  # ULP
+_SAMPLES, _SAMPLES_IN_A_RANGE, _SAMPLES_IN_ROWS = 1_000_000, 500, 200_000
+_ONE_DIGIT = 10  # ULP
+_DIGITS = {"float32": 7, "float16": 3, "bfloat16": 2}
 _ZOOM = 16
-_ROWS = list(product((2, 7, 100, 4096, 70_000), (0.1, 3, 30)))  # lengths and spreads
+_ROW_LENGTHS = (2, 7, 100, 4096, 70_000)
+_SPREADS = (0.1, 3, 30)  # standard deviations of a row
+_EXTREME_SPREADS = (1e-25, 1e3, 1e25)  # at which the squares or the exponentials of a user's formula leave float32
 
 
-def _share(worst: Worst) -> float:
+class InputRange(NamedTuple):
+    """The worst error that was found between two values of the first input."""
+
+    low: float
+    high: float
+    worst: Worst
+
+
+def _share_of_bound(worst: Worst) -> float:
     return worst.ulps / worst.bound
+
+
+def _is_users(f: Activation) -> bool:
+    """A user's formula has no bound to be held to."""
+    return f.definition.ulp is None
+
+
+def _other_inputs(f: Activation, x: NDArray) -> NDArray:
+    return np.random.default_rng(0).normal(0, 2, (len(f.inputs) - 1, *x.shape)).astype(x.dtype)
 
 
 def _measure(f: Activation, x: NDArray, order: int, others: Sequence[float] = ()) -> Worst:
     """`x` is the first input. Unless they are given, any others are drawn from N(0, 2²)."""
-    shape = (len(f.inputs) - 1, len(x))
-    rest = (
-        np.broadcast_to(np.reshape(others, (-1, 1)), shape) if others else np.random.default_rng(0).normal(0, 2, shape)
-    )
-    if order and f.definition.ulp is None:  # where a formula is NaN, its derivative means nothing
+    rest = [np.full_like(x, value) for value in others] if others else _other_inputs(f, x)
+    if order and _is_users(f):  # where a formula is NaN, its derivative means nothing
         with np.errstate(invalid="ignore"):
             x = np.where(np.isnan(f(x.astype(float))), np.array(np.nan, x.dtype), x)
-    return measure(f, x, *rest.astype(x.dtype), order=order)
+    return measure(f, x, *rest, order=order)
 
 
-def _rows(f: Activation, dtype: str, advance: Callable[[float], None]) -> Iterator[Worst]:
+def _sample_rows(f: Activation, dtype: str) -> list[list[NDArray]]:
+    """Return rows of each length, for each spread that the dtype can hold."""
+    spreads, format = sorted([*_SPREADS, *_EXTREME_SPREADS] if _is_users(f) else _SPREADS), FORMATS[dtype]
+    random = np.random.default_rng(0)
+    return [
+        [random.normal(0, spread, (_SAMPLES_IN_ROWS // n, n)).astype(numpy_dtype(dtype)) for n in _ROW_LENGTHS]
+        for spread in spreads
+        if format.smallest_normal < spread < format.largest / 10
+    ]
+
+
+def _row_ranges(f: Activation, rows: Sequence[Sequence[NDArray]], advance: Advance) -> Iterator[InputRange]:
     if len(f.inputs) > 1:
         raise ValueError(f"along an axis, only a function of one input can be checked, which {f.__name__} is not")
-    random = np.random.default_rng(0)
-    for length, spread in _ROWS:
-        yield measure_rows(f, random.normal(0, spread, (200_000 // length, length)).astype(numpy_dtype(dtype)))
-        advance(1 / len(_ROWS))
+    for arrays in rows:
+        reach = max(float(np.abs(x).max()) for x in arrays)
+        yield InputRange(-reach, reach, max((measure_rows(f, x) for x in arrays), key=_share_of_bound))
+        advance(1 / len(rows))
 
 
-def _closer(f: Activation, worst: Worst, order: int, low: float, high: float) -> Worst:
-    """Errors grow towards a place where terms cancel, so this narrows the search around the worst input so far."""
-    reach = high - low
-    while 1 < worst.ulps < _ALL_DIGITS and reach > _SAMPLES_IN_A_RANGE * np.spacing(np.float32(abs(low + high) / 4)):
-        (centre, *others), reach = worst.at, reach / _ZOOM
+def _zoom_in(f: Activation, found: InputRange, order: int) -> InputRange:
+    """Narrow the search around the worst float32 input so far, since errors grow towards a place where terms cancel."""
+    low, high, worst = found
+    reach, finest = high - low, _SAMPLES_IN_A_RANGE * np.spacing(np.float32(abs(low + high) / 4))
+    while 1 < worst.ulps < 10 ** _DIGITS["float32"] and reach > finest:
+        centre, *others = worst.at
+        reach /= _ZOOM
         x = np.linspace(max(centre - reach / 2, low), min(centre + reach / 2, high), _SAMPLES_IN_A_RANGE)
-        worst = max(worst, _measure(f, x.astype(np.float32), order, others), key=_share)
-    return worst
+        worst = max(worst, _measure(f, x.astype(np.float32), order, others), key=_share_of_bound)
+    return InputRange(low, high, worst)
 
 
-def _ranges(
-    f: Activation, order: int, known: Sequence[Worst], advance: Callable[[float], None]
-) -> Iterator[tuple[float, float, Worst]]:
-    """The worst error between each pair of neighbouring powers of two, from the most negative float32 upwards."""
-    powers = [0, *(2.0**exponent for exponent in range(-126, 128)), float(np.finfo(np.float32).max)]
-    edges = [*(-power for power in powers[:0:-1]), *powers]
-    random = np.random.default_rng(0)
-    for low, high in pairwise(edges):
+def _binades(dtype: str) -> list[tuple[float, float]]:
+    """Return the ranges between neighbouring powers of two, from the dtype's most negative number upwards."""
+    format = FORMATS[dtype]
+    exponents = range(round(math.log2(format.smallest_normal)), math.ceil(math.log2(format.largest)))
+    positive = [*(2.0**exponent for exponent in exponents), format.largest]
+    return list(pairwise([*(-edge for edge in reversed(positive)), 0, *positive]))
+
+
+def _float32_ranges(f: Activation, order: int, known: Sequence[Worst], advance: Advance) -> Iterator[InputRange]:
+    random, binades = np.random.default_rng(0), _binades("float32")
+    for low, high in binades:
         sampled = _measure(f, random.uniform(low, high, _SAMPLES_IN_A_RANGE).astype(np.float32), order)
-        worst = max([sampled, *(entry for entry in known if low <= entry.at[0] <= high)], key=_share)
-        yield low, high, _closer(f, worst, order, low, high)
-        advance(1 / (len(edges) - 1))
+        worst = max([sampled, *(entry for entry in known if low <= entry.at[0] <= high)], key=_share_of_bound)
+        yield _zoom_in(f, InputRange(low, high, worst), order)
+        advance(1 / len(binades))
 
 
-def _losses(ranges: Iterable[tuple[float, float, Worst]], quantity: str) -> Iterator[dict[str, Any]]:
-    """Runs of neighbouring ranges that lose a decimal digit or more."""
-    for is_lossy, group in groupby(ranges, key=lambda entry: entry[2].ulps >= _ONE_DIGIT):
+def _half_ranges(f: Activation, dtype: str, order: int) -> Iterator[InputRange]:
+    x = samples(dtype)
+    with np.errstate(invalid="ignore"):
+        wide = x.astype(float)
+    for low, high in _binades(dtype):
+        yield InputRange(low, high, _measure(f, x[(low <= wide) & (wide <= high)], order))
+
+
+def _elementwise_ranges(f: Activation, dtype: str, order: int, exhaustive: bool, advance: Advance) -> list[InputRange]:
+    """Return a range for each binade, and last any worst input that is infinite, and so lies in none."""
+    known = [_measure(f, samples(dtype, _SAMPLES), order)]
+    if dtype != "float32":
+        ranges = list(_half_ranges(f, dtype, order))
+    elif exhaustive:
+        known.append(sweep(f, order, progress=lambda count: advance(count / SWEEP_INPUTS)))
+        ranges = list(_float32_ranges(f, order, known, lambda _: None))
+    else:
+        ranges = list(_float32_ranges(f, order, known, advance))
+    largest_share = max(_share_of_bound(each.worst) for each in ranges)
+    return ranges + [InputRange(x.at[0], x.at[0], x) for x in known if _share_of_bound(x) > largest_share]
+
+
+def _loses_a_digit(found: InputRange) -> bool:
+    return not found.worst.ulps < _ONE_DIGIT
+
+
+def _lossy_runs(ranges: Iterable[InputRange]) -> Iterator[InputRange]:
+    """Join neighbouring ranges that lose a decimal digit or more."""
+    for is_lossy, group in groupby(ranges, key=_loses_a_digit):
         if is_lossy:
             lows, highs, worsts = zip(*group, strict=True)
-            worst = max(worsts, key=_share)
-            digits = int(math.log10(min(worst.ulps, _ALL_DIGITS)))
-            yield {"quantity": quantity, "from": lows[0], "to": highs[-1], "digits_lost": digits, **worst._asdict()}
+            yield InputRange(min(lows), max(highs), max(worsts, key=_share_of_bound))
+
+
+def _describe_loss(found: InputRange, quantity: str, dtype: str) -> dict[str, Any]:
+    worst = found.worst
+    overflows = not math.isfinite(worst.got) and abs(worst.want) <= FORMATS[dtype].largest
+    digits = int(math.log10(worst.ulps)) if worst.ulps < 10 ** _DIGITS[dtype] and not overflows else _DIGITS[dtype]
+    place = {"quantity": quantity, "from": found.low, "to": found.high}
+    return {**place, "digits_lost": digits, "overflows": overflows, **worst._asdict()}
+
+
+def _share_without_reference(f: Activation, inputs: Iterable[NDArray]) -> float:
+    """Return the share of these inputs at which float64 is not finite either, so that no error can be measured."""
+    shares = []
+    for x in inputs:
+        with np.errstate(invalid="ignore"):
+            wide = x.astype(float)
+        wide = wide if np.isfinite(wide).all() else wide[np.isfinite(wide)]
+        shares.append(np.mean(~np.isfinite(f(wide, *_other_inputs(f, wide)))))
+    return float(np.mean(shares))
 
 
 def check(f: Activation, dtype: str, *, exhaustive: bool) -> dict[str, Any]:
-    spans_rows, is_own = f.definition.program.spans_rows, f.definition.ulp is None
+    """Measure the errors, and return the report that `--json` prints."""
+    spans_rows = f.definition.program.spans_rows
     is_unary = len(f.inputs) == 1 and not spans_rows
     if exhaustive and not is_unary:
         raise ValueError(f"--exhaustive needs an elementwise function of one input, which {f.__name__} is not")
+    rows = _sample_rows(f, dtype) if spans_rows else []
     results: list[dict[str, Any]] = []
     losses: list[dict[str, Any]] = []
     with progress_bar() as bar:
         for order, quantity in enumerate(_QUANTITIES if is_unary else _QUANTITIES[:1]):
-            task = bar.add_task(quantity, total=1)
-
-            def advance(share: float, task: Any = task) -> None:
-                bar.advance(task, share)
-
+            advance = partial(bar.advance, bar.add_task(quantity, total=1))
             if spans_rows:
-                found = list(_rows(f, dtype, advance))
-            elif dtype != "float32":
-                found = [_measure(f, samples(dtype), order)]
+                ranges = list(_row_ranges(f, rows, advance))
+                lossy = list(filter(_loses_a_digit, ranges))
             else:
-                found = [_measure(f, samples(dtype, _SAMPLES), order)]
-                if exhaustive:
-                    found.append(sweep(f, order, progress=lambda count: advance(count / SWEEP_INPUTS)))
-                ranges = list(_ranges(f, order, found, (lambda _: None) if exhaustive else advance))
-                losses += _losses(ranges, quantity) if is_own else []
-                found = [*(worst for _, _, worst in ranges), *found]
-            worst = max(found, key=_share)
-            verdict = {"bound": None, "passes": None} if is_own else {"passes": worst.passes}
+                ranges = _elementwise_ranges(f, dtype, order, exhaustive, advance)
+                lossy = list(_lossy_runs(ranges))
+            worst = max((each.worst for each in ranges), key=_share_of_bound)
+            verdict = {"bound": None, "passes": None} if _is_users(f) else {"passes": worst.passes}
             results.append({"quantity": quantity, **worst._asdict(), **verdict})
-    is_complete = is_unary and (exhaustive or dtype != "float32")
-    return {"name": label(f), "dtype": dtype, "exhaustive": is_complete, "results": results, "losses": losses}
+            if _is_users(f):
+                losses += [_describe_loss(each, quantity, dtype) for each in lossy]
+    inputs = [x for arrays in rows for x in arrays] or [samples(dtype)]
+    return {
+        "name": label(f),
+        "dtype": dtype,
+        "exhaustive": is_unary and (exhaustive or dtype != "float32"),
+        "results": results,
+        "losses": losses,
+        "unmeasured": _share_without_reference(f, inputs),
+    }
 
 
 def _evidence(entry: dict[str, Any]) -> list[str]:
     return [", ".join(f"{x:.9g}" for x in entry["at"]), f"{entry['got']:.9g}", f"{entry['want']:.9g}"]
+
+
+def _print_losses(losses: Sequence[dict[str, Any]], dtype: str) -> None:
+    console().print(f"Where {dtype} loses digits", style="bold")
+    rows = [
+        [entry["quantity"], f"{entry['from']:.4g} to {entry['to']:.4g}", entry["digits_lost"], *_evidence(entry)]
+        for entry in losses
+    ]
+    print_table(("", "inputs", f"digits lost, of {_DIGITS[dtype]}", "worst at", "got", "float64"), rows)
+    if overflow := next((entry for entry in losses if entry["overflows"]), None):
+        at, got, want = _evidence(overflow)
+        console().print(
+            f"Overflow: at {at} the {overflow['quantity']} is {got}, but should be {want}. "
+            "A step of the formula overflows, or divides by a number that has underflowed or cancelled to zero.",
+            style="red",
+        )
 
 
 def print_report(report: dict[str, Any]) -> None:
@@ -125,12 +223,13 @@ def print_report(report: dict[str, Any]) -> None:
         bound = "none" if entry["bound"] is None else f"{entry['bound']:.3g}: {'holds' if entry['passes'] else 'FAILS'}"
         rows.append([entry["quantity"], f"{entry['ulps']:.3g}", bound, *_evidence(entry)])
     print_table(("", "worst ULP", "bound", "at", "got", "float64"), rows)
+    if report["results"][0]["bound"] is not None:
+        return
     if report["losses"]:
-        console().print("Where float32 loses digits", style="bold")
-        rows = [
-            [entry["quantity"], f"{entry['from']:.4g} to {entry['to']:.4g}", entry["digits_lost"], *_evidence(entry)]
-            for entry in report["losses"]
-        ]
-        print_table(("", "inputs", "digits lost, of 7", "worst at", "got", "float64"), rows)
-    elif report["results"][0]["bound"] is None and report["dtype"] == "float32":
+        _print_losses(report["losses"], report["dtype"])
+    if share := report["unmeasured"]:
+        console().print(f"At {100 * share:.3g}% of the inputs float64 gives NaN or infinity, so no error is measured.")
+        if share < 1 and not report["losses"]:
+            console().print("The other inputs lose no digit.")
+    elif not report["losses"]:
         console().print("No sampled range of inputs loses a digit.")
