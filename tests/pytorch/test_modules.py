@@ -181,3 +181,14 @@ def test_gated_mlp_calls_a_hooked_projection_and_learns_a_parameter():
     assert dict(learned.named_parameters())["act_fn.beta"].grad.all()
     with pytest.raises(TypeError, match="gate and an up"):
         GatedMLP(8, 24, nl.gelu)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(
+    "beta", [[1.0, 2.0, 3.0], (1, 2, 3), [2.0], np.float32(2), np.array([1.0, 2.0, 3.0])], ids=repr
+)
+def test_gated_mlp_takes_any_kind_of_parameter(beta, recompute):
+    mlp, x = GatedMLP(4, 3, nl.swiglu.bind(beta=beta), recompute=recompute), torch.randn(5, 4, requires_grad=True)
+    gate = mlp.gate_proj(x)
+    want = mlp.down_proj(gate * torch.sigmoid(torch.tensor(beta).float() * gate) * mlp.up_proj(x))
+    assert_close(*[(y, torch.autograd.grad(y.square().sum(), (x, *mlp.parameters()))) for y in (mlp(x), want)])

@@ -2,6 +2,8 @@
 
 import copy
 import math
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -327,3 +329,170 @@ def test_the_report_names_what_it_saw_and_left():
     ]
     with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module"):
         patch([hooked])
+
+
+BETA, gain, ACTIVATION = 1.0, 1.0, F.silu
+SETTINGS, TABLE, GLOBAL_MODULE = SimpleNamespace(beta=1.0), {"beta": 1.0}, nn.Softplus()
+
+
+def with_a_default(x, beta=1.0, *, shift=0.0):
+    return x * torch.sigmoid(beta * x + shift)
+
+
+def with_a_mutable_default(x, settings=SETTINGS):
+    return x * torch.sigmoid(settings.beta * x)
+
+
+def reads_a_global(x):
+    return x * torch.sigmoid(BETA * x)
+
+
+def closure():
+    beta = 1.0
+
+    def forward(self, x):
+        return x * torch.sigmoid(beta * x)
+
+    return forward
+
+
+def activation(forward):
+    """A module with a number in each place that code might read one from."""
+    members = {"forward": forward, "BETA": 1.0, "doubled": property(lambda self: 2 * BETA)}
+    module = type("Activation", (nn.Module,), members)()
+    module.beta, module.config = 1.0, SimpleNamespace(beta=1.0)
+    module.settings_class, module.partial = type("Settings", (), {"beta": 1.0}), partial(with_a_default, beta=1.0)
+    return module
+
+
+HERE = globals()
+# The code; the object or dict, from the module, that holds a number; its name there; and whether the patch stays on.
+READS = {
+    "an upper-case global": (lambda self, x: x * torch.sigmoid(BETA * x), lambda _: HERE, "BETA", True),
+    "a lower-case global": (lambda self, x: x * torch.sigmoid(gain * x), lambda _: HERE, "gain", True),
+    "a helper's global": (lambda self, x: reads_a_global(x), lambda _: HERE, "BETA", True),
+    "a property's global": (lambda self, x: x * torch.sigmoid(self.doubled * x), lambda _: HERE, "BETA", True),
+    "a library's constant": (lambda self, x: x * torch.sigmoid(math.tau * x), lambda _: math, "tau", True),
+    "an attribute": (lambda self, x: x * torch.sigmoid(self.beta * x), lambda m: m, "beta", True),
+    "a new attribute": (lambda self, x: x * torch.sigmoid(getattr(self, "k", 1.0) * x), lambda m: m, "k", True),
+    "a class attribute": (lambda self, x: x * torch.sigmoid(self.BETA * x), type, "BETA", True),
+    "by __class__": (lambda self, x: x * torch.sigmoid(self.__class__.BETA * x), type, "BETA", True),
+    "a config": (lambda self, x: x * torch.sigmoid(self.config.beta * x), lambda m: m.config, "beta", True),
+    "a class as config": (
+        lambda self, x: x * torch.sigmoid(self.settings_class.beta * x),
+        lambda m: m.settings_class,
+        "beta",
+        True,
+    ),
+    "a partial's keyword": (lambda self, x: self.partial(x), lambda m: m.partial.keywords, "beta", True),
+    "a keyword's default": (lambda self, x: with_a_default(x), lambda _: with_a_default.__kwdefaults__, "shift", True),
+    "a mutable default": (lambda self, x: with_a_mutable_default(x), lambda _: SETTINGS, "beta", True),
+    "a global object": (lambda self, x: x * torch.sigmoid(SETTINGS.beta * x), lambda _: SETTINGS, "beta", True),
+    "a global dict": (lambda self, x: x * torch.sigmoid(TABLE["beta"] * x), lambda _: TABLE, "beta", False),
+    "a global module": (lambda self, x: x * GLOBAL_MODULE(x), lambda _: GLOBAL_MODULE, "beta", True),
+    "a function's attribute": (
+        lambda self, x: x * torch.sigmoid(getattr(reads_a_global, "beta", 1.0) * x),
+        lambda _: vars(reads_a_global),
+        "beta",
+        False,
+    ),
+    "a closure": (closure(), lambda m: type(m).forward.__closure__[0], "cell_contents", False),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_a_number_that_changes_after_patching_is_never_frozen(name, monkeypatch):
+    forward, holder_of, key, is_patched = READS[name]
+    module, x = activation(forward), torch.tensor([-1.0, 0.5], requires_grad=True)
+    assert patch(module).replaced == [""] * is_patched
+    assert_close(before := module(x), forward(module, x))
+    holder = holder_of(module)
+    monkeypatch.setitem(holder, key, 5.0) if isinstance(holder, dict) else monkeypatch.setattr(holder, key, 5.0, False)
+    assert_close(after := module(x), forward(module, x))
+    assert not torch.allclose(before, after) and bool(our_nodes(after)) == is_patched
+
+
+def test_a_function_or_a_default_that_changes_after_patching_is_followed(monkeypatch):
+    module, x = activation(lambda self, x: ACTIVATION(x) + F.mish(x) + with_a_default(x)), torch.linspace(-2, 2, 5)
+    patch(module)
+    for change in (
+        lambda: None,
+        lambda: monkeypatch.setitem(HERE, "ACTIVATION", F.gelu),
+        lambda: monkeypatch.setattr(F, "mish", torch.sin),
+        lambda: monkeypatch.setattr(with_a_default, "__defaults__", (5.0,)),
+    ):
+        change()
+        assert_close(y := module(x.requires_grad_()), type(module).forward(module, x))
+        assert our_nodes(y)
+
+
+def catches_everything(self, x):
+    try:
+        return F.silu(x) * x.shape[0]
+    except:  # noqa: E722
+        return F.silu(x)
+
+
+MISREAD = {
+    "a sum of booleans": lambda self, x: torch.tanh(x) * ((x > 0) + (x.abs() > 1)),
+    "a boolean plus True": lambda self, x: torch.tanh(x) * ((x > 0) + True),
+    "a sum of converted booleans": lambda self, x: torch.tanh(x) * ((x > 0).float() + (x.abs() > 1).float()),
+    "a product of booleans": lambda self, x: torch.tanh(x) * ((x > 0) * (x < 1)),
+    "a boolean result": lambda self, x: x.abs() > 1,
+    "an integer result": lambda self, x: (x.abs() > 1) * 3,
+    "the method where": lambda self, x: x.tanh().where(x > 0, x.sin()),
+    "a number divided": lambda self, x: 2 / (1 + x.exp()),
+    "a division that rounds": lambda self, x: torch.div(x.exp(), 2, rounding_mode="floor"),
+    "an addend with alpha": lambda self, x: torch.add(x, x.tanh(), alpha=3),
+    "the largest entry": lambda self, x: (x - x.max()).exp(),
+    "the larger of two": lambda self, x: torch.max(x.sin(), x.cos()),
+    "an implicit axis": lambda self, x: F.softmax(x, None),
+    "a narrow bump": lambda self, x: F.silu(x) + torch.exp(-4000 * (x - 0.875) ** 2),
+    "a small shift": lambda self, x: x * torch.sigmoid(x) + 1e-11,
+    "objects by identity": lambda self, x: F.silu(x) if self.config is self.config else F.gelu(x),
+    "a bare except": catches_everything,
+}
+
+
+@pytest.mark.filterwarnings("ignore:Implicit dimension")
+@pytest.mark.parametrize("name", MISREAD)
+def test_operations_keep_their_meaning_or_are_left_as_written(name):
+    module, x = activation(MISREAD[name]), torch.tensor([[2.0, 0.875, 0.0], [-2.0, -0.5, -40.0]])
+    want = module(x)
+    patch(module)
+    assert_close(module(x), want, rtol=1e-5, atol=0)
+
+
+def test_a_comparison_rounds_its_number_as_pytorch_does():
+    module = activation(lambda self, x: torch.where(x > 0.1, x.exp(), 0))
+    x = torch.tensor([0.1, 0.2], dtype=torch.bfloat16, requires_grad=True)
+    want = module(x)
+    patch(module)
+    assert (y := module(x)).equal(want) and our_nodes(y)
+
+
+def test_a_property_with_a_side_effect_runs_once_for_each_call():
+    module, numbers = activation(lambda self, x: F.silu(self.next * x)), iter(range(1, 9))
+    type(module).next = property(lambda self: next(numbers))
+    patch(module)
+    assert_close([module(x := torch.ones(2)), module(x)], [F.silu(x), F.silu(2 * x)])
+
+
+@pytest.mark.parametrize(
+    ("forward", "in_float32", "in_float64"),
+    [
+        (lambda self, x: x / (1 + torch.exp(-x)), "silu", "silu"),
+        (lambda self, x: torch.sigmoid(x * 1.702) * x, "quick_gelu", "quick_gelu"),
+        (lambda self, x: x * torch.tanh(F.softplus(x)), "mish", "mish"),
+        (activations.GELUActivation._gelu_python, "gelu", "gelu"),
+        (activations.NewGELUActivation.forward, "gelu_tanh", "gelu_tanh"),
+        (activations.FastGELUActivation.forward, "gelu_tanh", "compiled_formula"),  # its constant has ten digits
+        (lambda self, x: x * torch.sigmoid(1.0000002 * x), "compiled_formula", "compiled_formula"),
+        (lambda self, x: (x + 1e8 - 1e8) * torch.sigmoid(x), "compiled_formula", "compiled_formula"),
+    ],
+)
+def test_a_built_in_takes_the_place_of_a_formula_only_if_algebra_shows_them_equal(forward, in_float32, in_float64):
+    for dtype, name in ((torch.float32, in_float32), (torch.float64, in_float64)):
+        module = activation(forward)
+        module.unused = nn.Parameter(torch.ones(1, dtype=dtype))
+        assert patch(module).runs == {"": name}

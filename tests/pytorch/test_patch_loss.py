@@ -2,12 +2,16 @@
 
 import copy
 import io
+import pickle
 import sys
+import warnings
 
 import peft
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from tiny_models import (
     VOCABULARY,
     assert_alike,
@@ -23,7 +27,9 @@ from transformers.models.llama import modeling_llama
 
 from nonlin.bench.memory import peak_bytes
 from nonlin.torch import patch
+from nonlin.torch.overrides import overrides_of
 
+pytestmark = pytest.mark.filterwarnings("ignore:fuse_loss")
 both_ways = pytest.mark.parametrize("fuse_loss", [False, True])
 
 
@@ -257,3 +263,85 @@ def test_ligers_modules_are_left_alone(monkeypatch):
         report = patch(model, fuse_loss=True)
         assert report.replaced == replaced
         assert report.skipped["model.norm"] == report.skipped["model.layers.0.mlp"] == "it runs on Liger-Kernel"
+
+
+def resize(model):
+    torch.manual_seed(3)
+    model.resize_token_embeddings(VOCABULARY + 6, mean_resizing=False)
+
+
+def give_a_new_head(model):
+    torch.manual_seed(3)
+    model.lm_head = torch.nn.Linear(16, VOCABULARY)
+
+
+def prepare_and_unwrap(model):
+    AcceleratorState._reset_state(True)
+    accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+    assert accelerator.unwrap_model(accelerator.prepare(model), keep_fp32_wrapper=False) is model
+    AcceleratorState._reset_state(True)
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+@pytest.mark.parametrize("change", [resize, give_a_new_head, prepare_and_unwrap])
+def test_the_fused_loss_follows_a_model_that_changes(change, family):
+    theirs, ours = tiny(family), tiny(family)
+    report = patch(ours, fuse_loss=True)
+    change(theirs), change(ours)
+    want = loss_and_gradients(theirs)
+    for model in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        assert_alike(loss_and_gradients(model), want)
+        assert model(**batch()).logits is None
+    report.undo()
+    assert ours(**batch()).logits is not None and not any(map(overrides_of, ours.modules()))
+
+
+def test_a_compiled_model_follows_a_resize_and_warns_of_an_assigned_head():
+    model = tiny("llama", use_cache=False, num_hidden_layers=0)
+    patch(model, fuse_loss=True)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    resize(model)
+    assert compiled(**batch()).logits is None
+    give_a_new_head(model)
+    model.config.vocab_size = VOCABULARY
+    with pytest.warns(UserWarning, match="call patch again"):
+        assert compiled(**batch()).logits is not None
+    patch(model, fuse_loss=True)
+    assert compiled(**batch()).logits is None
+
+
+def warnings_of_fuse_loss(call):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        call()
+    return [str(warning.message) for warning in caught if "fuse_loss" in str(warning.message)]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda model: model.lm_head.register_forward_hook(lambda *_: None), "has hooks"),
+        (lambda model: peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"])), "no longer a plain"),
+        (lambda model: setattr(model, "loss_function", lambda logits, *_: logits.sum()), "another loss function"),
+        (lambda model: setattr(model, "edit", lambda logits, _: logits.clamp(-1, 1)), "with its logits: clamp"),
+    ],
+)
+def test_a_training_step_that_holds_the_logits_warns_once(change, reason):
+    model = Edited(tiny("llama").config)
+    model.edit = lambda logits, _: logits
+    patch(model, fuse_loss=True)
+    assert not warnings_of_fuse_loss(lambda: model(**batch()))
+    change(model)
+    assert not warnings_of_fuse_loss(torch.no_grad()(lambda: model(**batch())))
+    assert not warnings_of_fuse_loss(lambda: model.eval()(**batch()))
+    (message,) = warnings_of_fuse_loss(lambda: [model.train()(**batch()) for _ in range(3)])
+    assert reason in message
+
+
+def test_trainers_label_smoothing_warns_once(tmp_path):
+    patch(model := tiny("llama"), fuse_loss=True)
+    settings = {"max_steps": 2, "use_cpu": True, "disable_tqdm": True, "label_smoothing_factor": 0.1}
+    examples = [{key: x[0] for key, x in batch().items()}]
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **settings), train_dataset=examples)
+    (message,) = warnings_of_fuse_loss(trainer.train)
+    assert "label smoothing" in message

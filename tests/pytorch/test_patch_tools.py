@@ -16,10 +16,12 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
+from torchscript import needs_torchscript
 from transformers import LlamaConfig, activations
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from nonlin.torch import GatedMLP, patch
+from nonlin.frontends.pytorch import internals
+from nonlin.torch import GatedMLP, checkpointing, patch
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -105,9 +107,9 @@ def test_a_dropped_model_is_freed_at_once():
 @pytest.mark.parametrize(
     "convert",
     [
-        torch.jit.script,
+        pytest.param(lambda model: torch.jit.script(model), marks=needs_torchscript),
         torch.fx.symbolic_trace,
-        lambda model: torch.jit.trace(model, torch.randn(3, 16)),
+        pytest.param(lambda model: torch.jit.trace(model, torch.randn(3, 16)), marks=needs_torchscript),
         lambda model: torch.export.export(model, (torch.randn(3, 16),)).module(),
         lambda model: torch.export.export(model, (torch.randn(3, 16),), strict=True).module(),
         lambda model: torch.compile(model, backend="aot_eager", fullgraph=True),
@@ -283,6 +285,50 @@ def test_selective_checkpointing(recompute):
     assert_alike(got, results(theirs))
 
 
+@needs_torchscript
 def test_torchscript_is_left_alone():
     report = patch(torch.jit.trace(gated_layer(), torch.ones(16)))
     assert (report.replaced, report.skipped) == ([], {"": "it is TorchScript"})
+
+
+def test_recomputing_never_changes_the_live_module():
+    """Another thread may be running it during the backward pass."""
+    mlp, x, seen = gated_layer(), torch.randn(3, 16, requires_grad=True), []
+
+    class Watcher(nn.Linear):
+        def forward(self, x):
+            seen.append((type(mlp.gate_proj), id(vars(mlp)), mlp.training, self.training))
+            return super().forward(x)
+
+    mlp.up_proj = Watcher(16, 40)
+    nn.utils.parametrizations.weight_norm(mlp.gate_proj)
+    want = results(mlp, x)
+    patch(mlp, recompute=True)
+    got = results(mlp, x, lambda x: (mlp(x), mlp.eval())[0])
+    assert_alike(got, want)
+    live = type(mlp.gate_proj), id(vars(mlp))
+    assert seen == [(*live, True, True), (*live, True, True), (*live, False, True)]
+
+
+def test_a_layer_whose_part_another_library_has_wrapped_runs_once():
+    mlp, calls = gated_layer(), []
+    patch(mlp, recompute=True)
+    mlp.up_proj.forward = lambda x: calls.append(1) or nn.Linear.forward(mlp.up_proj, x)
+    assert our_nodes(results(mlp)[0]) and calls == [1]
+
+
+@pytest.mark.parametrize("probe", ["checkpointing", "_mode_switches"])
+@pytest.mark.parametrize("kind", ["patched", "GatedMLP"])
+def test_results_stay_right_without_pytorchs_private_names(kind, probe, monkeypatch):
+    theirs = gated_layer(16, 16)
+    ours = GatedMLP(16, 16) if kind == "GatedMLP" else copy.deepcopy(theirs)
+    ours.load_state_dict(theirs.state_dict())
+    patch(ours, recompute=True)
+    monkeypatch.setattr(checkpointing if probe == "checkpointing" else internals, probe, lambda: None)
+
+    def hooked_for_the_first_pass(x):
+        with _hook("act_fn")(ours):
+            return checkpoint(ours, x, use_reentrant=False)
+
+    for call in (ours, hooked_for_the_first_pass):
+        assert_alike(results(ours, call=call), results(theirs))

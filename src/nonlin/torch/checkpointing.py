@@ -1,7 +1,7 @@
-"""Take one route in both passes of torch.utils.checkpoint.
+"""Recompute a layer in the backward pass, and take the same route in both passes of torch.utils.checkpoint.
 
-Its second pass must save the tensors that its first did. A layer's route depends on hooks, which may come and go in
-between, so the first pass writes its choices down and the second reads them back.
+A checkpoint's second pass must save the same tensors as its first. A layer's route depends on hooks, which may come
+and go in between, so the first pass records its choices and the second replays them.
 """
 
 import inspect
@@ -12,87 +12,91 @@ from weakref import ReferenceType, WeakKeyDictionary
 
 import torch
 from torch import nn
-from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.nn.utils import parametrize
-from torch.utils import checkpoint
+from torch.utils.checkpoint import checkpoint
 
+from nonlin.frontends.pytorch.internals import Checkpointing, checkpointing
+from nonlin.torch.overrides import bind, has_foreign_method, overrides_of
 from nonlin.torch.state import has_hooks, is_compiled, is_eager
 
 T = TypeVar("T")
-_State = tuple[type, dict[str, Any]]
-_CHOICES: WeakKeyDictionary[Any, dict[int, list[Any]]] = WeakKeyDictionary()  # for each region, by module
-_REPLAYS: WeakKeyDictionary[Any, dict[int, Iterator[Any]]] = WeakKeyDictionary()  # for each second pass, by module
+_RECORDED: WeakKeyDictionary[Any, dict[int, list[Any]]] = WeakKeyDictionary()  # by checkpointed region, then chooser
+_REPLAYS: WeakKeyDictionary[Any, dict[int, Iterator[Any]]] = WeakKeyDictionary()  # by second pass, then chooser
 
 
-def _pack_hook() -> Any:
-    """The function by which the innermost checkpoint takes saved tensors, or None. Each pass has its own."""
-    hooks = _top_saved_tensors_default_hooks(True)
-    return hooks[0] if hooks and getattr(hooks[0], "__module__", None) == checkpoint.__name__ else None
+def _pack_hook(internals: Checkpointing) -> Any:
+    """Return the function by which the innermost checkpoint takes saved tensors, or None. Each pass has its own."""
+    hooks = internals.saved_tensors_hooks()
+    return hooks[0] if hooks and getattr(hooks[0], "__module__", None) == checkpoint.__module__ else None
 
 
 def is_checkpointed() -> bool:
-    return _pack_hook() is not None
+    """Whether a checkpoint takes the tensors that are saved for the backward pass. If that cannot be known, True."""
+    internals = checkpointing()
+    return internals is None or _pack_hook(internals) is not None
 
 
-def as_first_time(module: nn.Module, choice: T, otherwise: T) -> T:
-    """`choice`, or in a second pass what the first chose. It is `otherwise` in both if they cannot be paired."""
-    if (pack := _pack_hook()) is None:
+def same_in_both_passes(chooser: object, choice: T, otherwise: T) -> T:
+    """Return `choice`, or in a checkpoint's second pass what this chooser chose in the first.
+
+    If the two passes cannot be paired, both get `otherwise`.
+    """
+    if (internals := checkpointing()) is None:
+        return otherwise if torch.is_grad_enabled() else choice
+    if (pack := _pack_hook(internals)) is None:
         return choice
     # The first pass's hook holds the checkpoint's record of the region, and the second's a weak reference to it.
     for cell in inspect.unwrap(pack).__closure__ or ():
         held = cell.cell_contents
-        if isinstance(held, checkpoint._CheckpointFrame):
-            _CHOICES.setdefault(held, {}).setdefault(id(module), []).append(choice)
+        if isinstance(held, internals.frame_type):
+            _RECORDED.setdefault(held, {}).setdefault(id(chooser), []).append(choice)
             return choice
-        if isinstance(held, ReferenceType) and isinstance(region := held(), checkpoint._CheckpointFrame):
-            choices = _CHOICES.get(region, {}).get(id(module), [])
-            return next(_REPLAYS.setdefault(pack, {}).setdefault(id(module), iter(choices)), otherwise)
+        if isinstance(held, ReferenceType) and isinstance(region := held(), internals.frame_type):
+            recorded = _RECORDED.get(region, {}).get(id(chooser), [])
+            return next(_REPLAYS.setdefault(pack, {}).setdefault(id(chooser), iter(recorded)), otherwise)
     return otherwise
 
 
-def _snapshot(part: nn.Module) -> _State:
-    """The class and attributes of a module that has no parametrizations, and computes what this one does just now."""
-    tables = {name: vars(part)[name].copy() for name in ("_parameters", "_buffers", "_modules")}
-    if parametrize.is_parametrized(part):
-        tables["_parameters"] |= {name: getattr(part, name) for name in tables["_modules"].pop("parametrizations")}
-    return parametrize.type_before_parametrizations(part), vars(part) | tables
+def _snapshot(module: nn.Module) -> nn.Module:
+    """Copy a tree of modules as it is now. The copy shares the tensors, and holds parametrized ones as plain values."""
+    copy: nn.Module = object.__new__(parametrize.type_before_parametrizations(module))
+    for name, value in vars(module).items():
+        if isinstance(value, dict):  # such as the tables of parameters, buffers, children and hooks
+            value = value.copy()
+            value.update({key: _snapshot(entry) for key, entry in value.items() if isinstance(entry, nn.Module)})
+        vars(copy)[name] = value
+    if parametrize.is_parametrized(module):
+        vars(copy).update({name: getattr(module, name) for name in copy.get_submodule("parametrizations")})  # type: ignore[attr-defined]
+        del copy.parametrizations
+    return bind(copy, overrides_of(module).values())
 
 
-def _exchange(states: dict[nn.Module, _State]) -> dict[nn.Module, _State]:
-    before = {part: (type(part), vars(part)) for part in states}
-    for part, (kind, attributes) in states.items():
-        object.__setattr__(part, "__class__", kind)
-        object.__setattr__(part, "__dict__", attributes)
-    return before
+def _on_a_snapshot(module: nn.Module, method: Callable[..., Any]) -> Callable[..., Any]:
+    """Bind the method so that a checkpoint's later passes see the module as it is now.
 
-
-def _as_it_is_now(module: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function, for a first pass and for later ones.
-
-    Before those, `functional_call` or a LoRA on experts takes its weights back, and `eval` may switch dropout off.
+    By then `functional_call` or a LoRA on experts may have taken its weights back, and `eval` may have turned dropout
+    off. The first pass runs on the module itself, unless a parametrization would make it save other tensors.
     """
-    later = {part: _snapshot(part) for part in module.modules()}
-    first = {part: state for part, state in later.items() if state[0] is not type(part)}
-    passes = itertools.chain([first], itertools.repeat(later))
-
-    def run(*args: Any, **options: Any) -> Any:
-        before = _exchange(next(passes))
-        try:
-            return function(*args, **options)
-        finally:
-            _exchange(before)
-
-    return run
+    snapshot = _snapshot(module)
+    is_parametrized = any(map(parametrize.is_parametrized, module.modules()))
+    modules = itertools.chain([snapshot if is_parametrized else module], itertools.repeat(snapshot))
+    return lambda *args, **options: method(next(modules), *args, **options)
 
 
-def recomputed(module: nn.Module, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """Call a function of this module, and keep only the arguments for the backward pass.
+def _can_run_twice(module: nn.Module) -> bool:
+    """Hooks must not run twice, and a `forward` that another library has set would run on the live module."""
+    _, *descendants = module.modules()
+    return not any(has_hooks(part) or has_foreign_method(part) for part in descendants)
 
-    Hooks must not run twice, and inside a checkpoint nothing is kept anyway, so then it is a plain call.
+
+def recomputed(method: Callable[..., Any], module: nn.Module, *args: Any, **options: Any) -> Any:
+    """Call `method(module, ...)`, and keep only its arguments for the backward pass.
+
+    Inside another checkpoint nothing is kept anyway, so there it is a plain call.
     """
     if torch.is_grad_enabled():
         if is_compiled():
-            return checkpoint.checkpoint(function, *args, use_reentrant=False, **options)
-        if is_eager() and not is_checkpointed() and not any(map(has_hooks, list(module.modules())[1:])):
-            return checkpoint.checkpoint(_as_it_is_now(module, function), *args, use_reentrant=False, **options)
-    return function(*args, **options)
+            return checkpoint(lambda: method(module, *args, **options), use_reentrant=False)
+        if is_eager() and not is_checkpointed() and _can_run_twice(module):
+            return checkpoint(_on_a_snapshot(module, method), *args, use_reentrant=False, **options)
+    return method(module, *args, **options)

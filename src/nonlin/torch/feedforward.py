@@ -1,6 +1,7 @@
 """The gated feed-forward layer, whose backward pass keeps only gate and up, or not even those."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -9,24 +10,26 @@ from torch.utils.checkpoint import checkpoint
 
 from nonlin.api import base
 from nonlin.catalogue import gates
+from nonlin.frontends.base import PackedLayout
 from nonlin.torch.checkpointing import is_checkpointed, recomputed
 from nonlin.torch.gated_linear import NonlinGatedLayer, NonlinGatedLinear
 from nonlin.torch.modules import Activation
 from nonlin.torch.state import autocast_dtype, is_bare, is_compiled, is_eager, is_plain, is_plain_linear, product_dtype
 
 
-def _for_a_product(*tensors: Any) -> list[Any]:
+def _autocast(*tensors: Any) -> list[Any]:
+    """Convert the operands of a matrix product as autocast would."""
     if autocast_dtype(tensors[0]) is None:
         return list(tensors)
     return [x if x is None else x.to(product_dtype(x)) for x in tensors]
 
 
-def _rows(x: Tensor) -> Tensor:
+def _as_matrix(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
-def weights_of(projections: Sequence[Any]) -> list[Tensor] | None:
-    """Their matrices, if that is all there is to them."""
+def _plain_weights(projections: Sequence[Any]) -> list[Tensor] | None:
+    """Return the weights of linear layers that have no bias, hook or wrapper, or None if any has."""
     weights: list[Tensor] = []
     for module in projections:
         if type(module) is not nn.Linear or not is_bare(module) or module.bias is not None:
@@ -35,36 +38,100 @@ def weights_of(projections: Sequence[Any]) -> list[Tensor] | None:
     return weights if all(map(is_plain, weights)) else None
 
 
-def from_weights(
-    activation: base.Activation, x: Tensor, w_gate: Tensor, w_up: Tensor, down: Any, *, recompute: bool
-) -> Any:
-    """The whole layer where gate and up need not be kept, and otherwise None. `down` may be None."""
-    if w_gate.shape != w_up.shape:
-        return None
-    if not torch.is_grad_enabled() or not (x.requires_grad or w_gate.requires_grad or w_up.requires_grad):
-        hidden = gates.hidden_values(activation, *_for_a_product(x, w_gate, w_up))
-        return hidden if down is None else down(hidden)
-    if recompute and x.numel() and not is_checkpointed() and weights_of([down]):
-        y = NonlinGatedLayer.apply(activation, *_for_a_product(_rows(x), w_gate, w_up, down.weight))  # type: ignore[no-untyped-call]
-        return y.view(*x.shape[:-1], y.shape[-1])
-    return None
-
-
-def keeps_its_input(down: Any) -> bool:
-    """Whether `down` is a plain linear layer that would hold on to its input, for the gradient of its weight.
+def _keeps_its_input(down: Any) -> bool:
+    """Whether `down` is a plain linear layer that would save its input, for the gradient of its weight.
 
     Inside a checkpoint it would not, and as a node of its own it lets the second pass stop before its product.
     """
     return torch.is_grad_enabled() and not is_checkpointed() and is_plain_linear(down) and down.weight.requires_grad
 
 
-def project(activation: base.Activation, gate: Tensor, up: Tensor, down: Any) -> Any:
-    """down(activation(gate, up)), without keeping the value between them."""
-    is_simple = is_plain(gate) and is_plain(up) and gate.shape == up.shape and gate.ndim and gate.numel()
-    if not (is_simple and keeps_its_input(down) and gate.dtype == up.dtype == product_dtype(down.weight)):
-        return down(activation(gate, up))
-    y = NonlinGatedLinear.apply(activation, _rows(gate), _rows(up), *_for_a_product(down.weight, down.bias))  # type: ignore[no-untyped-call]
-    return y.view(*gate.shape[:-1], y.shape[-1])
+def is_fusable(activation: base.Activation) -> bool:
+    """Whether the activation is elementwise, with numbers for all its parameters, as the fused nodes need."""
+    if activation.definition.program.spans_rows:
+        return False
+    return not activation.bound or all(isinstance(value, Real) for value in activation.bound.values())
+
+
+class GatedLayer:
+    """Runs a module that computes down(activation(gate, up)), by the route that keeps the least for the backward pass.
+
+    `projections` names the children that take the input, in the order of their calls: two, one that gives gate and up
+    together, or none if the input holds both. `layout` says which is the gate. `down` names the child that takes the
+    product, or is None. The activation must be fusable.
+    """
+
+    def __init__(
+        self, activation: base.Activation, projections: tuple[str, ...], layout: PackedLayout, down: str | None
+    ) -> None:
+        self.activation, self.projections, self.layout, self.down = activation, projections, layout, down
+
+    def run(self, module: nn.Module, x: Tensor, *, recompute: bool) -> Any:
+        y = self._from_weights(module, x, recompute=recompute)
+        if y is not None:
+            return self.finish(module, x, y)
+        return recomputed(self._from_modules, module, x) if recompute else self._from_modules(module, x)
+
+    def options(self, module: nn.Module, x: Tensor) -> dict[str, Any]:
+        """Return the keywords for the activation. With any, it runs as a call of its own."""
+        return {}
+
+    def finish(self, module: nn.Module, x: Tensor, y: Any) -> Any:
+        """Do whatever follows the down projection."""
+        return y
+
+    def down_of(self, module: nn.Module) -> Any:
+        return None if self.down is None else getattr(module, self.down)
+
+    def _gate_and_up(self, parts: Sequence[Tensor], axis: int) -> tuple[Tensor, Tensor]:
+        first, last = parts if len(parts) == 2 else parts[0].chunk(2, axis)
+        return (last, first) if self.layout == "gate_last" else (first, last)
+
+    def _from_weights(self, module: nn.Module, x: Tensor, *, recompute: bool) -> Any:
+        """Compute the layer without calling its projections, if gate and up need not be kept. Otherwise return None."""
+        is_recorded = torch.is_grad_enabled()
+        if is_recorded and x.requires_grad and not recompute:
+            return None
+        weights = _plain_weights([getattr(module, name) for name in self.projections])
+        if not weights or not is_plain(x) or self.layout == "interleaved" or self.options(module, x):
+            return None
+        if sum(weight.shape[0] for weight in weights) % 2:
+            return None
+        w_gate, w_up = self._gate_and_up(weights, 0)
+        if w_gate.shape != w_up.shape:
+            return None
+        down = self.down_of(module)
+        if not is_recorded or not (x.requires_grad or w_gate.requires_grad or w_up.requires_grad):
+            hidden = gates.hidden_values(self.activation, *_autocast(x, w_gate, w_up))
+            return hidden if down is None else down(hidden)
+        if recompute and x.numel() and not is_checkpointed() and _plain_weights([down]):
+            y = NonlinGatedLayer.apply(self.activation, *_autocast(_as_matrix(x), w_gate, w_up, down.weight))  # type: ignore[no-untyped-call]
+            return y.view(*x.shape[:-1], y.shape[-1])
+        return None
+
+    def _from_modules(self, module: nn.Module, x: Tensor) -> Any:
+        return self.after_projections(module, x, [getattr(module, name)(x) for name in self.projections] or [x])
+
+    def after_projections(self, module: nn.Module, x: Tensor, parts: Sequence[Tensor]) -> Any:
+        """Compute the rest of the layer from what the projections gave."""
+        activation: Any = self.activation
+        down, options = self.down_of(module), self.options(module, x)
+        if not options and self.layout != "interleaved" and _keeps_its_input(down):
+            return self.finish(module, x, self._project_down(*self._gate_and_up(parts, -1), down))
+        if len(parts) == 2:
+            hidden = activation(*self._gate_and_up(parts, -1), **options)
+        else:
+            hidden = activation.packed(parts[0], layout=self.layout, **options)
+        return self.finish(module, x, hidden if down is None else down(hidden))
+
+    def _project_down(self, gate: Tensor, up: Tensor, down: nn.Linear) -> Any:
+        """Compute down(activation(gate, up)) without keeping the value between them."""
+        are_alike = is_plain(gate) and is_plain(up) and gate.shape == up.shape and gate.ndim and gate.numel()
+        if not (are_alike and gate.dtype == up.dtype == product_dtype(down.weight)):
+            return down(self.activation(gate, up))
+        weight, bias = _autocast(down.weight, down.bias)
+        y = NonlinGatedLinear.apply(self.activation, _as_matrix(gate), _as_matrix(up), weight, bias)  # type: ignore[no-untyped-call]
+        return y.view(*gate.shape[:-1], y.shape[-1])
 
 
 class GatedMLP(nn.Module):
@@ -98,27 +165,19 @@ class GatedMLP(nn.Module):
                 f"activation must take a gate and an up value, as nl.swiglu and nl.gated(f) do, not {activation!r}"
             )
 
-    def _activation(self) -> base.Activation | None:
-        """The elementwise function that can stand for `act_fn` now. A checkpoint saves the same tensors either way."""
-        act = self.act_fn
-        is_simple = type(act) is Activation and is_bare(act) and not act._tensor_names
-        return act.activation if is_simple and not act.activation.definition.program.spans_rows else None
-
     def _after_projections(self, gate: Tensor, up: Tensor) -> Any:
         return self.down_proj(self.act_fn(gate, up))
 
-    def _by_modules(self, x: Tensor) -> Any:
+    def _call_each_child(self, x: Tensor) -> Any:
         gate, up = self.gate_proj(x), self.up_proj(x)
-        if is_eager() and (activation := self._activation()):
-            return project(activation, gate, up, self.down_proj)
         if is_compiled() and is_bare(self.act_fn) and is_plain_linear(self.down_proj):
             return checkpoint(self._after_projections, gate, up, use_reentrant=False)
         return self._after_projections(gate, up)
 
     def forward(self, x: Tensor) -> Any:
-        is_simple = is_eager() and is_plain(x)
-        if is_simple and (activation := self._activation()) and (weights := weights_of([self.gate_proj, self.up_proj])):
-            y = from_weights(activation, x, weights[0], weights[1], self.down_proj, recompute=self.recompute)
-            if y is not None:
-                return y
-        return recomputed(self, self._by_modules, x) if self.recompute else self._by_modules(x)
+        # Inside a checkpoint both routes save the same tensors, so a hook may come or go between its passes.
+        act = self.act_fn
+        if is_eager() and type(act) is Activation and is_bare(act) and act.is_stateless and is_fusable(act.activation):
+            layer = GatedLayer(act.activation, ("gate_proj", "up_proj"), "gate_first", "down_proj")
+            return layer.run(self, x, recompute=self.recompute)
+        return recomputed(GatedMLP._call_each_child, self, x) if self.recompute else self._call_each_child(x)

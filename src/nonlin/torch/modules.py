@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from nonlin.api import base
-from nonlin.catalogue import along_axis, exponential, gates, rectifiers, registry, saturating, smooth, spellings
+from nonlin.catalogue import along_axis, exponential, gates, rectifiers, saturating, smooth, spellings
+from nonlin.catalogue.torch_functions import softplus_with_threshold
 from nonlin.frontends.pytorch.operands import to_tensor
 from nonlin.torch.state import is_widened_by_autocast
 
@@ -40,6 +41,11 @@ class Activation(nn.Module):
                     name, value if isinstance(value, Tensor) else to_tensor(value, torch.device("cpu"))
                 )
 
+    @property
+    def is_stateless(self) -> bool:
+        """Whether the module holds no tensor."""
+        return not self._tensor_names
+
     def forward(self, *inputs: Any, **options: Any) -> Any:
         for name in self._tensor_names:
             options.setdefault(name, getattr(self, name))
@@ -51,7 +57,7 @@ class Activation(nn.Module):
 
 
 class Fixed(nn.Module):
-    """A function with no parameters."""
+    """The base of the counterparts whose function has no parameters."""
 
     activation: ClassVar[base.Activation]
     inplace = False
@@ -192,11 +198,6 @@ def _as_autocast_would(x: Tensor) -> Tensor:
     return x.float() if is_widened_by_autocast(x) else x
 
 
-@registry.activation
-def softplus_with_threshold(x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
-    return np.where(beta * x > threshold, x, smooth.softplus(x, beta))
-
-
 class Softplus(nn.Softplus):
     """torch.nn.Softplus, by nl.softplus, but x itself where beta * x is above `threshold`."""
 
@@ -215,8 +216,10 @@ class GLU(nn.GLU):
 
 @torch.fx.wrap
 def _axis(dim: int | None, x: Tensor) -> int:
-    """PyTorch's choice when no `dim` is given."""
-    return dim if dim is not None else 0 if x.ndim in (0, 1, 3) else 1
+    """Return `dim`, or PyTorch's choice when none is given."""
+    if dim is not None:
+        return dim
+    return 0 if x.ndim in (0, 1, 3) else 1
 
 
 class Softmax(nn.Softmax):

@@ -290,6 +290,8 @@ def _child_table() -> bool:
 
 _HAS_HOOK_TABLES, _HAS_CHILD_TABLE = _hook_tables(), _child_table()
 _GLOBAL_HOOKS = nn.modules.module
+# The method by which DataParallel copies a module, if there is one.
+REPLICATION_METHODS = tuple(name for name in ["_replicate_for_data_parallel"] if hasattr(nn.Module, name))
 
 
 def has_hooks(module: nn.Module) -> bool:

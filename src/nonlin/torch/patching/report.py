@@ -7,13 +7,13 @@ from functools import partial
 
 from torch import nn
 
-from nonlin.torch.patching.standins import StandIn, attach, detach, stand_ins
+from nonlin.torch.overrides import Override, attach, detach, overrides_of
 
-ALREADY = "it runs on nonlin already"
+ALREADY_PATCHED = "it runs on nonlin already"
 
 
 def _grouped(notes: Mapping[str, str]) -> list[str]:
-    """One line for the modules that differ only in the numbers in their names."""
+    """Return one line for each group of modules whose names differ only in their numbers."""
     groups: dict[tuple[str, str], list[str]] = {}
     for name, note in notes.items():
         groups.setdefault((re.sub(r"\b\d+\b", "*", name), note), []).append(name)
@@ -47,29 +47,30 @@ class PatchReport:
 
 @dataclass
 class Changes:
-    """Makes each change to a model, and notes it."""
+    """Makes each change to a model, and records it for the report and for `undo`."""
 
     runs: dict[nn.Module, list[str]] = field(default_factory=dict)
     reasons: dict[nn.Module, str] = field(default_factory=dict)
     undoings: list[Callable[[], None]] = field(default_factory=list)
 
-    def _note(self, module: nn.Module, what: str | None, undoing: Callable[[], None]) -> None:
+    def _record(self, module: nn.Module, what: str | None, undo: Callable[[], None]) -> None:
         if what:
             self.runs.setdefault(module, []).append(what)
-        self.undoings.append(undoing)
+        self.undoings.append(undo)
 
-    def attach(self, module: nn.Module, stand_in: StandIn, what: str | None) -> StandIn:
-        """It gives the stand-in that the module has now, which may be one from an earlier `patch`."""
-        if earlier := stand_ins(module).get(stand_in.name):
-            self.reasons[module] = ALREADY
+    def attach(self, module: nn.Module, override: Override, what: str | None) -> Override:
+        """Return the override that the module has now, which may be one from an earlier `patch`."""
+        if earlier := overrides_of(module).get(override.name):
+            self.reasons[module] = ALREADY_PATCHED
             return earlier  # type: ignore[no-any-return]
-        self._note(attach(module, stand_in), what, partial(detach, module, stand_in))
-        return stand_in
+        self._record(attach(module, override), what, partial(detach, module, override))
+        return override
 
     def turn_on(self, module: nn.Module, owner: object, option: str, what: str) -> None:
+        """Set an option of `owner`, and report it under `module`."""
         if not getattr(owner, option):
             setattr(owner, option, True)
-            self._note(module, what, partial(setattr, owner, option, False))
+            self._record(module, what, partial(setattr, owner, option, False))
 
     def report(self, named: list[tuple[str, nn.Module]]) -> PatchReport:
         runs = {name: ", ".join(dict.fromkeys(self.runs[module])) for name, module in named if module in self.runs}

@@ -1,4 +1,4 @@
-"""What a trace is made of."""
+"""The graph that a trace records, and how to run part of it on real tensors."""
 
 import operator
 from collections.abc import Callable, Iterable
@@ -9,27 +9,38 @@ import torch
 from torch import nn
 
 
-class Refusal(BaseException):
-    """Why some code is left as it is. It is no Exception, so that the code on trial cannot catch it."""
+class Unsupported(BaseException):
+    """The reason why some code is left as it is. It is no Exception, so that the traced code does not catch it."""
 
 
 @dataclass(eq=False)
 class Term:
-    """A tensor, and how it was made. Beside PyTorch's operations there are input, attribute, call, half and nonlin."""
+    """A tensor in a trace, and the operation that made it.
+
+    `op` is the name of one of PyTorch's operations, whose callable is `function`, or one of these:
+
+    | op | the tensor is | `function` holds |
+    |---|---|---|
+    | input | the traced method's argument | |
+    | attribute | a parameter or buffer | its path from the module |
+    | call | the result of a child that is not inlined | the child's path |
+    | half | half of its argument's last axis | "first", "last", "even" or "odd" |
+    | nonlin | the result of one of our activations | the activation |
+    """
 
     op: str
     dtype: torch.dtype
     args: tuple[Any, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
-    function: Any = None  # for an attribute or a call its path, and for a half which one
+    function: Any = None
 
     def __post_init__(self) -> None:
         self.operands = [value for value in (*self.args, *self.options.values()) if isinstance(value, Term)]
-        self.varies: bool = self.op in ("input", "call") or any(term.varies for term in self.operands)
+        self.varies: bool = self.op in ("input", "call") or any(term.varies for term in self.operands)  # with the input
 
 
 def walk(roots: Iterable[Term], within: Callable[[Term], bool] = lambda term: True) -> list[Term]:
-    """The roots and what they are made of, operands first. It does not look into terms that are not `within`."""
+    """List the roots and what they are made of, operands first. It skips the operands of terms not `within`."""
     seen: dict[Term, None] = {}
 
     def visit(term: Term) -> None:
@@ -44,7 +55,7 @@ def walk(roots: Iterable[Term], within: Callable[[Term], bool] = lambda term: Tr
 
 
 def evaluate(term: Any, module: nn.Module, known: dict[Term, Any]) -> Any:
-    """Do on real tensors what the method did."""
+    """Compute a term on the module's real tensors, as the traced method did. Results are added to `known`."""
     if not isinstance(term, Term):
         return term
     if term.op == "attribute":

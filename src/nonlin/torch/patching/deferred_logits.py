@@ -11,34 +11,38 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_map
 
 from nonlin.catalogue.losses import cross_entropy
+from nonlin.frontends.pytorch.internals import is_in_function_forward
 from nonlin.torch.linear_loss import linear_cross_entropy
 from nonlin.torch.state import autocast_dtype, is_plain, product_dtype
 from nonlin.torch.sweep import options_of
 
 
-class Source:
+class Origin:
     """Logits that are there already, or with a `weight` the input of the layer that would give them."""
 
-    def __init__(self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> None:
+    def __init__(
+        self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, on_compute: Any = None
+    ) -> None:
         self.x, self.weight, self.bias = x, weight, bias
         self.classes = x.shape[-1] if weight is None else weight.shape[0]
         self.has_gradient = torch.is_grad_enabled()
-        self.is_scored = False
+        self.is_scored, self.on_compute = False, on_compute
         self.is_computed = False  # after which the real tensors count, since they may have been written to
 
     def compute(self, user: str) -> Tensor:
         self.is_computed = True
+        if self.on_compute is not None:
+            self.on_compute(user)
         return self.x if self.weight is None else functional.linear(self.x, self.weight, self.bias)
 
-    def plus(self, bias: Tensor) -> "Source | None":
+    def plus(self, bias: Tensor) -> "Origin | None":
         if self.weight is None:
-            return Source(self.x + bias)
+            return Origin(self.x + bias)
         if product_dtype(bias) != product_dtype(self.x):
             return None
-        return Source(self.x, self.weight, bias if self.bias is None else self.bias + bias)
+        return Origin(self.x, self.weight, bias if self.bias is None else self.bias + bias, self.on_compute)
 
     def loss(self, rows: Tensor, labels: Tensor, options: dict[str, Any]) -> Any:
         self.is_scored = True
@@ -51,25 +55,25 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and 0 < value < math.inf
 
 
-class Logits:
-    """outer * tanh(inner * z) for the logits z of these rows of the source, or outer * z while `inner` is None.
+class DeferredLogits:
+    """outer * tanh(inner * z) for the logits z of these rows of the origin, or outer * z while `inner` is None.
 
     `user` names the operation that needs the real tensor, for the report.
     """
 
-    def __init__(self, source: Source) -> None:
-        self.source, self.rows, self.outer = source, source.x, 1.0
+    def __init__(self, origin: Origin) -> None:
+        self.origin, self.rows, self.outer = origin, origin.x, 1.0
         self.inner: float | None = None
-        self.dtype = source.x.dtype if source.weight is None else product_dtype(source.x)
-        self.step: tuple[Logits, str, tuple[Any, ...], dict[str, Any]] | None = None  # how it came about
+        self.dtype = origin.x.dtype if origin.weight is None else product_dtype(origin.x)
+        self.step: tuple[DeferredLogits, str, tuple[Any, ...], dict[str, Any]] | None = None  # how it came about
         self.tensor: Tensor | None = None
 
     def value(self, user: str) -> Any:
         """The tensor that the model would have had here."""
         if self.tensor is None:
-            with torch.set_grad_enabled(self.source.has_gradient):
+            with torch.set_grad_enabled(self.origin.has_gradient):
                 if self.step is None:
-                    self.tensor = self.source.compute(user)
+                    self.tensor = self.origin.compute(user)
                 else:
                     parent, name, args, options = self.step
                     self.tensor = getattr(parent.value(user), name)(*args, **options)
@@ -77,9 +81,9 @@ class Logits:
 
     def _then(self, name: str, args: tuple[Any, ...], options: dict[str, Any], changes: dict[str, Any] | None) -> Any:
         """The result of a method. `changes` says what that does to these logits, if it can be noted."""
-        if changes is None or self.source.is_computed or torch.is_grad_enabled() != self.source.has_gradient:
+        if changes is None or self.origin.is_computed or torch.is_grad_enabled() != self.origin.has_gradient:
             return getattr(_real(self, name), name)(*_real(args, name), **_real(options, name))
-        after = Logits(self.source)
+        after = DeferredLogits(self.origin)
         after.rows, after.dtype = changes.get("rows", self.rows), changes.get("dtype", self.dtype)
         after.outer, after.inner = changes.get("outer", self.outer), changes.get("inner", self.inner)
         after.step = self, name, args, options
@@ -87,7 +91,7 @@ class Logits:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self.rows.shape[:-1], self.source.classes))
+        return torch.Size((*self.rows.shape[:-1], self.origin.classes))
 
     @property
     def device(self) -> torch.device:
@@ -105,10 +109,10 @@ class Logits:
         return self._then("__truediv__", (other,), {}, {"outer": self.outer / other} if _is_number(other) else None)
 
     def __add__(self, other: Any) -> Any:
-        is_bias = is_plain(other) and other.shape in [(1,) * rank + (self.source.classes,) for rank in (0, 1)]
-        is_fresh = self.step is None and not self.source.is_computed and self.rows.ndim > 1
-        if is_bias and is_fresh and (source := self.source.plus(other.view(-1))) is not None:
-            return Logits(source)
+        is_bias = is_plain(other) and other.shape in [(1,) * rank + (self.origin.classes,) for rank in (0, 1)]
+        is_fresh = self.step is None and not self.origin.is_computed and self.rows.ndim > 1
+        if is_bias and is_fresh and (origin := self.origin.plus(other.view(-1))) is not None:
+            return DeferredLogits(origin)
         return self._then("__add__", (other,), {}, None)
 
     def tanh(self) -> Any:
@@ -128,7 +132,7 @@ class Logits:
 
     def _reshaped(self, name: str, sizes: tuple[Any, ...]) -> Any:
         shape = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
-        keeps_rows = len(shape) > 0 and shape[-1] == self.source.classes
+        keeps_rows = len(shape) > 0 and shape[-1] == self.origin.classes
         changes = {"rows": self.rows.reshape(*shape[:-1], self.rows.shape[-1])} if keeps_rows else None
         return self._then(name, sizes, {}, changes)
 
@@ -155,7 +159,7 @@ class Logits:
         options = kwargs or {}
         if func is torch.tanh and len(args) == 1 and not options:
             return args[0].tanh()
-        if func is functional.cross_entropy and isinstance(args[0], Logits):
+        if func is functional.cross_entropy and isinstance(args[0], DeferredLogits):
             loss = args[0]._loss(*args[1:], **options)
             if loss is not None:
                 return loss
@@ -172,25 +176,26 @@ class Logits:
         label_smoothing: Any = 0.0,
     ) -> Any:
         is_usual = size_average is None and reduce is None and type(target) is Tensor and self.rows.ndim == 2
-        if not is_usual or self.source.is_computed:
+        if not is_usual or self.origin.is_computed:
             return None
         scale, cap = (self.outer, None) if self.inner is None else (self.inner * self.outer, self.outer)
         options = options_of([scale, cap, label_smoothing, None], weight, ignore_index) | {"reduction": reduction}
         dtype = torch.promote_types(self.dtype, target.dtype)
         is_widened = autocast_dtype(self.rows) is not None and dtype != torch.float64
-        return self.source.loss(self.rows, target, options).to(torch.float32 if is_widened else dtype)
+        return self.origin.loss(self.rows, target, options).to(torch.float32 if is_widened else dtype)
 
 
-def _real(values: Any, user: str) -> Any:
-    def real(value: Any) -> Any:
-        if not isinstance(value, Logits):
-            return value
-        is_in_function = not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled()
-        if is_in_function and value.source.has_gradient and not torch.is_inference_mode_enabled():
-            raise TypeError("an autograd.Function cannot take the logits of a patched model's loss: undo the patch")
-        return value.value(user)
-
-    return tree_map(real, values)
+def _real(value: Any, user: str) -> Any:
+    """Replace deferred logits by their tensors, in lists, tuples and dicts too."""
+    if type(value) in (tuple, list):
+        return type(value)(_real(entry, user) for entry in value)
+    if type(value) is dict:
+        return {name: _real(entry, user) for name, entry in value.items()}
+    if not isinstance(value, DeferredLogits):
+        return value
+    if value.origin.has_gradient and not torch.is_grad_enabled() and is_in_function_forward() is not False:
+        raise TypeError("an autograd.Function cannot take the logits of a patched model's loss: undo the patch")
+    return value.value(user)
 
 
 def _on_the_real_tensor(name: str) -> Callable[..., Any]:
@@ -201,4 +206,4 @@ for _name in (
     *("setitem", "len", "iter", "bool", "neg", "abs", "lt", "le", "gt", "ge", "eq", "ne", "imul", "itruediv"),
     *("rtruediv", "radd", "iadd", "sub", "rsub", "isub", "pow", "rpow", "matmul", "rmatmul"),
 ):
-    setattr(Logits, f"__{_name}__", _on_the_real_tensor(f"__{_name}__"))
+    setattr(DeferredLogits, f"__{_name}__", _on_the_real_tensor(f"__{_name}__"))
