@@ -48,6 +48,11 @@ def _head(machine: Machine, x: Node) -> Node:
     return bits(x, ("+", 1 << (dropped - 1)), ("&", (1 << machine.precision.width) - (1 << dropped))).named("head")
 
 
+def _disguised(machine: Machine, head: Node) -> Node:
+    """The same head, which a compiler that reorders cannot factor out of a sum of exact products, as Mesa would."""
+    return _head(machine, head) if machine.reorders else head
+
+
 def _constant(machine: Machine, value: float, tail: float) -> _Pair:
     unit = 2.0 ** (math.frexp(value)[1] - _head_bits(machine))
     high = round(value / unit) * unit
@@ -98,8 +103,9 @@ def _log2(machine: Machine, x: Node) -> _Pair:
     # s = offset / (2c + offset). The remainder of that division gives its low part.
     reciprocal = (1 / (twice_centre + offset)).named("reciprocal")
     quotient, offset_parts = _head(machine, offset * reciprocal), _pair(machine, offset)
-    remainder = fma(-quotient, offset_parts.high, fma(-quotient, twice_centre, offset))
-    s = _Pair(quotient, (_plus_product(-quotient, offset_parts.low, remainder) * reciprocal).named("s_low"))
+    remainder = fma(-_disguised(machine, quotient), offset_parts.high, fma(-quotient, twice_centre, offset))
+    remainder = _plus_product(-_disguised(machine, _disguised(machine, quotient)), offset_parts.low, remainder)
+    s = _Pair(quotient, (remainder * reciprocal).named("s_low"))
 
     square, square_error = _product(machine, s, s)
     whole_square = (square + square_error).named("square")
