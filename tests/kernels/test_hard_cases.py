@@ -51,6 +51,14 @@ def test_known_values(name, order, x, want):
     assert_allclose(f.derivative(f32(x), order=order) if order else f(f32(x)), want, rtol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("f", [nl.glu, nl.swiglu, nl.geglu, nl.geglu_tanh, nl.quick_geglu])
+def test_an_activation_that_underflows_still_passes_an_infinite_up(f, dtype):
+    gate = np.array([-20, -200, -6e4, -6e4 if dtype == "float16" else -1e31], dtype)
+    up, want = np.full(4, INF, dtype), [INF if f is nl.glu else -INF] * 4
+    assert f(gate, up).tolist() == f.vjp(np.ones_like(up), gate, up)[0].tolist() == want
+
+
 @pytest.mark.parametrize(
     ("f", "slopes"),
     [

@@ -1,7 +1,9 @@
 """Primitives that take a float apart into a mantissa and a power of two, and put it together again."""
 
+import math
+
 from nonlin.graph.node import Node, Operand, const
-from nonlin.graph.ops import at_most, bits, clip, fma, nearest_integer
+from nonlin.graph.ops import at_most, bits, clip, fma, nearest_integer, where
 from nonlin.graph.primitive import Machine, Primitive
 
 NO_EXPONENT = const(-0.0)  # adding this zero is no operation
@@ -43,7 +45,10 @@ def times_power(machine: Machine, a: Node, b: Node, n: Node, share: float = 0.5)
 def scaled(machine: Machine, a: Node, b: Node, n: Node) -> Node:
     """a * b * 2^n, for any integer n."""
     reach = 2 * machine.precision.exponent_bias
-    return times_power(machine, a, b, clip(n, -reach, reach).named("held"))
+    result = times_power(machine, a, b, clip(n, -reach, reach).named("clipped"))
+    # The share of a very small power is zero, and must not meet an infinite factor. Machines that reorder have no
+    # mantissas, so there a·b may overflow by itself.
+    return result if machine.reorders else where(abs(a * b) == math.inf, a * b, result)
 
 
 @Primitive
