@@ -64,6 +64,7 @@ with _default_float_mode():  # the catalogue computes its constants as it loads
     from nonlin.catalogue.spellings import get, names
     from nonlin.exporting import Quantization, export, int8_table
     from nonlin.graph.node import FormulaError
+    from nonlin.primitives import stored as _stored  # noqa: F401 (old files name these primitives)
     from nonlin.runtime.cpu.threads import get_num_threads, set_num_threads
     from nonlin.scalars.scipy import low_level_callable
 

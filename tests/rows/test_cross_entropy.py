@@ -86,6 +86,7 @@ def test_hard_cases():
     assert not nl.cross_entropy.vjp(1.0, X, np.full(6, -100)).any()
     assert nl.cross_entropy([0, -np.inf], 0) == nl.cross_entropy([0, -np.inf], [1.0, 0]) == 0
     assert nl.cross_entropy([0, -np.inf], 1) == np.inf
+    assert nl.cross_entropy([1, -np.inf, 2], 0, scale=0) == np.log(2)
 
 
 def test_the_logits_are_never_written_to_unless_they_are_out():

@@ -69,3 +69,12 @@ def test_against_pytorch(shape, dtype):
         y, want = ours(*leaves, axis=(1, 2)), theirs(*wide)
         wanted = [each.to(dtype) for each in (want, *torch.autograd.grad(want, wide, dy.double()))]
         torch.testing.assert_close([y, *torch.autograd.grad(y, leaves, dy)], wanted)
+
+
+@each_norm
+@pytest.mark.parametrize("eps", [0.0, 1e-5])
+def test_the_gradients_by_parameters_are_zero_on_empty_rows(f, eps):
+    x = np.zeros((3, 0))
+    for weight in (2.0, np.ones((3, 1))):
+        gradients = f.vjp(x, x, weight, eps=eps, wrt=("weight", "eps"))
+        assert not any(map(np.any, gradients))

@@ -16,6 +16,7 @@ FAMILY = {
     "sparsemax": nl.sparsemax,
     "entmax": nl.entmax,
     "entmax 1.1": nl.entmax.bind(alpha=1.1),
+    "entmax 1": nl.entmax.bind(alpha=1),
     "hardmax": nl.hardmax,
     "top_k": nl.truncated_softmax.bind(top_k=2),
     "every limit": nl.truncated_softmax.bind(top_k=2, top_p=0.9, min_p=0.1),
@@ -27,16 +28,22 @@ def logits(length, spread, rows=0, dtype="float64"):
 
 
 def exact_entmax(row, alpha):
-    with mpmath.workprec(90):
-        gaps = [(mpmath.mpf(float(x)) - float(row.max())) * (mpmath.mpf(alpha) - 1) for x in row]
-        power, low, high = 1 / (mpmath.mpf(alpha) - 1), mpmath.mpf(-1), mpmath.mpf(0)
-        for _ in range(70):
+    """Equal entries are computed once, so a long row of ties is quick."""
+    values, places, counts = np.unique(row.astype(float), return_inverse=True, return_counts=True)
+    with mpmath.workprec(140):
+        gaps, a = [mpmath.mpf(x) - values[-1] for x in values.tolist()], mpmath.mpf(alpha) - 1
+
+        def entries(tau):
+            return [max(1 + a * (gap - tau), 0) ** (1 / a) if a else mpmath.exp(gap - tau) for gap in gaps]
+
+        low, high = mpmath.mpf(0), mpmath.mpf(16)
+        for _ in range(80):
             middle = (low + high) / 2
-            low, high = (middle, high) if sum(max(gap - middle, 0) ** power for gap in gaps) > 1 else (low, middle)
-        return [float(max(gap - low, 0) ** power) for gap in gaps]
+            low, high = (middle, high) if mpmath.fdot(entries(middle), counts.tolist()) > 1 else (low, middle)
+        return np.array([float(p) for p in entries(low)])[places]
 
 
-@pytest.mark.parametrize("alpha", [1.01, 1.25, 1.5, 1.9, 2.0, None])
+@pytest.mark.parametrize("alpha", [1.0, 1.000001, 1.01, 1.25, 1.5, 1.9, 2.0, None])
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
 def test_bounds(alpha, dtype):
     f = nl.sparsemax if alpha is None else nl.entmax if alpha == 1.5 else nl.entmax.bind(alpha=alpha)
@@ -61,8 +68,61 @@ def test_against_the_entmax_package(length, spread):
         torch.testing.assert_close(got, want, rtol=1e-7, atol=1e-9)
 
 
+@pytest.mark.parametrize("alpha", [1.001, 1.5, 1.9, 1.999, 2.0])
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_entmax_with_many_ties_at_the_edge_of_its_support(alpha, dtype):
+    x = np.zeros((5, 100_000), dtype)
+    x[:, 0] = np.array([0.9, 0.999, 0.99999, 1 - np.finfo(dtype).eps, 1]) / max(alpha - 1, 0.05)
+    f = nl.entmax.bind(alpha=alpha)
+    assert (worst := accuracy.measure_rows(f, x, want=np.array([exact_entmax(row, alpha) for row in x]))).passes, worst
+    assert_allclose(f(x).sum(-1, dtype=float), 1, rtol=40 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("alpha", [1.0, 1.000001, 1.001, 1.2])
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_the_gradients_of_entmax_near_softmax(alpha, dtype):
+    x, dy, step = np.array([0, 1, 2], dtype), np.array([1, -2, 0.5], dtype), 2.0**-20
+    by_x, by_alpha = nl.entmax.vjp(dy, x, alpha=alpha, wrt=("x", "alpha"))
+    change = exact_entmax(x, alpha + step) - exact_entmax(x, alpha - step)
+    assert_allclose(by_alpha, dy @ change / (2 * step), rtol=2e-6)
+    slopes = exact_entmax(x, alpha) ** (2 - alpha)
+    assert_allclose(by_x, slopes * (dy - slopes @ dy / slopes.sum()), rtol=20 * np.finfo(dtype).eps)
+
+
+def test_entmax_at_one_is_softmax():
+    x = logits(50, 5, dtype="float32")
+    assert accuracy.measure_rows(nl.softmax, x, got=nl.entmax(x, alpha=1)).passes
+    assert not nl.entmax.vjp(np.ones((2, 3)), np.full((2, 3), -INF), alpha=np.ones((2, 1)), wrt="alpha").any()
+
+
+def test_limits_that_are_off():
+    x = logits(9, 1, 4)
+    for off in ({"top_k": 0}, {"top_k": -1}, {"top_k": None}, {"top_k": np.array([[0], [-1], [9], [0]])}):
+        assert_allclose(nl.truncated_softmax(x, **off), nl.softmax(x), rtol=1e-15)
+        assert_allclose(nl.truncated_softmax.bind(top_k=2)(x, top_p=0.5, **off), nl.truncated_softmax(x, top_p=0.5))
+    assert (nl.truncated_softmax(x, top_k=np.array([[0], [2], [-1], [1]])) > 0).sum(-1).tolist() == [9, 2, 9, 1]
+
+
+def test_a_nan_reaches_the_gradient_of_a_truncated_entry():
+    x = np.array([1, 5, NAN, 4, -3, 2])
+    assert np.isnan(nl.truncated_softmax.vjp(np.arange(6.0), x, top_k=3, top_p=0.9, min_p=0.1)).all()
+
+
+@pytest.mark.parametrize("f", [nl.softmax, nl.log_softmax, nl.logsumexp, *FAMILY.values()])
+def test_a_scale_of_zero_leaves_infinite_entries_as_they_are(f):
+    x, mask = np.array([[1, -INF, 2, NAN], [INF, 0, 1, 2]]), np.array([True, True, True, False])
+    want = f(np.array([[0, -INF, 0, -INF], [INF, 0, 0, -INF]]))
+    for scale in (0, np.zeros((2, 1)), np.zeros(4)):
+        assert_allclose(f(x, scale=scale, where=mask), want, equal_nan=False)
+        by_x, by_scale = f.vjp(np.ones_like(want), x, scale=scale, where=mask, wrt=("x", "scale"))
+        assert not by_x.any() and np.isfinite(by_scale).all()
+
+
 def test_entmax_to_second_order():
-    x, alpha = torch.tensor(logits(5, 1, 2), requires_grad=True), torch.tensor([[1.2], [1.4]]).double().requires_grad_()
+    x, alpha = (
+        torch.tensor(logits(5, 1, 2), requires_grad=True),
+        torch.tensor([[1.001], [1.4]]).double().requires_grad_(),
+    )
     assert torch.autograd.gradgradcheck(lambda x, alpha: nl.entmax(x, alpha=alpha), (x, alpha), fast_mode=True)
 
 
@@ -140,15 +200,15 @@ def test_hardmax_finds_the_first_of_more_than_float32_can_count():
 @pytest.mark.parametrize(
     ("options", "error"),
     [
-        ({"top_k": 0}, ValueError),
-        ({"top_k": np.array([[1], [-1]])}, ValueError),
+        ({"top_k": -2}, ValueError),
+        ({"top_k": np.array([[1], [-2]])}, ValueError),
         ({"top_k": 2.5}, TypeError),
         ({"top_k": np.ones((2, 1))}, TypeError),
         ({"top_p": 0}, ValueError),
         ({"top_p": 1.5}, ValueError),
         ({"top_p": np.full(3, 0.5)}, ValueError),
         ({"min_p": -0.1}, ValueError),
-        ({"alpha": 1}, ValueError),
+        ({"alpha": 0.99}, ValueError),
         ({"alpha": 2.5}, ValueError),
     ],
 )

@@ -10,28 +10,28 @@ from nonlin.api.definition import RowBound
 from nonlin.api.rows import RowActivation
 from nonlin.catalogue.registry import built_in_row
 from nonlin.graph.node import Input, Node, Operand, make, number
-from nonlin.graph.ops import at_least, count, fma, frozen, length, position, row_min, row_sum, twin, where
+from nonlin.graph.ops import at_least, count, fma, position, rarely, row_min, row_sum, twin, where
 from nonlin.graph.program import Program
 from nonlin.primitives import rows
-from nonlin.primitives.logarithm import log
-from nonlin.primitives.thresholds import (
-    from_peak,
-    highest_cut,
-    poison,
-    positive_power,
-    power_threshold,
-    simplex_threshold,
-)
+from nonlin.primitives.arithmetic import has_cheap_branches
+from nonlin.primitives.entmax import entmax as entmax_of_logits
+from nonlin.primitives.thresholds import from_peak, is_truncated, nan_if_any, simplex_threshold
 
 _ARGUMENTS = """It acts on scale * x + bias, over the entries where `where` is true. `bias` and `where` broadcast,
 and never widen the dtype. `axis` is an int, a tuple or None. Masked and -inf entries have a gradient of zero."""
 
 
 def logits_of(x: Node, scale: Operand, bias: Operand = -0.0, mask: Any = True) -> Node:
-    """Adding −0 is exact, so it compiles to nothing. An infinite entry adds nothing to the gradient by the scale."""
-    scale, bias = number(scale), number(bias)
-    by_scale = where(abs(x) == math.inf, 0, x)
-    return where(mask, make("stated", fma(scale, x, bias), x, scale, scale, by_scale, bias, number(1)), -math.inf)
+    """scale·x + bias, with −inf for a masked entry. Adding −0 is exact, so it compiles to nothing.
+
+    An infinite entry stays so at a scale of zero, and adds nothing to the gradient by the scale.
+    """
+    scale, bias, is_infinite = number(scale), number(bias), abs(x) == math.inf
+    by_branch = rarely(scale == 0, where(is_infinite, x, 0 * x) + bias, fma(scale, x, bias))
+    by_selection = fma(where(is_infinite, where(scale == 0, 1, scale), scale), x, bias)
+    value = where(has_cheap_branches() == 1, by_branch, by_selection)
+    slopes = (x, scale, scale, where(is_infinite, 0, x), bias, number(1))
+    return where(mask, make("stated", value, *slopes), -math.inf)
 
 
 def _on_logits(bound: RowBound, **facts: Any) -> Callable[[Callable[..., Any]], RowActivation]:
@@ -97,9 +97,9 @@ def logsumexp(x: Node, axis: Any = -1, *, scale: Operand = 1, bias: Any = None, 
 
 def _sparsemax(logits: Node) -> Node:
     gaps = from_peak(logits)
-    found = simplex_threshold(gaps) + poison(logits)
+    found = simplex_threshold(gaps) + nan_if_any(logits)
     is_out = gaps <= found
-    threshold = twin(found, row_sum(where(is_out, 0, gaps)) / (count(~is_out) + poison(logits)))
+    threshold = twin(found, row_sum(where(is_out, 0, gaps)) / (count(~is_out) + nan_if_any(logits)))
     return where(is_out, 0, gaps - threshold)
 
 
@@ -112,29 +112,29 @@ def sparsemax(x: Node, axis: Any = -1, *, scale: Operand = 1, bias: Any = None, 
     return _sparsemax(logits_of(x, scale, bias, where))
 
 
-def _entmax(logits: Node, alpha: Node) -> Node:
-    gaps, exponent = from_peak(logits) * (alpha - 1), 1 / (alpha - 1)
-    return positive_power(gaps - (power_threshold(gaps, exponent) + poison(logits)), exponent)
-
-
 @_on_logits(
-    RowBound("8ε/(alpha − 1), absolute", lambda x, y, alpha: (0, 8 / (alpha - 1)), ("alpha",)),
+    RowBound(
+        "8ε/(alpha − 1) and never over 32ε, absolute",
+        lambda x, y, alpha: (0, 8 / np.maximum(alpha - 1, 0.25)),
+        ("alpha",),
+    ),
     declared=[Input("alpha", "parameter", "row")],
-    requires=("alpha > 1", "alpha <= 2"),
+    requires=("alpha >= 1", "alpha <= 2"),
 )
 def entmax(
     x: Node, axis: Any = -1, *, alpha: Operand = 1.5, scale: Operand = 1, bias: Any = None, where: Any = None
 ) -> Node:
     """Between softmax and sparsemax: max((alpha - 1) * x - t, 0)^(1 / (alpha - 1)), where t makes the sum 1.
 
-    From Peters et al. (2019). `alpha` lies in (1, 2], may hold a value for each row, and can be learned.
+    From Peters et al. (2019). `alpha` lies in [1, 2], where 1 is softmax. It may hold a value for each row, and can be
+    learned.
     """
-    return _entmax(logits_of(x, scale, bias, where), number(alpha))
+    return entmax_of_logits(logits_of(x, scale, bias, where), number(alpha))
 
 
 def _hardmax(logits: Node) -> Node:
     first = row_min(where(rows.Row(logits).on_top, position(), math.inf)).named("first")
-    return twin((position() == first) + poison(logits), where(poison(logits) == 0, 0, logits * math.nan))
+    return twin((position() == first) + nan_if_any(logits), where(nan_if_any(logits) == 0, 0, logits * math.nan))
 
 
 @_on_logits(RowBound("exact", lambda x, y: (0, 0)))
@@ -147,22 +147,17 @@ def hardmax(x: Node, axis: Any = -1, *, scale: Operand = 1, bias: Any = None, wh
 
 
 def _truncated(logits: Node, top_k: Node, top_p: Node, min_p: Node) -> Node:
-    row = rows.Row(logits)
-    least = row_min(where(logits == -math.inf, math.inf, logits))
-    cut = where(top_k < math.inf, highest_cut(logits, 1, top_k, least, top_k < length()), -math.inf)
-    total = row_sum(where(logits < cut, 0, row.weight)).named("total")
-    floor = at_least(cut, row.level + log((1 - top_p) / length()))  # all below it have under 1 − top_p together
-    cut = where(top_p < 1, highest_cut(logits, row.weight, top_p * total, floor, top_p < 1), cut)
-    is_out = (logits < frozen(cut)) | ((min_p > 0) & (row.below < frozen(log(min_p))))
-    weight = where(~is_out, row.weight, 0)
-    return twin(weight * (1 / at_least(row_sum(weight), 1)), rows.softmax(where(is_out, -math.inf, logits)))
+    is_out = is_truncated(logits, top_k, top_p, min_p)
+    weight = where(~is_out, rows.Row(logits).weight, 0)
+    survivors = where(is_out & (nan_if_any(logits) == 0), -math.inf, logits)  # a NaN reaches every entry's gradient
+    return twin(weight * (1 / at_least(row_sum(weight), 1)), rows.softmax(survivors))
 
 
 @_on_logits(
     AS_SOFTMAX._replace(text=f"{AS_SOFTMAX.text}; the cut may move by 16ε of probability"),
     declared=[Input("top_k", "index", "row"), Input("top_p", "parameter", "row"), Input("min_p", "parameter", "row")],
     neutral={"top_k": math.inf},
-    requires=("top_k >= 1", "top_p > 0", "top_p <= 1", "min_p >= 0", "min_p <= 1"),
+    requires=("top_k >= -1", "top_p > 0", "top_p <= 1", "min_p >= 0", "min_p <= 1"),
 )
 def truncated_softmax(
     x: Node,
@@ -179,7 +174,8 @@ def truncated_softmax(
 
     Those are the k largest; of them, renormalised, the fewest largest whose probability reaches `top_p`; and those with
     at least `min_p` times the top probability. A tie with a survivor survives, and the largest always does.
-    Each limit may hold a value for each row. `scale` is 1 / temperature. The gradient holds the survivors fixed.
+    Each limit may hold a value for each row. One of None is off, and so is a `top_k` of 0 or -1. `scale` is
+    1 / temperature. The gradient holds the survivors fixed.
     """
     return _truncated(logits_of(x, scale, bias, where), top_k, number(top_p), number(min_p))
 

@@ -44,7 +44,7 @@ def _of_labels(
     z_loss: Any = 0,
 ) -> Node:
     z, labels = _logits(logits, scale, softcap), labels[..., None]
-    sharp = times((1 - label_smoothing) * rows.pick(weight, labels), rows.surprise(z, labels))
+    sharp = times((1 - label_smoothing) * rows.pick(weight, labels), rows.negative_log_likelihood(z, labels))
     gaps = frozen(rows.Row(z).level) - z
     smooth = row_sum(weight * (1 / length()) * gaps) + row_sum(weight) / length() * rows.log_total(z)
     loss = _with_z_loss(_plus(sharp, label_smoothing, smooth), z, z_loss)

@@ -102,6 +102,18 @@ def largest(machine: Machine) -> Node:
     return const(machine.precision.largest)
 
 
+@Primitive
+def epsilon(machine: Machine) -> Node:
+    """The spacing of floats just above 1."""
+    return const(2.0**-machine.precision.fraction_bits)
+
+
+@Primitive
+def has_cheap_branches(machine: Machine) -> Node:
+    """1 if `rarely` costs less than a few selections, and otherwise 0."""
+    return const(machine.branches == "by vector")
+
+
 def finite(x: Operand) -> Node:
     """`x` with an infinity replaced by the largest number, so that it can meet a factor that has vanished."""
     return clip(x, -largest(), largest())

@@ -82,6 +82,13 @@ def log_either(machine: Machine, excess: Node, x: Node) -> Node:
 
 
 @Primitive
+def positive_log(machine: Machine, excess: Node, x: Node) -> Node:
+    """log(x) for a normal x up to 2, given also as 1 + excess. It has none of the tests for special values."""
+    is_far, (n, f) = excess <= -0.5, _reduced(machine, x)
+    return _natural(machine, where(is_far, n, 0), where(is_far, f, excess))
+
+
+@Primitive
 def log1p_of_sum(machine: Machine, x: Node) -> Node:
     """log(1 + x) for a finite x >= 0. The second term puts back what 1 + x lost."""
     if machine.reorders:
@@ -103,6 +110,7 @@ def log1p_exp(machine: Machine, x: Node) -> Node:
 
 
 log.slopes(lambda x: 1 / x)
+positive_log.slopes(lambda excess, x: (0, 1 / x))
 log2.slopes(lambda x: (1 / LN2) / x)
 log1p.slopes(lambda x: 1 / (1 + x))
 log1p_exp.slopes(logistic)

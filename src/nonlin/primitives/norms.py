@@ -1,7 +1,7 @@
 """Rows scaled to a mean square of 1. Each is first brought near 1 by a power of two, so no square leaves the range."""
 
 from nonlin.graph.node import Node
-from nonlin.graph.ops import at_least, clip, fma, frozen, kept, length, row_max, row_min, row_sum, sqrt
+from nonlin.graph.ops import at_least, clip, fma, frozen, kept, length, row_max, row_min, row_sum, sqrt, where
 from nonlin.primitives.scaling import inverse_binade, summand_scale
 
 
@@ -11,7 +11,8 @@ def _unit(size: Node, eps: Node) -> Node:
 
 def _normalised(scaled: Node, eps: Node) -> Node:
     squares = row_sum(scaled * scaled).named("squares")
-    return scaled * sqrt(length() / fma(length(), eps, squares)).named("gain")
+    denominator = where(length() == 0, 1, fma(length(), eps, squares))  # an empty row must not make a gradient NaN
+    return scaled * sqrt(at_least(length(), 1) / denominator).named("gain")
 
 
 def over_root_mean_square(x: Node, eps: Node) -> Node:

@@ -81,7 +81,7 @@ def pick(machine: Machine, values: Node, label: Node) -> Node:
 
 
 @RowReduction
-def surprise(machine: Machine, logits: Node, label: Node) -> Node:
+def negative_log_likelihood(machine: Machine, logits: Node, label: Node) -> Node:
     """-log_softmax(x)[label]."""
     row = Row(logits)
     gap = row.level - pick(logits, label)
@@ -103,8 +103,8 @@ def complement(logits: Node) -> Node:
     return twin(where(row.on_top, row.excess / (1 + row.excess), 1 - row.probability), 1 - softmax(logits))
 
 
-@surprise.slopes
-def _surprise_slopes(logits: Node, label: Node) -> tuple[Node, float]:
+@negative_log_likelihood.slopes
+def _negative_log_likelihood_slopes(logits: Node, label: Node) -> tuple[Node, float]:
     row, picked = Row(logits), pick(logits, label)
     at_label = where(picked == row.level, -row.excess, decay(picked - row.level) - 1 - row.excess) / (1 + row.excess)
     is_label = position() == label

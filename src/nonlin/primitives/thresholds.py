@@ -11,7 +11,7 @@ from nonlin.graph.ops import (
     count,
     frozen,
     is_nan,
-    rarely,
+    length,
     row_max,
     row_min,
     row_sum,
@@ -19,17 +19,15 @@ from nonlin.graph.ops import (
     twin,
     where,
 )
-from nonlin.graph.primitive import Machine, Primitive, RowReduction
 from nonlin.primitives.arithmetic import finite, largest
-from nonlin.primitives.exponential import exp, expm1
 from nonlin.primitives.logarithm import log
 from nonlin.primitives.rows import Row
 
 # Each of Newton's steps quarters the product of the excess and its slope, and each of a bracket's halves its bits.
-_MOST_STEPS = 80
+MOST_STEPS = 80
 
 
-def poison(logits: Node) -> Node:
+def nan_if_any(logits: Node) -> Node:
     """NaN in a row that holds one, and zero in any other."""
     return where(count(is_nan(logits)) > 0, math.nan, 0).named("poison")
 
@@ -47,47 +45,8 @@ def simplex_threshold(gaps: Node) -> Node:
         raised = (row_sum(where(is_in, gaps, 0)).named("total") - 1) / count(is_in).named("support")
         return at_least(threshold, raised), row_min(where(is_in, gaps, math.inf)).named("least")
 
-    threshold, _ = iterate((-1, -2), lambda threshold, least: least < threshold, step, _MOST_STEPS)
+    threshold, _ = iterate((-1, -2), lambda threshold, least: least < threshold, step, MOST_STEPS)
     return frozen(threshold).named("threshold")
-
-
-@Primitive
-def positive_power(machine: Machine, base: Node, exponent: Node) -> Node:
-    """base ** exponent for a positive base, and zero for any other."""
-    general, held = rarely(~(base <= 0), exp(exponent * log(base)), 0), at_least(base, 0)
-    return rarely((exponent != 1) & (exponent != 2), general, held * where(exponent == 2, held, 1))
-
-
-@positive_power.slopes
-def _positive_power_slopes(base: Node, exponent: Node) -> tuple[Node, Node]:
-    by_exponent = positive_power(base, exponent) * log(base)
-    return where(base <= 0, 0, exponent * positive_power(base, exponent - 1)), where(base <= 0, 0, by_exponent)
-
-
-@RowReduction
-def power_threshold(machine: Machine, gaps: Node, exponent: Node) -> Node:
-    """The t for which max(gaps - t, 0) ** exponent sums to 1."""
-
-    def step(threshold: Node, _: Node) -> tuple[Node, Node]:
-        """Newton's, on the root of that sum, which is convex and nearly straight."""
-        base, is_in = (gaps - threshold).named("base"), gaps > threshold
-        slope = positive_power(base, exponent - 1).named("slope")
-        mass, steepness = row_sum(where(is_in, slope * base, 0)).named("mass"), row_sum(where(is_in, slope, 0))
-        rise = where(mass > 0, -mass * expm1(-log(mass) / exponent) / steepness, 0).named("rise")
-        return threshold + rise, rise
-
-    def is_moving(threshold: Node, rise: Node) -> Node:
-        return abs(rise) > abs(threshold) * 2.0 ** (3 - machine.precision.fraction_bits)
-
-    return iterate((-1, 1), is_moving, step, _MOST_STEPS)[0].named("threshold")
-
-
-@power_threshold.slopes
-def _power_threshold_slopes(gaps: Node, exponent: Node) -> tuple[Node, Node]:
-    base = gaps - power_threshold(gaps, exponent)
-    slope = positive_power(base, exponent - 1)
-    share = slope * (1 / row_sum(slope))
-    return where(base <= 0, 0, share), where(base <= 0, 0, share * base * log(base) / exponent)
 
 
 def _halfway_in_bits(low: Node, high: Node) -> Node:
@@ -117,4 +76,15 @@ def highest_cut(logits: Node, mass: Operand, wanted: Node, low: Node, is_needed:
         return low, at_most(high, failed), failed
 
     first = (finite(low), where(is_needed & (peak < math.inf), peak, -math.inf), math.inf)
-    return frozen(iterate(first, lambda low, high, _: low < high, step, _MOST_STEPS)[0]).named("cut")
+    return frozen(iterate(first, lambda low, high, _: low < high, step, MOST_STEPS)[0]).named("cut")
+
+
+def is_truncated(logits: Node, top_k: Node, top_p: Node, min_p: Node) -> Node:
+    """Whether an entry falls to top_k, then top_p, then min_p. A `top_k` that is infinite or under 1 is off."""
+    row, has_top_k = Row(logits), (top_k >= 1) & (top_k < math.inf)
+    least = row_min(where(logits == -math.inf, math.inf, logits))
+    cut = where(has_top_k, highest_cut(logits, 1, top_k, least, has_top_k & (top_k < length())), -math.inf)
+    total = row_sum(where(logits < cut, 0, row.weight)).named("total")
+    floor = at_least(cut, row.level + log((1 - top_p) / length()))  # all below it have under 1 − top_p together
+    cut = where(top_p < 1, highest_cut(logits, row.weight, top_p * total, floor, top_p < 1), cut)
+    return (logits < frozen(cut)) | ((min_p > 0) & (row.below < frozen(log(min_p))))
