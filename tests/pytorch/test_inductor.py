@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import nonlin as nl
 from nonlin import accuracy
-from nonlin.frontends.pytorch.steps import Step
+from nonlin.frontends.pytorch.compile.steps import Step
 
 OPERATOR = torch.ops.nonlin.evaluate.default
 

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nonlin as nl
-from nonlin.frontends.pytorch import launch, pullback
+from nonlin.frontends.pytorch import backward, launch
 from nonlin.runtime import call as calls
 
 
@@ -87,7 +87,7 @@ def test_stretched_plans_share_their_work_rightly():
 @contextmanager
 def nothing_is_prepared(monkeypatch):
     with monkeypatch.context() as patch:
-        for kind in (calls.Call, launch.Launch, pullback.Pullback):
+        for kind in (calls.Call, launch.Launch, backward.BackwardPlan):
             patch.setattr(kind, "__init__", lambda *_, kind=kind, **__: pytest.fail(f"a new {kind.__name__}"))
         yield
 

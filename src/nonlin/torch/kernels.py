@@ -11,20 +11,19 @@ from nonlin.api.loss import _Loss
 from nonlin.catalogue.losses import cross_entropy
 from nonlin.frontends.pytorch import FRONTEND
 from nonlin.frontends.pytorch.autograd import apply
-from nonlin.frontends.pytorch.launch import launch_for
+from nonlin.frontends.pytorch.backward import BackwardPlan
+from nonlin.frontends.pytorch.fast_path.table import run_kernel
 from nonlin.frontends.pytorch.operands import NAMES
-from nonlin.frontends.pytorch.pullback import Pullback
-from nonlin.frontends.pytorch.routes import is_ordinary
+from nonlin.frontends.pytorch.state import can_run_directly
 from nonlin.graph.program import Program
 from nonlin.runtime.call import OutputSpec, run_checks, working_dtype
 
 
 def _apply(program: Program, spec: OutputSpec, operands: Sequence[Any], spent: Sequence[Tensor]) -> Sequence[Tensor]:
     """The outputs take the memory of the `spent` operands, where nothing could notice."""
-    if not spent or torch.is_grad_enabled() or not is_ordinary(operands):
+    if not spent or torch.is_grad_enabled() or not can_run_directly(operands):
         return apply(program, spec, operands)
-    launch_for(program, spec, operands).run_into(operands, spent)
-    return spent
+    return run_kernel(program, spec, operands, spent)
 
 
 def gradients_and_value(
@@ -50,10 +49,10 @@ def losses_leaving_gradient(dy: Tensor, logits: Tensor, labels: Tensor, options:
     call = FRONTEND.analyse(request, operands)
     run_checks(request.checks, values, FRONTEND.readable)
     aligned = call.aligned(operands)
-    pullback = Pullback(call.program, call.spec, aligned, (0,), may_save=True)
-    losses, *saved = apply(*pullback.forward, aligned)
-    backward = pullback.saving.backward if pullback.saving else pullback.program
-    (gradient,) = _apply(backward, pullback.spec, (dy[:, None], *aligned, *saved), [logits])
+    plan = BackwardPlan(call.program, call.spec, aligned, (0,), may_save=True)
+    losses, *saved = apply(*plan.forward, aligned)
+    backward = plan.kernel_for((0,))
+    (gradient,) = _apply(backward.final, backward.spec, (dy[:, None], *aligned, *saved), [logits])
     if gradient is not logits:
         logits.copy_(gradient)
     return losses[:, 0]

@@ -1,190 +1,190 @@
 """One differentiable call for every program. The derivatives of a program are programs, so it serves all orders.
 
-A call takes the cheapest of three routes: straight to the kernel, through a light autograd node, or through an operator
-that transforms, compilers, tracers and tensor subclasses can see.
+A call takes one of two routes. If nothing is watching, its kernel runs directly, and a `Nonlin` node is attached to the
+outputs. Otherwise it calls the operator, which compilers, transforms, tracers and tensor subclasses can see.
 """
 
 from collections.abc import Callable, Sequence
-from importlib import import_module
+from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch._C import _functorch
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import Function, forward_ad
-from torch.autograd.function import _SingleLevelFunction
+from torch import Tensor
+from torch.autograd import Function
 
-from nonlin.frontends.pytorch.dispatcher import LIBRARY, OPERATOR
-from nonlin.frontends.pytorch.encoding import decode_call, decode_program, encode_call, encode_program
-from nonlin.frontends.pytorch.operands import Operand, restored, shape_of, tensors_in
-from nonlin.frontends.pytorch.pullback import Pullback, needed, with_saved
-from nonlin.frontends.pytorch.routes import is_ordinary, is_transformed
-from nonlin.frontends.pytorch.shortcuts import NO_OPTIONS, Task, shortcuts_of
+from nonlin.frontends.pytorch import internals
+from nonlin.frontends.pytorch.backward import Apply, BackwardPlan
+from nonlin.frontends.pytorch.compile import decompose, operator
+from nonlin.frontends.pytorch.compile.encoding import decode_call, decode_program, encode_call, encode_program
+from nonlin.frontends.pytorch.compile.operator import LIBRARY, OPERATOR, batch_first
+from nonlin.frontends.pytorch.fast_path.table import run_kernel
+from nonlin.frontends.pytorch.fast_path.task import Operands
+from nonlin.frontends.pytorch.operands import shape_of, tensors_in
+from nonlin.frontends.pytorch.saved_values import saving_that_pays
+from nonlin.frontends.pytorch.state import can_run_directly, is_recording_to_store
 from nonlin.graph.program import Program
-from nonlin.runtime.call import OutputSpec
+from nonlin.runtime.call import FLOATS, OutputSpec, common_shape
 
 
-def requiring_grad(operands: Sequence[Operand]) -> tuple[int, ...]:
-    return needed([isinstance(x, Tensor) and x.requires_grad for x in operands]) if is_grad_enabled() else ()
+def requiring_grad(operands: Operands) -> tuple[int, ...]:
+    """The positions of the operands whose gradients autograd may ask for."""
+    if not torch.is_grad_enabled():
+        return ()
+    return tuple([index for index, x in enumerate(operands) if isinstance(x, Tensor) and x.requires_grad])
 
 
-def task_for(program: Program, spec: OutputSpec, operands: Sequence[Operand]) -> Task:
-    """For ordinary operands. If they need it, the task records a light node."""
+def apply(program: Program, spec: OutputSpec, operands: Operands) -> Sequence[Tensor]:
+    """The outputs, with any reduced axes kept, by whichever route the operands need."""
+    if not can_run_directly(operands):
+        return _apply_operator(program, spec, operands)
     if not (by := requiring_grad(operands)):
-        return Task(program, spec)
-    pullback = Pullback(program, spec, operands, by, may_save=True)
-    return Task(*pullback.forward, _record, pullback)
+        return run_kernel(program, spec, operands)
+    plan = BackwardPlan(program, spec, operands, by, may_save=True)
+    return attach_node(plan, run_kernel(*plan.forward, operands), *operands)
 
 
-def apply(program: Program, spec: OutputSpec, operands: Sequence[Operand]) -> Sequence[Tensor]:
-    """The outputs, with any reduced axes kept, on whatever route the operands need."""
-    shortcuts = shortcuts_of(program, spec)
-    if outputs := shortcuts.call(tuple(operands), NO_OPTIONS):
-        return outputs  # type: ignore[no-any-return]
-    if is_ordinary(operands):
-        shortcuts.learn(task := task_for(program, spec, operands), operands)
-        return task.run(operands)
-    if any(map(_functorch.is_legacy_batchedtensor, tensors_in(operands))):
-        return _apply_batched(program, spec, operands)
-    if torch._C._is_tracing() and torch.onnx.is_in_onnx_export():  # the older exporter never decomposes
-        return import_module(f"{__package__}.onnx").translated(program, spec, operands)  # type: ignore[no-any-return]
-    by = requiring_grad(operands)
-    # A file holds the call alone, and a transform may differentiate the backward pass.
-    is_plain = not (is_transformed() or torch._C._is_tracing() or torch.compiler.is_exporting())
-    saves = by and is_plain and Pullback(program, spec, operands, by, may_save=True).saving
-    call = encode_call(spec, operands, by if saves else ())
-    return OPERATOR(tensors_in(operands), encode_program(program), call)[: len(program.outputs)]  # type: ignore[no-any-return]
+class NodePlan(Protocol):
+    """What a `Nonlin` node does in each pass. `BackwardPlan` is the usual one."""
 
+    def save(self, ctx: Any, operands: Any, outputs: Sequence[Tensor], /) -> Sequence[Tensor]: ...
 
-def gradients(ctx: Any, cotangents: Sequence[Any]) -> Sequence[Any]:
-    """One entry for each operand: its gradient, or None."""
-    pullback: Pullback = ctx.pullback
-    operands, saved = pullback.recall(ctx)
-    if pullback.squeezed:
-        cotangents = list(map(restored, cotangents, pullback.squeezed))
-    outputs = pullback.shortcuts.call((*cotangents, *operands, *saved), NO_OPTIONS)
-    outputs = outputs or _new_gradients(pullback, cotangents, operands, saved)
-    if pullback.gives_all:
-        return outputs
-    entries: list[Any] = [None] * len(operands)
-    for index, gradient in zip(pullback.by, outputs, strict=True):
-        entries[index] = gradient
-    return entries
-
-
-def _new_gradients(
-    pullback: Pullback, cotangents: Sequence[Tensor], operands: Sequence[Operand], saved: Sequence[Tensor]
-) -> list[Tensor]:
-    program, every = (
-        pullback.program,
-        (*(dy if dy.layout == torch.strided else dy.to_dense() for dy in cotangents), *operands),
-    )
-    if not is_grad_enabled() and not is_transformed():  # nothing will differentiate this pass
-        program, every = pullback.saving.backward if pullback.saving else program, (*every, *saved)
-        if is_ordinary(every) and all(dy.layout == torch.strided for dy in cotangents):
-            pullback.shortcuts.learn(Task(program, pullback.spec, squeezed=pullback.leading), every)
-    outputs = zip(apply(program, pullback.spec, every), pullback.leading, strict=True)
-    return [y.view(y.shape[len(axes) :]) if axes else y for y, axes in outputs]
+    def gradients(self, ctx: Any, cotangents: Sequence[Any], apply: Apply, /) -> Sequence[Tensor | None]: ...
 
 
 class Nonlin(Function):
-    """The light node, for outputs that are computed already. Its name is what users see in `grad_fn`."""
+    """The node of a direct call, whose outputs are computed already. Its name is what users see in `grad_fn`."""
 
     @staticmethod
-    def forward(ctx: Any, pullback: Pullback, outputs: tuple[Tensor, ...], *operands: Operand) -> tuple[Tensor, ...]:
-        pullback.remember(ctx, operands, outputs)
-        return outputs[: pullback.results]
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
-        return None, None, *gradients(ctx, cotangents)
-
-
-# Past the search for this method at each call.
-Nonlin._backward_cls.apply = Nonlin.backward  # type: ignore[attr-defined]
-# Past the checks for torch.func, which its callers have made.
-_record: Callable[..., tuple[Tensor, ...]] = super(Function, Nonlin).apply
-
-
-class NonlinOperator(_SingleLevelFunction):
-    """The operator's node. As with a built-in one, each level of torch.func gets its own."""
-
-    @staticmethod
-    def forward(ctx: Any, keys: Any, text: str, call: str, *tensors: Tensor) -> tuple[Tensor, ...]:
-        # The levels below this one must record too.
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-            outputs = _below_autograd(keys, list(tensors), text, call)
-        program, (spec, operands, saves_for) = decode_program(text), decode_call(call, tensors)
-        ctx.call, ctx.places = (program, spec, call), needed([isinstance(x, Tensor) for x in operands])
-        ctx.mark_non_differentiable(*outputs[len(program.outputs) :])
-        ctx.save_for_forward(*tensors)
-        ctx.set_materialize_grads(False)  # a tangent of zeros could meet an infinite slope
-        if by := tuple([ctx.places[index] for index in needed(ctx.needs_input_grad[3:])]):
-            pullback = Pullback(program, spec, operands, by, may_save=by == saves_for)
-            pullback.remember(ctx, operands, outputs if pullback.saving else outputs[: len(program.outputs)])
-            ctx.blanks = [(y.shape, y.dtype, y.device) for y in outputs[: len(program.outputs)]]
-        return tuple(outputs)
+    def forward(ctx: Any, plan: NodePlan, outputs: tuple[Tensor, ...], *operands: Any) -> Sequence[Tensor]:
+        ctx.plan = plan
+        return plan.save(ctx, operands, outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
-        given = [
-            torch.zeros((), dtype=dtype, device=device).expand(shape) if dy is None else dy
-            for dy, (shape, dtype, device) in zip(cotangents, ctx.blanks, strict=False)
-        ]
-        entries = gradients(ctx, given)
-        return None, None, None, *[entries[place] for place in ctx.places]
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        (program, spec, call), tangents = ctx.call, tangents[3:]
-        _, operands, saves_for = decode_call(call, ctx.saved_tensors)
-        by = tuple([ctx.places[index] for index in needed([dx is not None for dx in tangents])])
-        unused = len(with_saved(program, spec, saves_for)[1].dtypes) - len(spec.dtypes) if saves_for else 0
-        return *apply(program.jvp(by), spec, (*tensors_in(tangents), *operands)), *[None] * unused
+        return None, None, *ctx.plan.gradients(ctx, cotangents, apply)
 
 
-def _below_autograd(keys: Any, tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
-    with torch._C._AutoDispatchBelowAutograd():
-        return OPERATOR.redispatch(keys & torch._C._after_autograd_keyset, tensors, program, call)  # type: ignore[no-any-return]
+# (plan, outputs, *operands) gives the results. Only a call that can run directly may use it.
+attach_node: Callable[..., tuple[Tensor, ...]] = internals.unchecked_apply(Nonlin)
 
 
-def _autograd_kernel(keys: Any, tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
-    if not is_transformed() and not (is_grad_enabled() and any(x.requires_grad for x in tensors)):
-        return _below_autograd(keys, tensors, program, call)
-    with enable_single_level_autograd_function():
-        return list(NonlinOperator.apply(keys, program, call, *tensors))  # type: ignore[attr-defined]
+def _apply_operator(program: Program, spec: OutputSpec, operands: Operands) -> Sequence[Tensor]:
+    if any(map(internals.is_legacy_batched, operands)):
+        return _apply_under_legacy_vmap(program, spec, operands)
+    if decompose.must_translate_at_once():
+        return decompose.for_export(program, spec, operands)
+    # A stored graph holds the call alone, and a transform may differentiate the backward pass.
+    is_transformed, is_stored = internals.is_transformed(), is_recording_to_store()
+    saves_for = () if is_transformed or is_stored else requiring_grad(operands)
+    if saves_for and not saving_that_pays(
+        program, spec, saves_for, common_shape(program, list(map(shape_of, operands)))
+    ):
+        saves_for = ()
+    tensors, texts = tensors_in(operands), (encode_program(program), encode_call(spec, operands, saves_for))
+    if is_transformed and not is_stored and _AUTOGRAD_KEY is None:
+        outputs = NonlinOperator.apply(OPERATOR, *texts, *tensors)  # type: ignore[no-untyped-call]
+    else:
+        outputs = OPERATOR(tensors, *texts)
+    return outputs[: len(program.outputs)]  # type: ignore[no-any-return]
 
 
-def _batch_first(operands: Sequence[Any], batch_axes: Sequence[int | None]) -> list[Any]:
-    """With the batch in front of every axis that any operand has, broadcasting does the rest."""
-    pairs = list(zip(operands, batch_axes, strict=True))
-    rank = max(len(shape_of(x)) + (axis is None) for x, axis in pairs)
-    return [x if axis is None else x.movedim(axis, 0)[:, *[None] * (rank - x.ndim)] for x, axis in pairs]
-
-
-def _batched_kernel(info: Any, batch_axes: Any, tensors: list[Tensor], program: str, call: str) -> tuple[Any, ...]:
-    outputs = OPERATOR(_batch_first(tensors, batch_axes[0]), program, call)
-    return outputs, [0] * len(outputs)
-
-
-def _apply_batched(program: Program, spec: OutputSpec, operands: Sequence[Any]) -> Sequence[Tensor]:
-    """For the older vmap behind `is_grads_batched` and `jacobian(vectorize=True)`, which takes no rules."""
+def _apply_under_legacy_vmap(program: Program, spec: OutputSpec, operands: Sequence[Any]) -> Sequence[Tensor]:
+    """Unwrap one level after another, with each batch as a new first axis, and wrap the outputs again."""
+    vmap = internals.legacy_vmap()
+    assert vmap is not None  # or no operand would count as batched
+    levels = []
     for level in count(1):
-        axes = [0 if isinstance(x, Tensor) and _functorch.is_legacy_batchedtensor(x) else None for x in operands]
+        axes = [0 if internals.is_legacy_batched(x) else None for x in operands]
         if 0 not in axes:
             break
-        bare = [
-            x if axis is None else torch._remove_batch_dim(x, level, 1, 0)
-            for x, axis in zip(operands, axes, strict=True)
-        ]
-        operands = _batch_first(bare, axes)
+        unwrapped = [x if axis is None else vmap.unwrap(x, level) for x, axis in zip(operands, axes, strict=True)]
+        operands = batch_first(unwrapped, axes)
+        levels.append(level)
     outputs = apply(program, spec, operands)
-    for inner in reversed(range(1, level)):
-        outputs = [torch._add_batch_dim(y, 0, inner) for y in outputs]
+    for level in reversed(levels):
+        outputs = [vmap.wrap(y, level) for y in outputs]
     return outputs
 
 
-LIBRARY.impl("evaluate", _autograd_kernel, "Autograd", with_keyset=True)
-torch.library.register_vmap(OPERATOR, _batched_kernel, lib=LIBRARY)
+class NonlinOperator(Function):
+    """The operator's node. `run(tensors, program, call)` computes the outputs, saved values included."""
+
+    @staticmethod
+    def forward(run: Callable[..., list[Tensor]], program: str, call: str, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(run(list(tensors), program, call))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+        _, text, call, *tensors = inputs
+        program, (spec, operands, saves_for) = decode_program(text), decode_call(call, tensors)
+        results, saved_values = output[: len(program.outputs)], output[len(program.outputs) :]
+        ctx.program, ctx.call, ctx.output_count = program, call, len(output)
+        ctx.tensor_positions = [index for index, x in enumerate(operands) if isinstance(x, Tensor)]
+        ctx.mark_non_differentiable(*saved_values)
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)  # a tangent of zeros could meet an infinite slope
+        if by := tuple([at for at, x in zip(ctx.tensor_positions, tensors, strict=True) if x.requires_grad]):
+            ctx.plan = BackwardPlan(program, spec, operands, by, may_save=by == saves_for)
+            ctx.plan.save(ctx, operands, output if ctx.plan.saving else results)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
+        return None, None, None, *_tensor_gradients(ctx, cotangents)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        tangents = tangents[3:]  # those of the tensors
+        spec, operands, _ = decode_call(ctx.call, ctx.saved_tensors)
+        by = tuple([at for at, dx in zip(ctx.tensor_positions, tangents, strict=True) if dx is not None])
+        outputs = apply(ctx.program.jvp(by), spec, (*tensors_in(tangents), *operands))
+        changes = [dy if dtype in FLOATS else None for dy, dtype in zip(outputs, spec.dtypes, strict=True)]
+        return *changes, *[None] * (ctx.output_count - len(changes))
+
+    @staticmethod
+    def vmap(info: Any, axes: Sequence[Any], run: Any, program: str, call: str, *tensors: Tensor) -> tuple[Any, int]:
+        return NonlinOperator.apply(run, program, call, *batch_first(tensors, axes[3:])), 0  # type: ignore[no-untyped-call]
+
+
+def _tensor_gradients(ctx: Any, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """For each tensor that the operator took, its gradient or None."""
+    cotangents = cotangents[: ctx.plan.result_count]
+    if all(dy is None for dy in cotangents):
+        return [None] * len(ctx.tensor_positions)
+    gradients = ctx.plan.gradients(ctx, cotangents, apply)
+    return [gradients[position] for position in ctx.tensor_positions]
+
+
+def _register_at_autograd_key(key: internals.AutogradKey) -> None:
+    """Record a node as a built-in operator does. Every transform then works, on a stored graph too."""
+    record_node = key.single_level_apply(NonlinOperator)
+
+    def autograd_kernel(keys: Any, tensors: list[Tensor], program: str, call: str) -> list[Tensor]:
+        needs_grad = requiring_grad(tensors)
+        if not needs_grad and can_run_directly(tensors):  # as in a compiled graph; this saves a second dispatch
+            return operator.evaluate(tensors, program, call)
+        run = partial(key.redispatch, OPERATOR, keys)
+        if needs_grad or internals.is_transformed():
+            return list(record_node(run, program, call, *tensors))
+        return run(tensors, program, call)  # type: ignore[no-any-return]
+
+    LIBRARY.impl("evaluate", autograd_kernel, "Autograd", with_keyset=True)
+
+
+def _register_reverse_mode() -> None:
+    """Use the public interface, which has no forward mode. Under a transform, `apply` then records the node itself."""
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        tensors, program, call = inputs
+        NonlinOperator.setup_context(ctx, (None, program, call, *tensors), output)
+
+    def backward(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Any, ...]:
+        return _tensor_gradients(ctx, cotangents), None, None
+
+    torch.library.register_autograd(OPERATOR, backward, setup_context=setup_context, lib=LIBRARY)
+
+
+if (_AUTOGRAD_KEY := internals.autograd_key()) is None:
+    _register_reverse_mode()
+else:
+    _register_at_autograd_key(_AUTOGRAD_KEY)

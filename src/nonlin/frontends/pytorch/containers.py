@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from nonlin.frontends.pytorch.autograd import apply
-from nonlin.frontends.pytorch.operands import Operand, tensors_in
-from nonlin.frontends.pytorch.results import Results
+from nonlin.frontends.pytorch.operands import TensorOrFloat, tensors_in
+from nonlin.frontends.pytorch.outputs import OutputLayout
 from nonlin.graph.program import Program
 from nonlin.runtime.call import OutputSpec, Request, row_axes
 
@@ -22,7 +22,7 @@ def apply_distributed(program: Program, spec: OutputSpec, operands: Sequence[Any
     """Shards stay as they are. Only partial sums, rows that are cut, and operands that disagree are redistributed."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-    results, spread = Results(program, spec, operands), list(filter(is_distributed, operands))
+    results, spread = OutputLayout(program, spec, operands), list(filter(is_distributed, operands))
     rank, mesh = len(results.shape), spread[0].device_mesh
     if any(x.device_mesh != mesh for x in spread):
         raise ValueError(f"{program.name}: the DTensors lie on different device meshes")
@@ -36,7 +36,7 @@ def apply_distributed(program: Program, spec: OutputSpec, operands: Sequence[Any
 
     cuts = [cut_axis(mesh_axis) for mesh_axis in range(mesh.ndim)]
 
-    def local(x: Any) -> Operand:
+    def local(x: Any) -> TensorOrFloat:
         if not isinstance(x, Tensor):
             return float(x)
         if not isinstance(x, DTensor):

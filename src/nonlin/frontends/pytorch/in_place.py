@@ -7,20 +7,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._autograd import CreationMeta, _get_creation_meta
-from torch.autograd import Function
+from torch.autograd.graph import increment_version
 
 from nonlin.frontends.numpy import operands as numpy_operands
-from nonlin.frontends.pytorch.autograd import apply, gradients, requiring_grad
-from nonlin.frontends.pytorch.operands import Operand, device_of, shares_storage, tensors_in
-from nonlin.frontends.pytorch.pullback import Pullback, is_rectifier
-from nonlin.frontends.pytorch.routes import is_ordinary
-from nonlin.frontends.pytorch.shortcuts import run_into
+from nonlin.frontends.pytorch import internals
+from nonlin.frontends.pytorch.autograd import apply, attach_node, requiring_grad
+from nonlin.frontends.pytorch.backward import Apply, BackwardPlan
+from nonlin.frontends.pytorch.fast_path.table import run_kernel
+from nonlin.frontends.pytorch.fast_path.task import Operands
+from nonlin.frontends.pytorch.operands import device_of, shares_storage, tensors_in
+from nonlin.frontends.pytorch.state import can_run_directly, require_memory_if_eager
 from nonlin.graph.program import Program
 from nonlin.runtime.call import OutputSpec
 
 
-def _outline(x: Tensor) -> Any:
+def _address_array(x: Tensor) -> Any:
     """An array over the same addresses, for NumPy's analysis of overlap. It is never read, so any device will do."""
     strides = tuple([stride * x.itemsize for stride in x.stride()])
     fields = {"shape": tuple(x.shape), "typestr": f"u{x.itemsize}", "data": (x.data_ptr(), False), "strides": strides}
@@ -28,10 +29,23 @@ def _outline(x: Tensor) -> Any:
 
 
 def _would_clobber(out: Tensor, x: Tensor) -> bool:
-    return x is not out and shares_storage(out, x) and numpy_operands.would_clobber(_outline(out), _outline(x))
+    """Whether writing `out` could change an element of `x` before it is read."""
+    if x is out or not shares_storage(out, x):
+        return False
+    return numpy_operands.would_clobber(_address_array(out), _address_array(x))
 
 
-def check_out(out: Any, shape: tuple[int, ...], dtype: torch.dtype, operands: Sequence[Operand]) -> None:
+def _may_share_memory(x: Tensor, out: Tensor) -> bool:
+    if x is out:
+        return True
+    if can_run_directly([x, out]):
+        return shares_storage(x, out)
+    views = internals.views()
+    return views is None or views.base_of(x) is views.base_of(out)
+
+
+def check_out(out: Any, shape: tuple[int, ...], dtype: torch.dtype, operands: Operands) -> None:
+    """Raise unless `out` can hold a result of this shape and dtype."""
     if not isinstance(out, Tensor):
         raise TypeError(f"out must be a tensor, not {type(out).__name__}")
     if out.dtype != dtype:
@@ -40,63 +54,59 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: torch.dtype, operands: Se
         raise ValueError(f"out has shape {tuple(out.shape)}, but the result has shape {tuple(shape)}")
     if out.device != (device := device_of(operands)):
         raise ValueError(f"out is on {out.device}, but the result is on {device}")
-    if is_ordinary([out]) and not out.is_contiguous():
-        outline = _outline(out)
-        numpy_operands.check_out(outline, outline.shape, outline.dtype)
+    require_memory_if_eager([out])
+    if can_run_directly([out]) and not out.is_contiguous():
+        addresses = _address_array(out)
+        numpy_operands.check_out(addresses, addresses.shape, addresses.dtype)
 
 
-def _torch_would_refuse(out: Tensor, is_tracked: bool) -> bool:
+def _autograd_allows_writing(out: Tensor, *, records_node: bool) -> bool:
+    """Whether a kernel may write `out`. If not, `copy_` raises PyTorch's own error, or mends the history of `out`."""
     if out.is_inference():
-        return not torch.is_inference_mode_enabled()
-    base = out if out._base is None else out._base
-    is_special_view = out._base is not None and _get_creation_meta(out) != CreationMeta.DEFAULT
-    return is_tracked and (is_special_view or (base.is_leaf and base.requires_grad))
+        return torch.is_inference_mode_enabled()
+    if not records_node:
+        return not (out.requires_grad and torch.is_grad_enabled())
+    if (views := internals.views()) is None or views.is_restricted(out):
+        return False
+    base = views.base_of(out)
+    return not (base.is_leaf and base.requires_grad)
 
 
-class NonlinInPlace(Function):
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, pullback: Pullback, *operands: Operand) -> Tensor:
-        run_into(*pullback.forward, operands, [out])
+class InPlacePlan(BackwardPlan):
+    """The plan of a node whose first input is `out`, which it overwrites. The operands follow."""
+
+    def save(self, ctx: Any, operands: Any, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        out, *operands = operands
+        run_kernel(*self.forward, operands, outputs)
         ctx.mark_dirty(out)
-        ctx.is_view = out._base is not None
-        pullback.remember(ctx, operands, [out])
-        return out
+        ctx.is_view = internals.views().base_of(out) is not out  # type: ignore[union-attr]
+        return super().save(ctx, operands, outputs)
 
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+    def gradients(self, ctx: Any, cotangents: Sequence[Any], apply: Apply) -> Sequence[Tensor | None]:
         # For a view, None would drop the gradient of the rest of its base too.
-        overwritten = torch.zeros_like(dy) if ctx.is_view else None
-        return overwritten, None, *gradients(ctx, [dy])
+        of_overwritten_values = torch.zeros_like(cotangents[0]) if ctx.is_view else None
+        return of_overwritten_values, *super().gradients(ctx, cotangents, apply)
 
 
-_record: Any = super(Function, NonlinInPlace).apply
+def _copied_if_overwritten(operands: Operands, out: Tensor) -> Operands:
+    return [x.clone() if isinstance(x, Tensor) and _may_share_memory(x, out) else x for x in operands]
 
 
-def write(
-    program: Program, spec: OutputSpec, operands: Sequence[Operand], out: Tensor, pullback: Pullback | None = None
-) -> None:
-    """`out` has been checked, and has any reduced axes. `pullback` is that of such operands, if it is known."""
-    tensors, by = tensors_in(operands), pullback.by if pullback else requiring_grad(operands)
-    is_direct = (
-        is_ordinary([*tensors, out])
-        and not (by and program.spans_rows)  # those save values of each row
-        and not _torch_would_refuse(out, bool(by))
-        and (by or not (out.requires_grad and torch.is_grad_enabled()))
+def write(program: Program, spec: OutputSpec, operands: Operands, out: Tensor, plan: InPlacePlan | None = None) -> None:
+    """Compute into `out`, which has been checked and has any reduced axes. `plan` is given if it is known already."""
+    tensors, by = tensors_in(operands), plan.by if plan else requiring_grad(operands)
+    kernel_may_write = (
+        can_run_directly([*tensors, out])
+        and not (by and program.spans_rows)  # such a kernel has saved values as further outputs
+        and _autograd_allows_writing(out, records_node=bool(by))
         and not any(_would_clobber(out, x) for x in tensors)
     )
-    if (by or not is_direct) and torch.is_grad_enabled() and not (is_direct and is_rectifier(program)):
-        # The backward pass needs the values that are about to be overwritten.
-        operands = [x.clone() if isinstance(x, Tensor) and _is_view_of(x, out) else x for x in operands]
-    if not is_direct:
+    if not kernel_may_write:
+        operands = _copied_if_overwritten(operands, out) if torch.is_grad_enabled() else operands
         out.copy_(apply(program, spec, operands)[0])
     elif by:
-        _record(out, pullback or Pullback(program, spec, operands, by), *operands)
+        plan = plan or InPlacePlan(program, spec, operands, by)
+        attach_node(plan, (out,), out, *(operands if plan.keeps_result else _copied_if_overwritten(operands, out)))
     else:
-        run_into(program, spec, operands, [out])
-        torch.autograd.graph.increment_version(out)
-
-
-def _is_view_of(x: Tensor, out: Tensor) -> bool:
-    if x is not out and is_ordinary([x, out]):
-        return shares_storage(x, out)
-    return (x if x._base is None else x._base) is (out if out._base is None else out._base)
+        run_kernel(program, spec, operands, [out])
+        increment_version(out)

@@ -1,6 +1,7 @@
 """What PyTorch is doing on this thread, as far as that decides how a call may run."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from nonlin.frontends.pytorch import internals
+from nonlin.frontends.pytorch.operands import require_memory
 
 PLAIN_TENSOR_TYPES = (Tensor, Parameter)
 
@@ -48,3 +50,14 @@ def can_run_directly(operands: Sequence[Any]) -> bool:
     except RuntimeError:  # a wrapper with no storage
         return False
     return True
+
+
+def require_memory_if_eager(values: Sequence[Any]) -> None:
+    """Raise if a tensor reaches beyond its storage. Under a compiler or a transform, the launch finds that out."""
+    if is_eager():
+        require_memory([x for x in values if type(x) in PLAIN_TENSOR_TYPES and x.layout is torch.strided])
+
+
+def profiled(name: str) -> AbstractContextManager[Any]:
+    """Show the block to torch.profiler, which cannot see a kernel that is launched directly."""
+    return torch.profiler.record_function(f"nonlin::{name}") if internals.is_profiling() else nullcontext()

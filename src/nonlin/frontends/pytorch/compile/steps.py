@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from nonlin.frontends.pytorch import devices
-from nonlin.frontends.pytorch.dispatcher import OPERATOR, decoded
+from nonlin.frontends.pytorch.compile.operator import OPERATOR, decode_arguments
 from nonlin.frontends.pytorch.operands import FLOATS, NAMES, device_of
 from nonlin.graph.lowering import expand_rows
 from nonlin.graph.node import Node, const, placeholder, walk
@@ -35,7 +35,7 @@ _LONG_ROW = 8192  # beyond this, Inductor's GPU code reads a row more than once
 _ANY_ORDER = 3  # arithmetic has no polynomials, short or long
 
 
-def value_of(node: Any) -> Any:
+def fake_value(node: Any) -> Any:
     return node.meta.get("val") if isinstance(node, fx.Node) else node
 
 
@@ -56,14 +56,14 @@ class Step:
 
     @cached_property
     def shape(self) -> Sequence[Any]:
-        return common_shape(self.program, [getattr(value_of(x), "shape", ()) for x in self.operands])
+        return common_shape(self.program, [getattr(fake_value(x), "shape", ()) for x in self.operands])
 
     @cached_property
     def keeps_kernel(self) -> bool:
         """Whether it is a call that our kernel does faster than Inductor's code would."""
         if self.node.target is not OPERATOR:
             return False
-        program, device = self.program, device_of(list(map(value_of, self.operands)))
+        program, device = self.program, device_of(list(map(fake_value, self.operands)))
         if device.type == "cpu":  # all but piecewise arithmetic
             return program.spans_rows or any(node.op == "call" and node.args for node in walk(program.outputs))
         is_long = statically_known_true(math.prod(self.shape[axis] for axis in self.spec.axes) > _LONG_ROW)
@@ -76,7 +76,7 @@ class Step:
 
     def is_whole(self, x: Any) -> bool:
         """Whether it takes a whole pass over memory."""
-        y = value_of(x)
+        y = fake_value(x)
         return isinstance(y, Tensor) and is_same(y.shape, self.shape) and not any(is_same([s], [0]) for s in y.stride())
 
     def erase(self) -> None:
@@ -96,11 +96,11 @@ def step_of(node: Any) -> Step | None:
     if node.target is operator.getitem and node.args[0].target is OPERATOR:
         node = node.args[0]
     if node.target is OPERATOR:
-        program, spec, operands = decoded(*node.args)
+        program, spec, operands = decode_arguments(*node.args)
         items = {user.args[1]: user for user in node.users}
         outputs = [items.get(index) for index in range(len(spec.dtypes))]
         return Step(node, program, spec, list(operands), outputs) if len(items) == len(node.users) else None
-    if node.kwargs or getattr(value_of(node), "dtype", None) not in FLOATS:
+    if node.kwargs or getattr(fake_value(node), "dtype", None) not in FLOATS:
         return None
     if node.target in _ARITHMETIC:
         return _arithmetic(node)
@@ -111,14 +111,14 @@ def step_of(node: Any) -> Step | None:
 
 
 def _from_the_end(node: fx.Node, axes: Sequence[int]) -> tuple[int, ...]:
-    return tuple(sorted(axis - value_of(node).ndim * (axis >= 0) for axis in axes))
+    return tuple(sorted(axis - fake_value(node).ndim * (axis >= 0) for axis in axes))
 
 
 def _step(node: fx.Node, inputs: dict[fx.Node, Node], y: Node, axes: Any = (), sums: Any = ()) -> Step | None:
-    data = [value_of(x) for x, each in inputs.items() if each.attr.role == "data"]
+    data = [fake_value(x) for x, each in inputs.items() if each.attr.role == "data"]
     if not all(isinstance(x, Tensor) and x.dtype in FLOATS for x in data):
         return None
-    dtype = NAMES[value_of(node).dtype]
+    dtype = NAMES[fake_value(node).dtype]
     spec = OutputSpec(
         axes, (dtype,), "float64" if any(x.dtype == torch.float64 and x.ndim for x in data) else dtype, sums
     )
@@ -143,7 +143,7 @@ def _arithmetic(node: fx.Node) -> Step | None:
 def _indexing(node: Any) -> Step | None:
     """A gather of one entry from each row, or its backward pass."""
     rows, axis, indices, *source = node.args
-    shape = list(value_of(rows).shape)
+    shape = list(fake_value(rows).shape)
     if (
         not shape
         or not statically_known_true(shape[axis] > 1)
@@ -151,7 +151,7 @@ def _indexing(node: Any) -> Step | None:
     ):
         return None
     shape[axis], axes, index = 1, _from_the_end(rows, [axis]), placeholder("index", "index", "row")
-    if not all(isinstance(x, fx.Node) and is_same(value_of(x).shape, shape) for x in (indices, *source)):
+    if not all(isinstance(x, fx.Node) and is_same(fake_value(x).shape, shape) for x in (indices, *source)):
         return None
     x = placeholder("x", "data", "row" if source else "element")
     if not source:
@@ -159,5 +159,5 @@ def _indexing(node: Any) -> Step | None:
     if rows.target is not aten.full.default or rows.args[1] != 0:
         return None
     if step := _step(node, {source[0]: x, indices: index}, where(position() == index, x, 0), axes):
-        step.shape = tuple(value_of(rows).shape)  # which no operand of its own has
+        step.shape = tuple(fake_value(rows).shape)  # which no operand of its own has
     return step

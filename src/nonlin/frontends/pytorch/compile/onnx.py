@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from nonlin.frontends.base import BUILT_IN_DEFINITIONS
-from nonlin.frontends.pytorch.decomposing import decomposed, laid_out
-from nonlin.frontends.pytorch.operands import Operand
-from nonlin.frontends.pytorch.results import Results
+from nonlin.frontends.pytorch.compile.aten import copy_in_order, decomposed
+from nonlin.frontends.pytorch.operands import TensorOrFloat
+from nonlin.frontends.pytorch.outputs import OutputLayout
+from nonlin.frontends.pytorch.state import is_jit_tracing
 from nonlin.graph.node import substitute
 from nonlin.graph.program import Program
 from nonlin.runtime.call import OutputSpec
@@ -34,33 +35,33 @@ def _numbers(*values: Any) -> Sequence[float]:
 
 def _operator(name: str, x: Tensor, *others: Tensor, shape: Any = None, **attributes: Any) -> Tensor:
     """One for which torch has no function. The older exporter cannot be told of it."""
-    _need(not torch._C._is_tracing())
+    _need(not is_jit_tracing())
     return torch.onnx.ops.symbolic(name, [x, *others], attributes, dtype=x.dtype, shape=shape or x.shape)
 
 
-def _times(x: Tensor, factor: Operand) -> Tensor:
+def _times(x: Tensor, factor: TensorOrFloat) -> Tensor:
     return x if type(factor) is float and factor == 1 else x * factor
 
 
-def _swish(x: Tensor, beta: Operand = 1.0) -> Tensor:
+def _swish(x: Tensor, beta: TensorOrFloat = 1.0) -> Tensor:
     return x * torch.sigmoid(_times(x, beta))
 
 
-def _leaky_relu(x: Tensor, slope: Operand) -> Tensor:
+def _leaky_relu(x: Tensor, slope: TensorOrFloat) -> Tensor:
     if isinstance(slope, Tensor):
         return _operator("PRelu", x, slope)
     return functional.leaky_relu(x, slope)
 
 
-def _softplus(x: Tensor, beta: Operand) -> Tensor:
+def _softplus(x: Tensor, beta: TensorOrFloat) -> Tensor:
     return (
         functional.softplus(x, *_numbers(beta))
-        if torch._C._is_tracing()
+        if is_jit_tracing()
         else _times(_operator("Softplus", _times(x, beta)), 1 / beta)
     )
 
 
-def _threshold(x: Tensor, limit: Operand, value: Operand) -> Tensor:
+def _threshold(x: Tensor, limit: TensorOrFloat, value: TensorOrFloat) -> Tensor:
     _need(_numbers(limit, value)[1] == 0)
     return _operator("ThresholdedRelu", x, alpha=limit)
 
@@ -92,7 +93,7 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
 
 
 def _on_logits(function: Callable[[Tensor, int], Tensor], masked: float | None) -> Callable[..., Tensor]:
-    def translated(axis: int, x: Tensor, scale: Operand, bias: Operand, where: Any) -> Tensor:
+    def translated(axis: int, x: Tensor, scale: TensorOrFloat, bias: TensorOrFloat, where: Any) -> Tensor:
         logits = _times(x, scale)
         logits = logits if type(bias) is float and bias == 0 else logits + bias
         if not isinstance(where, Tensor):
@@ -104,7 +105,7 @@ def _on_logits(function: Callable[[Tensor, int], Tensor], masked: float | None) 
 
 
 def _norm(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def translated(axis: int, x: Tensor, eps: Operand, **affine: Operand) -> Tensor:
+    def translated(axis: int, x: Tensor, eps: TensorOrFloat, **affine: TensorOrFloat) -> Tensor:
         given = {name: each for name, each in affine.items() if isinstance(each, Tensor)}
         _need(axis == -1 and all(each.ndim == 1 and each.shape[0] == x.shape[-1] for each in given.values()))
         _need(all(affine[name] == (name == "weight") for name in affine.keys() - given.keys()))
@@ -143,11 +144,13 @@ def _is_defined_by(program: Program, definition: Any) -> bool:
     return list(map(id, outputs)) == list(map(id, program.outputs))
 
 
-def _as_operator(program: Program, spec: OutputSpec, operands: Sequence[Operand], results: Results) -> Tensor:
+def _as_operator(
+    program: Program, spec: OutputSpec, operands: Sequence[TensorOrFloat], results: OutputLayout
+) -> Tensor:
     definition: Any = next((each for each in list(BUILT_IN_DEFINITIONS) if _is_defined_by(program, each)), None)
     # ONNX Runtime has few of these operators in float64, and ONNX few in bfloat16.
     x, dtype = operands[0], torch.float16 if spec.widest == "float16" else torch.float32
-    _need(definition and spec.widest != "float64" and results.model == 0)
+    _need(definition and spec.widest != "float64" and results.template == 0)
     cast = [
         x.to(dtype) if isinstance(x, Tensor) and role in ("data", "parameter") else x
         for x, role in zip(operands, program.roles, strict=True)
@@ -163,10 +166,10 @@ def _as_operator(program: Program, spec: OutputSpec, operands: Sequence[Operand]
     return _times(_ELEMENTWISE[inner.name](x, **given), up)
 
 
-def translated(program: Program, spec: OutputSpec, operands: Sequence[Operand]) -> list[Tensor]:
-    results = Results(program, spec, operands)
+def translated(program: Program, spec: OutputSpec, operands: Sequence[TensorOrFloat]) -> list[Tensor]:
+    results = OutputLayout(program, spec, operands)
     try:
         y = _as_operator(program, spec, operands, results)
     except _Unfit:
         return decomposed(program, spec, operands, OnnxEmitter)
-    return [laid_out(y.to(results.dtypes[0]), results.order(0, operands))]
+    return [copy_in_order(y.to(results.dtypes[0]), results.axis_order(0, operands))]

@@ -12,10 +12,10 @@ from torch._inductor import config
 from torch._inductor.fx_passes import joint_graph
 from torch._inductor.pattern_matcher import fwd_only
 
-from nonlin.frontends.pytorch.decomposing import decomposed
-from nonlin.frontends.pytorch.dispatcher import OPERATOR
-from nonlin.frontends.pytorch.merging import merge
-from nonlin.frontends.pytorch.steps import Step, step_of, value_of
+from nonlin.frontends.pytorch.compile.aten import decomposed
+from nonlin.frontends.pytorch.compile.fusion import merge
+from nonlin.frontends.pytorch.compile.operator import OPERATOR
+from nonlin.frontends.pytorch.compile.steps import Step, fake_value, step_of
 
 
 def _decompose(step: Step) -> None:
@@ -25,7 +25,7 @@ def _decompose(step: Step) -> None:
         given = dict(zip(tensors, values, strict=True))
         return decomposed(step.program, step.spec, [given.get(x, x) for x in step.operands])
 
-    traced = fwd_only(trace, list(map(value_of, tensors))).graph
+    traced = fwd_only(trace, list(map(fake_value, tensors))).graph
     for node in traced.nodes:
         node.meta = {key: x for key, x in step.node.meta.items() if key not in ("val", "eager_input_vals")} | node.meta
     with graph.inserting_before(step.node):
@@ -40,7 +40,7 @@ class _Pass:
     def apply(self, graph: fx.Graph) -> int:
         if not (calls := graph.find_nodes(op="call_function", target=OPERATOR)):
             return 0
-        with detect_fake_mode(list(map(value_of, calls))):  # type: ignore[union-attr]
+        with detect_fake_mode(list(map(fake_value, calls))):  # type: ignore[union-attr]
             if not config.emulate_precision_casts:  # one kernel rounds only its results
                 merge(graph)
             for node in graph.find_nodes(op="call_function", target=OPERATOR):

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, fx
 from torch._inductor.fx_utils import get_node_storage
 
-from nonlin.frontends.pytorch.dispatcher import OPERATOR
-from nonlin.frontends.pytorch.encoding import encode_call, encode_program
-from nonlin.frontends.pytorch.results import Results
-from nonlin.frontends.pytorch.steps import Step, aten, is_inside, is_same, pick, step_of, value_of
+from nonlin.frontends.pytorch.compile.encoding import encode_call, encode_program
+from nonlin.frontends.pytorch.compile.operator import OPERATOR
+from nonlin.frontends.pytorch.compile.steps import Step, aten, fake_value, is_inside, is_same, pick, step_of
+from nonlin.frontends.pytorch.outputs import OutputLayout
 from nonlin.graph.lowering import expand_rows
 from nonlin.graph.node import Node, number, placeholder, substitute, walk
 from nonlin.graph.ops import where
@@ -90,9 +90,9 @@ def _joined(first: Step, second: Step, kept: Sequence[int]) -> Step:
 
 def _results(step: Step) -> list[Tensor] | None:
     """Fake ones, unless they would lie otherwise than those that they replace."""
-    operands = list(map(value_of, step.operands))
-    results = Results(step.program, step.spec, operands).allocate(operands)
-    for new, old in zip(results, map(value_of, step.outputs), strict=True):
+    operands = list(map(fake_value, step.operands))
+    results = OutputLayout(step.program, step.spec, operands).allocate(operands)
+    for new, old in zip(results, map(fake_value, step.outputs), strict=True):
         if not is_same(new.shape, old.shape) or new.device != old.device:
             return None
         if not all(
@@ -117,11 +117,11 @@ def _merged(first: Step, second: Step, readers: Sequence[fx.Node]) -> fx.Node | 
     if (results := _results(step := _joined(first, second, kept))) is None:
         return None
     graph, tensors = place.graph, [x for x in step.operands if isinstance(x, fx.Node)]
-    call = encode_call(step.spec, list(map(value_of, step.operands)))
+    call = encode_call(step.spec, list(map(fake_value, step.operands)))
     with graph.inserting_before(place):
         node = graph.call_function(OPERATOR, (tensors, encode_program(step.program), call))
         node.meta = {key: x for key, x in second.node.meta.items() if key != "tensor_meta"} | {"val": results}
-        node.meta["eager_input_vals"] = (list(map(value_of, tensors)), *node.args[1:]), {}
+        node.meta["eager_input_vals"] = (list(map(fake_value, tensors)), *node.args[1:]), {}
         for index, old in enumerate(filter(None, step.outputs)):
             item = graph.call_function(operator.getitem, (node, index))
             item.meta = {key: x for key, x in old.meta.items() if key != "eager_input_vals"} | {"val": results[index]}

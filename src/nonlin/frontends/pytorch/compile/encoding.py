@@ -1,4 +1,7 @@
-"""Programs and their arguments as text, so that an exported graph holds all that its operators need."""
+"""Programs and their arguments as text, so that an exported graph holds all that its operators need.
+
+Both texts are stored formats.
+"""
 
 import base64
 import io
@@ -8,19 +11,19 @@ import re
 import zlib
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from torch import Tensor
 
-from nonlin.frontends.pytorch.operands import Operand
+from nonlin.frontends.pytorch.operands import TensorOrFloat
 from nonlin.graph.node import Input
 from nonlin.graph.primitive import find_primitive
 from nonlin.graph.program import Program, restore_program
 from nonlin.runtime.call import OutputSpec, widest
 
 _GRAPH_PARTS = {(part.__module__, part.__name__): part for part in (restore_program, find_primitive, Input)}
-_alive: WeakValueDictionary[str, Program] = WeakValueDictionary()  # these have their kernels already
+_LIVE_PROGRAMS: WeakValueDictionary[str, Program] = WeakValueDictionary()  # these have their kernels already
 
 
 class _GraphReader(pickle.Unpickler):
@@ -40,32 +43,40 @@ def encode_program(program: Program) -> str:
         return f"{name}:{base64.b64encode(zlib.compress(pickle.dumps(program, 4))).decode()}"
 
     text = program.cached("text", build)
-    _alive.setdefault(text, program)
+    _LIVE_PROGRAMS.setdefault(text, program)
     return text
 
 
 @lru_cache(maxsize=256)
 def decode_program(text: str) -> Program:
-    return _alive.get(text) or _GraphReader(io.BytesIO(zlib.decompress(base64.b64decode(text.split(":")[1])))).load()
+    if (program := _LIVE_PROGRAMS.get(text)) is not None:
+        return program
+    return _GraphReader(io.BytesIO(zlib.decompress(base64.b64decode(text.split(":")[1])))).load()  # type: ignore[no-any-return]
 
 
-def encode_call(spec: OutputSpec, operands: Sequence[Operand], saves_for: tuple[int, ...] = ()) -> str:
-    """Everything but the tensors, whose places among the numbers are marked by null.
+class DecodedCall(NamedTuple):
+    spec: OutputSpec
+    operands: list[Any]
+    # The outputs are followed by the values of each row that the gradients by the operands at these positions read.
+    saves_for: tuple[int, ...]
 
-    With `saves_for`, the outputs are followed by the values of each row that the gradients by those operands read.
-    """
+
+def encode_call(spec: OutputSpec, operands: Sequence[TensorOrFloat], saves_for: tuple[int, ...] = ()) -> str:
+    """Everything but the tensors, whose positions among the numbers are marked by null."""
     numbers = [None if isinstance(x, Tensor) else x for x in operands]
     return json.dumps({"numbers": numbers, **spec._asdict(), "saves_for": saves_for})
 
 
 @lru_cache(maxsize=1024)
-def parse_call(text: str) -> tuple[OutputSpec, list[float | None], tuple[int, ...]]:
+def parse_call(text: str) -> DecodedCall:
+    """The call, with None for each tensor. Version 0.1 wrote no sums, widest dtype or saved values."""
     call = json.loads(text)
     dtypes, sums = tuple(call["dtypes"]), tuple(map(tuple, call.get("sums", ())))
     spec = OutputSpec(tuple(call["axes"]), dtypes, call.get("widest", widest(*dtypes)), sums)
-    return spec, [None if x is None else float(x) for x in call["numbers"]], tuple(call.get("saves_for", ()))
+    numbers = [None if x is None else float(x) for x in call["numbers"]]
+    return DecodedCall(spec, numbers, tuple(call.get("saves_for", ())))
 
 
-def decode_call(text: str, tensors: Sequence[Tensor]) -> tuple[OutputSpec, list[Operand], tuple[int, ...]]:
+def decode_call(text: str, tensors: Sequence[Tensor]) -> DecodedCall:
     (spec, numbers, saves_for), remaining = parse_call(text), iter(tensors)
-    return spec, [next(remaining) if number is None else number for number in numbers], saves_for
+    return DecodedCall(spec, [next(remaining) if number is None else number for number in numbers], saves_for)
