@@ -10,10 +10,13 @@ from nonlin.graph.ops import at_least, bits, clip, is_nan, where
 
 USER_ULP = 4  # what a user's formula is held to: the usual bound of a built-in
 _DERIVATIVE_ULP = {1: 8, 2: 16}
-_NUDGES = {0: 1, 1: 1, 2: 4}  # second derivatives have no promise; this is the bound that the tests hold them to
+# By the order of the derivative. Second derivatives have no promise: theirs is the bound that the tests hold them to.
+_INPUT_ERRORS_ALLOWED = {0: 1, 1: 1, 2: 4}
 
 
 class Format(NamedTuple):
+    """The limits of a floating-point type."""
+
     epsilon: float
     smallest_normal: float
     largest: float
@@ -27,8 +30,8 @@ class Format(NamedTuple):
         return self.smallest_normal * self.epsilon
 
     @property
-    def nudge(self) -> float:
-        """The relative change of the input whose effect is forgiven."""
+    def input_error(self) -> float:
+        """The relative error in the input whose effect on the result is allowed."""
         return 2.0**-14 if self.is_half else 4 * self.epsilon
 
 
@@ -50,9 +53,9 @@ def allowed_ulps(definition: Definition, format: Format, order: int) -> float:
     return _DERIVATIVE_ULP[order] if order else definition.ulp or USER_ULP
 
 
-def forgiven_nudge(definition: Definition, parameters: Mapping[str, Any], format: Format, order: int) -> float:
-    """The bound grows by the effect of changing the input by this share of itself."""
-    return format.nudge * _NUDGES[order] if order or definition.rounds(parameters) else 0
+def allowed_input_error(definition: Definition, parameters: Mapping[str, Any], format: Format, order: int) -> float:
+    """The relative error in the input that a function may make. The bound grows by its effect on the result."""
+    return format.input_error * _INPUT_ERRORS_ALLOWED[order] if order or definition.rounds(parameters) else 0
 
 
 def error_in_ulps(format: Format, got: Node, want: Node, slack: Operand) -> Node:
@@ -63,8 +66,8 @@ def error_in_ulps(format: Format, got: Node, want: Node, slack: Operand) -> Node
     magnitude = clip(abs(want), format.smallest_normal, format.largest)
     binade = bits(magnitude, ("&", 0x7FF << 52))
     error = abs(clip(got, -format.largest, format.largest) - clip(want, -format.largest, format.largest))
-    forgiven = abs(number(slack))
-    ulps = at_least(error - where(forgiven < math.inf, forgiven, 0), 0) / binade * (1 / format.epsilon)
+    allowance = abs(number(slack))
+    ulps = at_least(error - where(allowance < math.inf, allowance, 0), 0) / binade * (1 / format.epsilon)
     if not format.is_half:
         ulps = where(error <= 4096 * format.smallest, 0, ulps)
     is_wrong = is_nan(got) | ((abs(want) == math.inf) & (abs(got) < math.inf))

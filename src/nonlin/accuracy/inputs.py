@@ -1,4 +1,4 @@
-"""Inputs on which errors show."""
+"""Sample inputs for measuring an activation's error."""
 
 from typing import Any
 

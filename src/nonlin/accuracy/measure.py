@@ -1,4 +1,4 @@
-"""The worst error of some results, on given inputs."""
+"""Find the worst error among an activation's results on given inputs."""
 
 from collections.abc import Callable
 from functools import cache
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nonlin.accuracy.bounds import FORMATS, USER_ULP, allowed_ulps, error_in_ulps, forgiven_nudge
+from nonlin.accuracy.bounds import FORMATS, USER_ULP, allowed_input_error, allowed_ulps, error_in_ulps
 from nonlin.api.base import Activation
 from nonlin.frontends import evaluate
 from nonlin.frontends.numpy.operands import NDArray
@@ -34,14 +34,14 @@ def _comparison(dtype: str) -> Program:
     return Program("error", inputs, [error_in_ulps(FORMATS[dtype], *inputs)])
 
 
-def _wide(x: Any) -> NDArray:
+def _as_float64(x: Any) -> NDArray:
     with np.errstate(all="ignore"):
         return np.asarray(x).astype(np.float64)
 
 
 def errors(got: Any, want: Any, dtype: Any, *, slack: Any = 0.0) -> NDArray:
     """The error of each result in ULPs of `dtype`, beyond the absolute `slack`."""
-    operands = [_wide(x) for x in (got, want, slack)]
+    operands = [_as_float64(x) for x in (got, want, slack)]
     name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
     return np.asarray(evaluate(_comparison(name), operands)[0])
 
@@ -49,10 +49,10 @@ def errors(got: Any, want: Any, dtype: Any, *, slack: Any = 0.0) -> NDArray:
 def _worst(ulps: NDArray, bound: Any, inputs: list[NDArray], got: NDArray, want: NDArray) -> Worst:
     index = np.unravel_index(np.argmax(ulps / bound), ulps.shape)
 
-    def there(values: Any) -> float:
+    def at_worst(values: Any) -> float:
         return float(np.broadcast_to(values, ulps.shape)[index])
 
-    return Worst(there(ulps), there(bound), tuple(map(there, inputs)), there(got), there(want))
+    return Worst(at_worst(ulps), at_worst(bound), tuple(map(at_worst, inputs)), at_worst(got), at_worst(want))
 
 
 def _in_float64(activation: Activation, inputs: list[NDArray]) -> Callable[[int], NDArray]:
@@ -75,14 +75,14 @@ def measure(
     """
     if got is None:
         got = activation.derivative(*inputs, order=order) if order else activation(*inputs)
-    format, wide, definition = FORMATS[inputs[0].dtype.name], [_wide(x) for x in inputs], activation.definition
+    format, wide, definition = FORMATS[inputs[0].dtype.name], [_as_float64(x) for x in inputs], activation.definition
     exact = exact or _in_float64(activation, wide)
     want, slack = exact(order), np.zeros(())
     with np.errstate(all="ignore"):
-        if nudge := forgiven_nudge(definition, activation.bound, format, order):
-            slack = nudge * wide[0] * exact(order + 1)
+        if input_error := allowed_input_error(definition, activation.bound, format, order):
+            slack = input_error * wide[0] * exact(order + 1)
     ulps = errors(got, want, inputs[0].dtype, slack=slack)
-    return _worst(ulps, allowed_ulps(definition, format, order), wide, _wide(got), want)
+    return _worst(ulps, allowed_ulps(definition, format, order), wide, _as_float64(got), want)
 
 
 def measure_rows(activation: Activation, x: NDArray, *, got: Any = None, want: Any = None) -> Worst:
@@ -90,8 +90,9 @@ def measure_rows(activation: Activation, x: NDArray, *, got: Any = None, want: A
 
     `got` defaults to our own results, and `want` to our float64 kernels. A masked entry is −inf in `x`.
     """
-    got, format, wide = activation(x) if got is None else got, FORMATS[x.dtype.name], _wide(x)
-    want, definition = _wide(activation(wide) if want is None else want), activation.definition
+    got = activation(x) if got is None else got
+    format, wide = FORMATS[x.dtype.name], _as_float64(x)
+    want, definition = _as_float64(activation(wide) if want is None else want), activation.definition
     shaped = want.reshape(*wide.shape[:-1], -1)  # with the row's axis, even if it has been reduced
     with np.errstate(all="ignore"):
         ulps: Any = USER_ULP
@@ -100,6 +101,8 @@ def measure_rows(activation: Activation, x: NDArray, *, got: Any = None, want: A
             values = ({**definition.defaults, **activation.bound}[name] for name in bound.parameters)
             ulps, slack = bound.allowance(wide, shaped, *values)
         # In half types, what is allowed in float32 and one rounding. An error that must be zero counts in whole ULPs.
-        ulps, slack = 1 if format.is_half else np.maximum(ulps, 2.0**-20), slack * min(format.epsilon, 2.0**-23)
-    got, at = _wide(got).reshape(shaped.shape), wide if shaped.shape == wide.shape else wide.max(-1, keepdims=True)
+        ulps = 1 if format.is_half else np.maximum(ulps, 2.0**-20)
+        slack = slack * min(format.epsilon, 2.0**-23)
+    got = _as_float64(got).reshape(shaped.shape)
+    at = wide if shaped.shape == wide.shape else wide.max(-1, keepdims=True)  # a row is reported by its largest entry
     return _worst(errors(got, shaped, x.dtype, slack=slack), ulps, [at], got, shaped)

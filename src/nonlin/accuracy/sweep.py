@@ -1,10 +1,10 @@
-"""Every float32 input, against our float64 kernels. The comparison is compiled too."""
+"""Test a function on every float32 input, against our float64 kernels. The comparison is compiled too."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from nonlin.accuracy.bounds import FORMATS, error_in_ulps, forgiven_nudge
+from nonlin.accuracy.bounds import FORMATS, allowed_input_error, error_in_ulps
 from nonlin.accuracy.measure import Worst, measure
 from nonlin.api.base import Activation
 from nonlin.frontends import evaluate
@@ -18,12 +18,12 @@ _BLOCK = (128, 4096)  # small enough to stay in the cache
 
 
 def _comparison(activation: Activation, order: int) -> Program:
-    """(x, got) to the largest error in each row."""
+    """A program that takes inputs and the results to be tested, and gives the largest error in each row."""
     program = activation.definition.specialised(activation.bound).fixed(activation.bound)
     (x,), got, format = program.inputs, placeholder("got"), FORMATS["float32"]
     want = (program.derivative(order) if order else program).outputs[0]
-    nudge = forgiven_nudge(activation.definition, activation.bound, format, order)
-    slack = nudge * x * program.derivative(order + 1).outputs[0] if nudge else 0
+    input_error = allowed_input_error(activation.definition, activation.bound, format, order)
+    slack = input_error * x * program.derivative(order + 1).outputs[0] if input_error else 0
     return Program("sweep", [x, got], [row_max(error_in_ulps(format, got, want, slack))])
 
 
@@ -38,7 +38,7 @@ def sweep(
     """The worst error of a function of one input, or of its derivative, over all 2³² float32 inputs.
 
     `implementation` stands in for our own float32 kernel. `every` takes each n-th bit pattern only. `progress` is told
-    how many more of the 2³² inputs are behind it.
+    after each block how many inputs that block covered.
     """
     if len(activation.inputs) != 1 or activation.definition.program.spans_rows:
         raise ValueError(f"only an elementwise function of one input can be swept, which {activation.__name__} is not")

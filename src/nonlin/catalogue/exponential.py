@@ -58,8 +58,8 @@ def xielu(x: Node, alpha_p: Operand = 0.8, alpha_n: Operand = 0.8, beta: Operand
 
     From Huang and Schlag (2024). The parameters are the coefficients themselves, with no softplus applied.
     """
-    held = where(minus(x, number(eps)) > 0, eps, x)
+    clamped = where(minus(x, number(eps)) > 0, eps, x)
     linear = minus(number(beta), number(alpha_n)) + leftover(number(beta))
-    near = amplified(fma(alpha_n, exp_excess(held) + (held - x), beta * x), where(eps > -1e-15, alpha_n, 0))
-    negative = where(x < -1.5, fma(alpha_n, decay_m1(held), times(linear, x)), near)
+    near = amplified(fma(alpha_n, exp_excess(clamped) + (clamped - x), beta * x), where(eps > -1e-15, alpha_n, 0))
+    negative = where(x < -1.5, fma(alpha_n, decay_m1(clamped), times(linear, x)), near)
     return where(x > 0, times(times(alpha_p, x) + beta, x), negative)

@@ -9,7 +9,7 @@ from nonlin.api.gated import GatedActivation
 from nonlin.catalogue.rectifiers import relu
 from nonlin.catalogue.registry import PACKAGE, built_in_gated, register
 from nonlin.catalogue.saturating import sigmoid
-from nonlin.catalogue.smooth import gelu, gelu_tanh, quick_gelu, swish
+from nonlin.catalogue.smooth import QUICK_GELU_BETA, gelu, gelu_tanh, quick_gelu, swish
 from nonlin.catalogue.spellings import get
 from nonlin.frontends import frontend_for
 from nonlin.frontends.wrappers import unwrap_variable
@@ -25,7 +25,9 @@ geglu_tanh = built_in_gated("geglu_tanh", gelu_tanh, "GEGLU as in Gemma and T5: 
 quick_geglu = built_in_gated("quick_geglu", quick_gelu, "GEGLU on the sigmoid approximation: quick_gelu(gate) * up.")
 
 
-def _clamped_swiglu(gate: Node, up: Node, limit: Operand = 7, beta: Operand = 1.702, offset: Operand = 1) -> Node:
+def _clamped_swiglu(
+    gate: Node, up: Node, limit: Operand = 7, beta: Operand = QUICK_GELU_BETA, offset: Operand = 1
+) -> Node:
     """The gated unit of gpt-oss: swish(min(gate, limit), beta) * (clip(up, -limit, limit) + offset).
 
     Gradients pass at the limits themselves, as through torch.clamp.

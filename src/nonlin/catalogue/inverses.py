@@ -10,7 +10,7 @@ from nonlin.primitives.exponential import beyond_ln2, decay, decay_m1
 from nonlin.primitives.logarithm import log_either
 
 
-def _within(domain: Node, value: Node) -> Node:
+def _nan_outside(domain: Node, value: Node) -> Node:
     return value * where(domain, 1, math.nan)  # a product, so that higher derivatives are NaN there too
 
 
@@ -24,7 +24,7 @@ def logit(x: Node) -> Node:
     is_near = smaller > 0.34
     ratio = where(is_near, abs(gap), smaller) / where(is_near, smaller, at_least(x, 1 - x))
     value = copysign(log_either(where(is_near, ratio, -1), ratio), gap)
-    return with_slopes(value, {x: 1 / _within(smaller >= 0, abs(x) * (1 - x))})
+    return with_slopes(value, {x: 1 / _nan_outside(smaller >= 0, abs(x) * (1 - x))})
 
 
 @built_in()
@@ -36,7 +36,7 @@ def softplus_inverse(x: Node) -> Node:
     is_near = (x > 0.41) & (x < 1.09)
     growth = decay_m1(where(is_near, beyond_ln2(x), at_most(x, 40)))
     value = where(x > 40, x, log_either(where(is_near, 2 * growth, -1), growth))
-    return with_slopes(value, {x: _within(x >= 0, 1 / abs(decay_m1(-abs(x))))})
+    return with_slopes(value, {x: _nan_outside(x >= 0, 1 / abs(decay_m1(-abs(x))))})
 
 
 @built_in()
@@ -45,5 +45,6 @@ def log1mexp(x: Node) -> Node:
 
     From Maechler (2012). x is positive: it is minus the log-probability.
     """
-    kept, lost = decay(-abs(x)), abs(decay_m1(-abs(x)))
-    return with_slopes(_within(x >= 0, log_either(-kept, lost)), {x: _within(x >= 0, kept / lost)})
+    probability, complement = decay(-abs(x)), abs(decay_m1(-abs(x)))
+    value = _nan_outside(x >= 0, log_either(-probability, complement))
+    return with_slopes(value, {x: _nan_outside(x >= 0, probability / complement)})

@@ -14,6 +14,8 @@ from nonlin.primitives.logistic import logistic, logistic_gate_slope, logistic_s
 from nonlin.primitives.mish import mish_factor, mish_slope
 from nonlin.primitives.normal import normal_gate
 
+QUICK_GELU_BETA = 1.702
+
 
 @built_in(rounds_input="beta")
 def swish(x: Node, beta: Operand = 1) -> Node:
@@ -22,11 +24,11 @@ def swish(x: Node, beta: Operand = 1) -> Node:
     From Ramachandran et al. (2017).
     """
     beta = number(beta)
-    edge = exp_floor() / beta  # x is held where the sigmoid is exactly zero, so that no infinity meets it
-    held = clip(x, where(beta > 0, edge, -math.inf), where(beta < 0, edge, math.inf))
-    u = times(beta, held)
+    edge = exp_floor() / beta  # x is clamped where the sigmoid is exactly zero, so that no infinity meets it
+    clamped = clip(x, where(beta > 0, edge, -math.inf), where(beta < 0, edge, math.inf))
+    u = times(beta, clamped)
     slope = twin(logistic_gate_slope(u, at_most(u, DECAY_LIMIT)), logistic_gate_slope(u, finite(u)))
-    value = amplified(held * logistic(u), 4 / beta)
+    value = amplified(clamped * logistic(u), 4 / beta)
     return with_slopes(value, {x: slope, beta: finite(x) * (finite(x) * logistic_slope(u))})
 
 
@@ -55,17 +57,17 @@ def gelu_tanh(x: Node) -> Node:
     It is computed as x * sigmoid(2 * ...), which does not cancel for negative x.
     """
     linear = 2 * math.sqrt(2 / math.pi)
-    cubic, held = 0.044715 * linear, at_least(x, -30)
-    square = held * held
-    u, stretch = held * fma(square, cubic, linear), at_most(held * fma(square, 3 * cubic, linear), 1e4)
+    cubic, clamped = 0.044715 * linear, at_least(x, -30)
+    square = clamped * clamped
+    u, stretch = clamped * fma(square, cubic, linear), at_most(clamped * fma(square, 3 * cubic, linear), 1e4)
     slope = logistic_gate_slope(u, stretch)
-    return with_slopes(held * logistic(u), {x: twin(slope, where(x > 30, 1, slope))})
+    return with_slopes(clamped * logistic(u), {x: twin(slope, where(x > 30, 1, slope))})
 
 
 @built_in(rounds_input=True)
 def quick_gelu(x: Node) -> Node:
     """The sigmoid approximation of GELU, used by CLIP: x * sigmoid(1.702 * x)."""
-    return number(swish(x, 1.702))
+    return number(swish(x, QUICK_GELU_BETA))
 
 
 @built_in(ulp=6)
@@ -108,11 +110,11 @@ def mish(x: Node) -> Node:
 
     From Misra (2019). With e = exp(x) and n = e * (e + 2), it is x * n / (n + 2).
     """
-    held = at_least(x, exp_floor())
-    near = at_most(held, 21)
+    clamped = at_least(x, exp_floor())
+    near = at_most(clamped, 21)
     e = bounded_exp(near)
     textbook = where(abs(x) > 1000, at_least(x, 0), x * tanh(log1p_exp(x)))
-    return with_slopes(held * mish_factor(e), {x: twin(mish_slope(near, e), derivative(textbook, x))})
+    return with_slopes(clamped * mish_factor(e), {x: twin(mish_slope(near, e), derivative(textbook, x))})
 
 
 @built_in(requires=("b >= 0",))

@@ -60,7 +60,8 @@ KERAS_VARIANTS: dict[str, dict[str, Any]] = {
 KERAS_LOSSES = ("categoricalcrossentropy", "sparsecategoricalcrossentropy")
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
+    """The name without its letter case and separators."""
     return name.strip().lower().replace("_", "").replace("-", "").replace(" ", "")
 
 
@@ -90,8 +91,9 @@ def get(name: str | Activation, source: str | None = None) -> Activation:
         raise TypeError(f"get takes a name, not {type(name).__name__}: wrap a formula in nl.activation")
     known = {**BUILT_INS, "erf": erf, "normal_cdf": normal_cdf}
     spellings = {spelling: own for own in known for spelling in (own, *ALIASES.get(own, ()))}
-    own = {_plain(spelling): own for spelling, own in spellings.items()}.get(_plain(name))
-    if _plain(name) in KERAS_LOSSES:
+    by_normalised_name = {_normalised(spelling): own for spelling, own in spellings.items()}
+    own = by_normalised_name.get(_normalised(name))
+    if _normalised(name) in KERAS_LOSSES:
         raise UnknownNameError(
             f"Keras's {name} takes (labels, probabilities), and no function here does. With from_logits=True it is "
             'nl.cross_entropy(logits, labels, reduction="none")'
@@ -99,7 +101,7 @@ def get(name: str | Activation, source: str | None = None) -> Activation:
     if own is None:
         raise UnknownNameError(f"no activation is named {name!r}.{suggestion(name.lower(), spellings)} See nl.names().")
     library = source.lower() if source else ""
-    if (library, _plain(name)) == ("jax", "gelu"):
+    if (library, _normalised(name)) == ("jax", "gelu"):
         return known["gelu_tanh"]
     if own == "glu" and library in ("torch", "jax", "keras"):
         return HalvedActivation(known[own].definition)

@@ -53,7 +53,7 @@ def scaled(machine: Machine, a: Node, b: Node, n: Node) -> Node:
 
 @Primitive
 def small_power(machine: Machine, n: Node) -> Node:
-    """2^n for an integer n, held between 2^-100 and 1: the weight of a term that is added to one near 1."""
+    """2^n for an integer n, clamped between 2^-100 and 1: the weight of a term that is added to one near 1."""
     return normal_power(machine, clip(n, -100, 0))
 
 

@@ -13,6 +13,8 @@ from nonlin.graph.ops import where
 
 
 class Iteration(NamedTuple):
+    """The parts of an `iterate` node: its states, their first and next values, its test and its results."""
+
     states: list[Node]
     first: Sequence[Node]
     following: Sequence[Node]
@@ -29,7 +31,7 @@ def iterate(
 ) -> list[Node]:
     """Apply `step` to some values of the row while they pass `test`, at most `limit` times.
 
-    A row that has finished stands still, so its result does not depend on the rows beside it.
+    A row that has finished keeps its values, so its result does not depend on the rows beside it.
     """
     *states, taken = _states(len(first) + 1)
     goes_on = test(*states) & (taken < limit)
@@ -44,7 +46,7 @@ def parts_of(loop: Node) -> Iteration:
 
 
 def limit_of(loop: Node) -> int:
-    """The most turns that it can take."""
+    """The most iterations that a loop can take."""
     return int(parts_of(loop).test.args[1].args[1].attr)
 
 
@@ -55,7 +57,7 @@ def invariants(loop: Node) -> list[Node]:
 
 
 def changing(roots: Sequence[Node]) -> set[Node]:
-    """The nodes whose values differ from one turn of their loop to the next."""
+    """The nodes whose values differ from one iteration of their loop to the next."""
     found: set[Node] = set()
     for node in walk(roots):
         if node.op == "state" or (node.op != "iterate" and not found.isdisjoint(node.args)):

@@ -12,7 +12,7 @@ _LONGEST_CHAIN = 10
 
 
 def polynomial(x: Node, coefficients: Sequence[Operand]) -> Node:
-    """Horner's rule, with the constant term first. The high terms of a long one run as two chains, to cut latency."""
+    """Evaluate a polynomial, given constant term first, by Horner's rule. A long one uses two chains, for latency."""
     if len(coefficients) <= _LONGEST_CHAIN:
         return _horner(x, coefficients)
     even, odd = (_horner(x * x, coefficients[start::2]) for start in (3, 4))
@@ -26,31 +26,39 @@ def _horner(x: Node, coefficients: Sequence[Operand]) -> Node:
     return result
 
 
-def fitted(machine: Machine, name: str) -> tuple[float, ...]:
+def fitted_coefficients(machine: Machine, name: str) -> tuple[float, ...]:
+    """The polynomial of this name in `coefficients`, for the machine's precision."""
     return COEFFICIENTS[name][machine.precision.name]
 
 
-def calm(machine: Machine, x: Node, direction: int = 1) -> Node:
-    """`x`, but not so near zero that it or its square is subnormal, where that stalls. It moves by 2⁻⁵⁵ at most."""
+def avoid_subnormal(machine: Machine, x: Node, direction: int = 1) -> Node:
+    """Move `x` by 2⁻⁵⁵, so that neither it nor its square is subnormal, on a machine where subnormals are slow."""
     return x + direction * 2.0**-55 if machine.stalls else x
 
 
-def calmly(machine: Machine, function: Callable[[Node], Node], x: Node, *, above: bool = False) -> Node:
-    """function(x) without a stall, for a function that touches x at zero and otherwise lies below it, or above."""
+def without_subnormals(machine: Machine, function: Callable[[Node], Node], x: Node, *, above: bool = False) -> Node:
+    """Compute function(x) with no subnormal on the way, for a function that is tangent to x at zero.
+
+    The function must lie below x elsewhere, or `above` it. A tiny x is then its own result.
+    """
     if not machine.stalls:
         return function(x)
-    return at_least(function(calm(machine, x, -1)), x) if above else at_most(function(calm(machine, x)), x)
+    return (
+        at_least(function(avoid_subnormal(machine, x, -1)), x)
+        if above
+        else at_most(function(avoid_subnormal(machine, x)), x)
+    )
 
 
 def split_constant(machine: Machine, value: float, tail: float, spare_bits: int) -> tuple[float, float]:
-    """value + tail as high + low, where high times an integer of `spare_bits` bits is exact."""
+    """Split the constant value + tail into high + low, where high times an integer of `spare_bits` bits is exact."""
     unit = 2.0 ** (math.frexp(value)[1] - machine.precision.fraction_bits - 1 + spare_bits)
     high = round(value / unit) * unit
     return high, (value - high) + tail
 
 
 def split(machine: Machine, x: Node) -> tuple[Node, Node]:
-    """x as high + low, where the product of two high parts is exact."""
+    """Split x into high + low, where the product of two high parts is exact."""
     width, dropped = machine.precision.width, machine.precision.fraction_bits // 2 + 1
     high = bits(x, ("&", (1 << width) - (1 << dropped))).named("high")
     return high, (x - high).named("low")
@@ -120,5 +128,5 @@ def finite(x: Operand) -> Node:
 
 
 def linear_near_zero(function: Primitive, slope: float = 1) -> None:
-    """Unfold a function that passes through the origin, so that a tiny argument keeps its digits."""
+    """Tell `graph.full_range` that a function is linear near zero, so that a tiny argument keeps its digits."""
     function.unfolded = lambda x: where(abs(x) < 2.0**-60, slope * x, function(x))

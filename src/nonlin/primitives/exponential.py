@@ -10,21 +10,31 @@ from nonlin.graph.exponents import power_of_two, round_product, scaled, times_po
 from nonlin.graph.node import Node, const
 from nonlin.graph.ops import at_least, clip, fma, hardware_exp2, where
 from nonlin.graph.primitive import HALF, SINGLE, Machine, Primitive
-from nonlin.primitives.arithmetic import calm, calmly, fitted, linear_near_zero, polynomial, split_constant
+from nonlin.primitives.arithmetic import (
+    avoid_subnormal,
+    fitted_coefficients,
+    linear_near_zero,
+    polynomial,
+    split_constant,
+    without_subnormals,
+)
 from nonlin.primitives.coefficients import LN2_TAIL
 from nonlin.primitives.rounding import rint
 
 LN2 = math.log(2)
 DECAY_LIMIT = 64.0  # the largest argument of `decay` and `decay_m1`
-_SHARE = 0.2  # of a power, for the series. The rest is then tiny wherever the result is, so a target can see that.
+# 2ⁿ is applied in two factors, and the series takes this share of n. The other factor is then tiny wherever the result
+# is, so a target can tell from it alone that a product will be subnormal.
+_SERIES_SHARE = 0.2
 
 
 def ln2_parts(machine: Machine) -> tuple[float, float]:
+    """ln 2 as high + low, where high times any exponent of a float is exact."""
     return split_constant(machine, LN2, LN2_TAIL, 9 if machine.precision.width == 32 else 12)
 
 
 def headroom(machine: Machine) -> int:
-    """2ⁿ is built this many powers too large and the polynomial as many too small: their product may be subnormal."""
+    """The bits by which 2ⁿ is scaled up and the polynomial down, so that both are normal when their product is not."""
     return machine.precision.fraction_bits + 8
 
 
@@ -57,14 +67,14 @@ def beyond_ln2(machine: Machine, x: Node) -> Node:
 
 def exp_series(machine: Machine, r: Node, *, scale: float = 1, rate: float = 1, fit: str = "exp") -> Node:
     """scale·exp(rate·r) on the reduced range. Both are powers of two, so they fold into the coefficients."""
-    coefficients = (1, *fitted(machine, fit))
+    coefficients = (1, *fitted_coefficients(machine, fit))
     return polynomial(r, [scale * rate**power * term for power, term in enumerate(coefficients)]).named("series")
 
 
 @Primitive
 def bounded_exp(machine: Machine, x: Node) -> Node:
     """exp(x) for x from where it underflows to 64."""
-    x = calm(machine, x)
+    x = avoid_subnormal(machine, x)
     n, shifted = round_product(machine, x, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
     return exp_series(machine, remainder(machine, x, n), scale=2.0 ** -headroom(machine)) * power_of_two(
         machine, shifted
@@ -73,41 +83,42 @@ def bounded_exp(machine: Machine, x: Node) -> Node:
 
 @Primitive
 def decay(machine: Machine, x: Node) -> Node:
-    """exp(x) for x up to 64."""
+    """exp(x) for x up to 64. It is cheaper than the general exp, since it cannot overflow."""
     return bounded_exp(at_least(x, exp_floor()))
 
 
-def _shortens_sums(machine: Machine) -> bool:
+def _has_short_exp(machine: Machine) -> bool:
+    """Whether `summed_decay` has a cheaper form than `decay` on this machine."""
     return machine.precision is SINGLE and machine.fused and decay.name not in machine.native
 
 
 @Primitive
 def sum_unit(machine: Machine) -> Node:
     """The unit in which small exponentials are summed. It keeps them from being subnormal, which is slow."""
-    return const(2.0 ** -headroom(machine) if _shortens_sums(machine) else 1)
+    return const(2.0 ** -headroom(machine) if _has_short_exp(machine) else 1)
 
 
 @Primitive
 def summed_decay(machine: Machine, x: Node) -> Node:
     """exp(x) / sum_unit() for x up to 0, within 3 + |x| / 20 ULP: enough for a sum whose logarithm is taken."""
-    if not _shortens_sums(machine):
+    if not _has_short_exp(machine):
         return decay(x)
-    held = calm(machine, at_least(x, exp_floor()))
+    clamped = avoid_subnormal(machine, at_least(x, exp_floor()))
     if machine.has("exp2"):  # what rounding its argument loses is put back
-        exponent = fma(held, 1 / LN2, headroom(machine)) - headroom(machine)  # so adding the headroom again is exact
+        exponent = fma(clamped, 1 / LN2, headroom(machine)) - headroom(machine)  # so adding the headroom again is exact
         power = hardware_exp2(exponent + headroom(machine))
-        return fma(power, fma(exponent, -LN2, held), power)
-    n, shifted = round_product(machine, held, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
-    series = exp_series(machine, fma(n, -LN2, held), fit="summed_exp")
+        return fma(power, fma(exponent, -LN2, clamped), power)
+    n, shifted = round_product(machine, clamped, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
+    series = exp_series(machine, fma(n, -LN2, clamped), fit="summed_exp")
     return series * power_of_two(machine, shifted)
 
 
 @Primitive
 def exp(machine: Machine, x: Node) -> Node:
     """exp(x)."""
-    x = calm(machine, clip(x, exp_floor(), (machine.precision.exponent_bias + 2) * LN2)).named("clipped")
+    x = avoid_subnormal(machine, clip(x, exp_floor(), (machine.precision.exponent_bias + 2) * LN2)).named("clipped")
     n, _ = round_product(machine, x, 1 / LN2)
-    return times_power(machine, exp_series(machine, remainder(machine, x, n)), const(1), n, _SHARE)
+    return times_power(machine, exp_series(machine, remainder(machine, x, n)), const(1), n, _SERIES_SHARE)
 
 
 @Primitive
@@ -116,30 +127,30 @@ def exp2(machine: Machine, x: Node) -> Node:
     bias = machine.precision.exponent_bias
     x = clip(x, -(bias + headroom(machine)), bias + 2).named("clipped")
     n, _ = round_product(machine, x, 1)
-    return times_power(machine, exp_series(machine, ((x - n) * LN2).named("r")), const(1), n, _SHARE)
+    return times_power(machine, exp_series(machine, ((x - n) * LN2).named("r")), const(1), n, _SERIES_SHARE)
 
 
-def _far(x: Node) -> Node:
-    return clip(x, far_exp_floor(), -far_exp_floor()).named("held")
+def _clamp_far(x: Node) -> Node:
+    return clip(x, far_exp_floor(), -far_exp_floor()).named("clamped")
 
 
 @Primitive
 def exp_exponent(machine: Machine, x: Node) -> Node:
     """The integer n in exp(x) = m * 2^n."""
-    return round_product(machine, _far(x), 1 / LN2)[0]
+    return round_product(machine, _clamp_far(x), 1 / LN2)[0]
 
 
 @Primitive
 def exp_mantissa(machine: Machine, x: Node) -> Node:
     """The m near 1 in exp(x) = m * 2^n."""
-    return exp_series(machine, remainder(machine, _far(x), exp_exponent(x)))
+    return exp_series(machine, remainder(machine, _clamp_far(x), exp_exponent(x)))
 
 
 def _expm1_terms(machine: Machine, x: Node, exponent: int = 0) -> tuple[Node, Node, Node]:
-    """2^(n + exponent), r, and P with eʳ = 1 + r + r²·P."""
+    """Return 2^(n + exponent), r and P, where x = n·ln 2 + r and eʳ = 1 + r + r²·P."""
     n, shifted = round_product(machine, x, 1 / LN2, machine.precision.exponent_bias + exponent)
     r = remainder(machine, x, n)
-    return power_of_two(machine, shifted), r, polynomial(r, fitted(machine, "expm1"))
+    return power_of_two(machine, shifted), r, polynomial(r, fitted_coefficients(machine, "expm1"))
 
 
 def scaled_expm1(machine: Machine, x: Node, exponent: int) -> Node:
@@ -151,7 +162,9 @@ def scaled_expm1(machine: Machine, x: Node, exponent: int) -> Node:
 @Primitive
 def decay_m1(machine: Machine, x: Node) -> Node:
     """exp(x) - 1 for x up to 64."""
-    return calmly(machine, lambda x: scaled_expm1(machine, x, 0), at_least(x, -DECAY_LIMIT).named("held"), above=True)
+    return without_subnormals(
+        machine, lambda x: scaled_expm1(machine, x, 0), at_least(x, -DECAY_LIMIT).named("clamped"), above=True
+    )
 
 
 @Primitive
@@ -165,7 +178,7 @@ def exp_excess(machine: Machine, x: Node) -> Node:
 def expm1(machine: Machine, x: Node) -> Node:
     """exp(x) - 1. Half of it is computed, so that the power of two stays finite."""
     clipped = clip(x, -DECAY_LIMIT, (machine.precision.exponent_bias + 1.25) * LN2).named("clipped")
-    return calmly(machine, lambda x: 2 * scaled_expm1(machine, x, -1), clipped, above=True)
+    return without_subnormals(machine, lambda x: 2 * scaled_expm1(machine, x, -1), clipped, above=True)
 
 
 exp.slopes(exp)

@@ -10,26 +10,26 @@ from nonlin.primitives.logarithm import log1p, log_either
 _HUGE = 2.0**60  # its square is finite, and 1 is lost beside that
 
 
-def _half_growth(machine: Machine, x: Node) -> Node:
+def _half_expm1(machine: Machine, x: Node) -> Node:
     """(e^|x| − 1) / 2, which is finite wherever sinh and cosh are."""
-    held = at_most(abs(x), (machine.precision.exponent_bias + 2.25) * LN2).named("held")
-    return (2 * scaled_expm1(machine, held, -2)).named("growth")
+    clamped = at_most(abs(x), (machine.precision.exponent_bias + 2.25) * LN2).named("clamped")
+    return (2 * scaled_expm1(machine, clamped, -2)).named("growth")
 
 
 @Primitive
 def sinh(machine: Machine, x: Node) -> Node:
     """sinh(x), as g + g / (2 * g + 1) with g = (exp(|x|) - 1) / 2."""
-    growth = _half_growth(machine, x)
-    held = at_most(growth, _HUGE)
-    return copysign(growth + held / fma(2, held, 1), x)
+    growth = _half_expm1(machine, x)
+    clamped = at_most(growth, _HUGE)
+    return copysign(growth + clamped / fma(2, clamped, 1), x)
 
 
 @Primitive
 def cosh(machine: Machine, x: Node) -> Node:
     """cosh(x), as 1 + g * g / (g + 1/2) with g = (exp(|x|) - 1) / 2."""
-    growth = _half_growth(machine, x)
-    held = at_most(growth, _HUGE)
-    return fma(growth, held / (held + 0.5), 1)
+    growth = _half_expm1(machine, x)
+    clamped = at_most(growth, _HUGE)
+    return fma(growth, clamped / (clamped + 0.5), 1)
 
 
 @Primitive

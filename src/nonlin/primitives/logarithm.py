@@ -10,7 +10,7 @@ import struct
 from nonlin.graph.node import Node, Operand, number
 from nonlin.graph.ops import at_least, bits, copysign, fma, where
 from nonlin.graph.primitive import Machine, Primitive
-from nonlin.primitives.arithmetic import calmly, fitted, linear_near_zero, polynomial
+from nonlin.primitives.arithmetic import fitted_coefficients, linear_near_zero, polynomial, without_subnormals
 from nonlin.primitives.exponential import LN2, decay, ln2_parts
 from nonlin.primitives.logistic import logistic
 
@@ -24,9 +24,9 @@ def bounded_log1p(machine: Machine, f: Node) -> Node:
     def series(f: Node) -> Node:
         s = (f / (2 + f)).named("s")
         square = (s * s).named("square")
-        return fma(s, fma(square, polynomial(square, fitted(machine, "log")), -f), f)
+        return fma(s, fma(square, polynomial(square, fitted_coefficients(machine, "log")), -f), f)
 
-    return calmly(machine, series, f)
+    return without_subnormals(machine, series, f)
 
 
 def _pattern(machine: Machine, value: float) -> int:
@@ -34,7 +34,7 @@ def _pattern(machine: Machine, value: float) -> int:
 
 
 def _reduced(machine: Machine, x: Node, offset: Operand = 0, least: float = _ROOT_HALF) -> tuple[Node, Node]:
-    """n − offset and f, where a normal x is 2ⁿ·(1 + f), and 1 + f lies between `least` and twice that."""
+    """Return n − offset and f, where a normal x is 2ⁿ·(1 + f), and 1 + f lies between `least` and twice that."""
     fraction, bias = machine.precision.fraction_bits, machine.precision.exponent_bias
     start = _pattern(machine, least)
     centre = ("+", _pattern(machine, 1) - start)
@@ -44,18 +44,19 @@ def _reduced(machine: Machine, x: Node, offset: Operand = 0, least: float = _ROO
 
 
 def exponent_and_fraction(machine: Machine, x: Node, least: float = _ROOT_HALF) -> tuple[Node, Node]:
-    """n and f, where a positive x, even a subnormal one, is 2ⁿ·(1 + f), and 1 + f is at least `least`."""
+    """Return n and f, where a positive x, even a subnormal, is 2ⁿ·(1 + f), and 1 + f is at least `least`."""
     fraction, is_subnormal = machine.precision.fraction_bits, x < 2.0 ** (1 - machine.precision.exponent_bias)
     normal = where(is_subnormal, x * 2.0**fraction, x).named("normal")
     return _reduced(machine, normal, where(is_subnormal, fraction, 0), least)
 
 
-def _natural(machine: Machine, n: Node, f: Node) -> Node:
+def _combined_log(machine: Machine, n: Node, f: Node) -> Node:
+    """n·ln 2 + log(1 + f)."""
     high, low = ln2_parts(machine)
     return fma(n, high, fma(n, low, bounded_log1p(f))).named("result")
 
 
-def _or_special(machine: Machine, x: Node, result: Node) -> Node:
+def _with_special_values(machine: Machine, x: Node, result: Node) -> Node:
     special = where(x == 0, -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x <= machine.precision.largest), result, special)
 
@@ -63,29 +64,29 @@ def _or_special(machine: Machine, x: Node, result: Node) -> Node:
 @Primitive
 def log(machine: Machine, x: Node) -> Node:
     """log(x)."""
-    return _or_special(machine, x, _natural(machine, *exponent_and_fraction(machine, x)))
+    return _with_special_values(machine, x, _combined_log(machine, *exponent_and_fraction(machine, x)))
 
 
 @Primitive
 def log2(machine: Machine, x: Node) -> Node:
     """log2(x)."""
     n, f = exponent_and_fraction(machine, x)
-    return _or_special(machine, x, fma(bounded_log1p(f), 1 / LN2, n))
+    return _with_special_values(machine, x, fma(bounded_log1p(f), 1 / LN2, n))
 
 
 @Primitive
 def log_either(machine: Machine, excess: Node, x: Node) -> Node:
     """log(1 + excess) if excess is in (-0.5, 1]. Otherwise log(x)."""
     near, (n, f) = (excess > -0.5) & (excess <= 1), exponent_and_fraction(machine, x)
-    result = _natural(machine, where(near, 0, n), where(near, excess, f))
-    return _or_special(machine, where(near, 1, x), result)
+    result = _combined_log(machine, where(near, 0, n), where(near, excess, f))
+    return _with_special_values(machine, where(near, 1, x), result)
 
 
 @Primitive
 def positive_log(machine: Machine, excess: Node, x: Node) -> Node:
     """log(x) for a normal x up to 2, given also as 1 + excess. It has none of the tests for special values."""
     is_far, (n, f) = excess <= -0.5, _reduced(machine, x)
-    return _natural(machine, where(is_far, n, 0), where(is_far, f, excess))
+    return _combined_log(machine, where(is_far, n, 0), where(is_far, f, excess))
 
 
 @Primitive
@@ -94,7 +95,7 @@ def log1p_of_sum(machine: Machine, x: Node) -> Node:
     if machine.reorders:
         return log1p(x)
     u = (1 + x).named("u")
-    return _natural(machine, *_reduced(machine, u)) + (x - (u - 1)) / u
+    return _combined_log(machine, *_reduced(machine, u)) + (x - (u - 1)) / u
 
 
 @Primitive

@@ -10,7 +10,13 @@ from nonlin.graph.exponents import power_of_two, round_product, scaled, small_po
 from nonlin.graph.node import Node
 from nonlin.graph.ops import at_most, clip, copysign, fma, where
 from nonlin.graph.primitive import Machine, Primitive
-from nonlin.primitives.arithmetic import calm, calmly, fitted, linear_near_zero, polynomial
+from nonlin.primitives.arithmetic import (
+    avoid_subnormal,
+    fitted_coefficients,
+    linear_near_zero,
+    polynomial,
+    without_subnormals,
+)
 from nonlin.primitives.exponential import (
     DECAY_LIMIT,
     LN2,
@@ -24,19 +30,19 @@ from nonlin.primitives.exponential import (
 )
 
 
-def _odds(machine: Machine, x: Node) -> tuple[Node, Node, Node]:
-    """s, p and 1 − σ(x), where σ(x) = s·p, and only that product can underflow.
+def _logistic_factors(machine: Machine, x: Node) -> tuple[Node, Node, Node]:
+    """Return s, p and 1 − σ(x), where σ(x) = s·p, and only that product can underflow.
 
     With A = (c + r) / 2, σ = 2ⁿ·A / ((2ⁿ + 1)·A − r). The rounding error of A mostly cancels in this form.
     """
-    held = calm(machine, clip(x, exp_floor(), DECAY_LIMIT)).named("held")
+    clamped = avoid_subnormal(machine, clip(x, exp_floor(), DECAY_LIMIT)).named("clamped")
     if bounded_exp.name in machine.native:  # the hardware has an exponential
-        share = 1 / (1 + bounded_exp(held))
-        return share, bounded_exp(held), share
+        share = 1 / (1 + bounded_exp(clamped))
+        return share, bounded_exp(clamped), share
     unit = 2.0 ** -headroom(machine)
-    n, shifted = round_product(machine, held, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
-    r, power = remainder(machine, held, n), power_of_two(machine, shifted)
-    curve = polynomial(r * r, [term * unit / 2 for term in fitted(machine, "coth")])
+    n, shifted = round_product(machine, clamped, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
+    r, power = remainder(machine, clamped, n), power_of_two(machine, shifted)
+    curve = polynomial(r * r, [term * unit / 2 for term in fitted_coefficients(machine, "coth")])
     rise = fma(fma(curve, r, unit / 2), r, unit).named("rise")
     total = fma(rise, power + 1 / unit, -r).named("total")
     return rise / total, power, fma(rise, 1 / unit, -r) / total
@@ -45,7 +51,7 @@ def _odds(machine: Machine, x: Node) -> tuple[Node, Node, Node]:
 @Primitive
 def logistic(machine: Machine, x: Node) -> Node:
     """1 / (1 + exp(-x))."""
-    share, power, _ = _odds(machine, x)
+    share, power, _ = _logistic_factors(machine, x)
     return share * power
 
 
@@ -53,20 +59,20 @@ def logistic(machine: Machine, x: Node) -> Node:
 def logistic_slope(machine: Machine, x: Node) -> Node:
     """The slope of the logistic function: e / (1 + e)^2 with e = exp(-|x|)."""
     e = decay(-abs(x)).named("e")
-    return e / fma(calm(machine, e), e + 2, 1)
+    return e / fma(avoid_subnormal(machine, e), e + 2, 1)
 
 
 @Primitive
 def logistic_gate_slope(machine: Machine, u: Node, stretch: Node) -> Node:
     """The slope of x * logistic(u), given stretch = x * du/dx, which must be under 1e9."""
-    share, power, complement = _odds(machine, u)
-    return share * fma(calm(machine, stretch), complement.named("complement"), 1) * power
+    share, power, complement = _logistic_factors(machine, u)
+    return share * fma(avoid_subnormal(machine, stretch), complement.named("complement"), 1) * power
 
 
 def _positive_tanh(machine: Machine, a: Node) -> Node:
     n, shifted = round_product(machine, a, 2 / LN2, machine.precision.exponent_bias - 1)
     h = fma(n, -LN2 / 2, a).named("h")  # one step is enough: where n is large, tanh is flat
-    terms = [term * 4**power / 2 for power, term in enumerate((2, *fitted(machine, "coth")))]
+    terms = [term * 4**power / 2 for power, term in enumerate((2, *fitted_coefficients(machine, "coth")))]
     even, growth = polynomial(h * h, terms).named("even"), (power_of_two(machine, shifted) - 0.5).named("growth")
     return fma(growth, even + h, h) / fma(growth, even + h, even)
 
@@ -74,14 +80,14 @@ def _positive_tanh(machine: Machine, a: Node) -> Node:
 @Primitive
 def tanh(machine: Machine, x: Node) -> Node:
     """tanh(x), as (e - 1) / (e + 1) with e = exp(2|x|)."""
-    return copysign(calmly(machine, partial(_positive_tanh, machine), at_most(abs(x), 20).named("a")), x)
+    return copysign(without_subnormals(machine, partial(_positive_tanh, machine), at_most(abs(x), 20).named("a")), x)
 
 
 @Primitive
 def tanh_deficit(machine: Machine, x: Node) -> Node:
     """x - tanh(x). Below 2, where that cancels, it is x^3 / (3 + x^2 * P(x^2))."""
     square = (x * x).named("square")
-    denominator = polynomial(square, (3, *fitted(machine, "tanh_deficit"))).named("denominator")
+    denominator = polynomial(square, (3, *fitted_coefficients(machine, "tanh_deficit"))).named("denominator")
     return where(abs(x) < 2, x * (square / denominator), x - tanh(x))
 
 
@@ -94,7 +100,7 @@ def logistic_curvature(x: Node) -> Node:
 
 
 def _unfolded_gate_slope(u: Node, stretch: Node | None = None) -> Node:
-    """Without a stretch, it is the logistic function itself."""
+    """`logistic_gate_slope` as a mantissa and an exponent. Without a stretch, it is the logistic function itself."""
     m, n = exp_mantissa(-abs(u)), exp_exponent(-abs(u))
     e = m * small_power(n)
     value = where(u < 0, m, 1) / (1 + e)

@@ -3,11 +3,14 @@
 from nonlin.graph.node import Node
 from nonlin.graph.ops import at_most, fma, where
 from nonlin.graph.primitive import Machine, Primitive
-from nonlin.primitives.arithmetic import calm, calmly, linear_near_zero
+from nonlin.primitives.arithmetic import avoid_subnormal, linear_near_zero, without_subnormals
 
 
 def _fraction(e: Node) -> tuple[Node, Node, Node]:
-    """n / (n + 2), as a small correction to min(e, 1): only that suffers the division's rounding. Then its parts."""
+    """Return n / (n + 2), e·(1 + e) and n + 2.
+
+    The first is min(e, 1) less a small correction, so that only the correction suffers the division's rounding.
+    """
     rise = fma(e, e, e).named("rise")
     denominator = ((rise + e) + 2).named("denominator")
     return fma(-at_most(e, 1), at_most(rise, 2) / denominator, at_most(e, 1)).named("factor"), rise, denominator
@@ -16,14 +19,14 @@ def _fraction(e: Node) -> tuple[Node, Node, Node]:
 @Primitive
 def mish_factor(machine: Machine, e: Node) -> Node:
     """tanh(log(1 + e))."""
-    return calmly(machine, lambda e: _fraction(e)[0], e)
+    return without_subnormals(machine, lambda e: _fraction(e)[0], e)
 
 
 @Primitive
 def mish_slope(machine: Machine, x: Node, e: Node) -> Node:
-    """The factor + 4 * x * e * (1 + e) / (n + 2)^2."""
-    factor, rise, denominator = _fraction(calm(machine, e))
-    slope = fma(4 * calm(machine, x) / (denominator * denominator), rise, factor)
+    """The slope of mish: mish_factor(e) + 4 * x * e * (1 + e) / (n + 2)^2."""
+    factor, rise, denominator = _fraction(avoid_subnormal(machine, e))
+    slope = fma(4 * avoid_subnormal(machine, x) / (denominator * denominator), rise, factor)
     return where(e < 2.0**-28, (1 + x) * e, slope) if machine.stalls else slope
 
 

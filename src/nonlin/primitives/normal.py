@@ -12,13 +12,21 @@ from nonlin.graph.exponents import power_of_two, round_product, scaled, small_po
 from nonlin.graph.node import Node, const
 from nonlin.graph.ops import at_least, at_most, bits, copysign, fma, lookup, rarely, where
 from nonlin.graph.primitive import HALF, Machine, Primitive
-from nonlin.primitives.arithmetic import calm, exact_fma, finite, fitted, linear_near_zero, polynomial, sum_error
+from nonlin.primitives.arithmetic import (
+    avoid_subnormal,
+    exact_fma,
+    finite,
+    fitted_coefficients,
+    linear_near_zero,
+    polynomial,
+    sum_error,
+)
 from nonlin.primitives.coefficients import NORMAL_TAIL_FORM
 from nonlin.primitives.exponential import LN2, exp_floor, exp_series, far_exp_floor, headroom, ln2_parts
 from nonlin.primitives.tables import BEND, REACH, TABLES
 
-PEAK = 1 / math.sqrt(2 * math.pi)
-_LIFT = 100  # powers of two, by which a tiny value is kept normal
+PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
+_SCALE_EXPONENT = 100  # powers of two, by which a tiny value is kept normal
 
 
 @Primitive
@@ -28,11 +36,11 @@ def normal_reach(machine: Machine) -> Node:
 
 
 def _distance(machine: Machine, x: Node) -> Node:
-    return calm(machine, at_most(abs(x), normal_reach())).named("a")
+    return avoid_subnormal(machine, at_most(abs(x), normal_reach())).named("a")
 
 
 def _bell_terms(machine: Machine, a: Node, extra: int = 0) -> tuple[Node, Node, Node]:
-    """r, n and 2^(n + extra), where exp(−a²/2) = exp(−r/2)·2ⁿ."""
+    """Return r, n and 2^(n + extra), where exp(−a²/2) = exp(−r/2)·2ⁿ."""
     square = (a * a).named("square")
     n, shifted = round_product(machine, square, -0.5 / LN2, machine.precision.exponent_bias + extra)
     high, low = ln2_parts(machine)
@@ -48,9 +56,12 @@ def bell(machine: Machine, a: Node) -> Node:
 
 
 def _from_table(machine: Machine, x: Node, name: str) -> tuple[Node, Node]:
-    """|x|, held within the table's reach, and the tabulated function of that."""
-    (anchors, *terms), reach = TABLES[name][machine.precision.name], REACH[machine.precision.name]
-    a, density = calm(machine, at_most(abs(x), reach)), (len(anchors) - 0.51) / (reach * (reach + BEND))
+    """Return |x|, clamped to the range of the named table, and the tabulated function of that."""
+    anchors, *terms = TABLES[name][machine.precision.name]
+    reach = REACH[machine.precision.name]
+    a = avoid_subnormal(machine, at_most(abs(x), reach))
+    # The index is quadratic in a, so the intervals narrow towards the tail.
+    density = (len(anchors) - 0.51) / (reach * (reach + BEND))
     _, index = round_product(machine, a, fma(a, density, density * BEND))
     return a, polynomial(a - lookup(index, anchors), [lookup(index, row) for row in terms])
 
@@ -59,29 +70,29 @@ def _beyond_table(machine: Machine, x: Node, usual: Node, *, of_slope: bool = Fa
     """Left of the table, x·Φ(x) is −φ(x) but for a small change in the exponent. Its slope is near |x| times that."""
     a = at_most(abs(x), normal_reach())
     a = at_least(a, 1) if machine.stalls else a
-    z, (r, _, power) = 1 / (a * a), _bell_terms(machine, a, _LIFT)
-    r = fma(z, polynomial(z, fitted(machine, "gate_beyond")), r)
-    lifted = exp_series(machine, r, scale=-PEAK, rate=-0.5) * power
+    z, (r, _, power) = 1 / (a * a), _bell_terms(machine, a, _SCALE_EXPONENT)
+    r = fma(z, polynomial(z, fitted_coefficients(machine, "gate_beyond")), r)
+    scaled_up = exp_series(machine, r, scale=-PEAK_DENSITY, rate=-0.5) * power
     if of_slope:
-        lifted = lifted * (a * polynomial(z, fitted(machine, "gate_slope_beyond")))
+        scaled_up = scaled_up * (a * polynomial(z, fitted_coefficients(machine, "gate_slope_beyond")))
     # Many of these results are subnormal, which slows a product. An addition rounds them, and an integer one scales.
-    fraction, smallest = machine.precision.fraction_bits, 2.0 ** (_LIFT + 1 - machine.precision.exponent_bias)
-    value = bits(lifted + at_most(lifted, -smallest), ("+", -(_LIFT + 1 << fraction)))
+    fraction, smallest = machine.precision.fraction_bits, 2.0 ** (_SCALE_EXPONENT + 1 - machine.precision.exponent_bias)
+    value = bits(scaled_up + at_most(scaled_up, -smallest), ("+", -(_SCALE_EXPONENT + 1 << fraction)))
     return rarely(x < -REACH[machine.precision.name], value, usual)
 
 
 def _tail_terms(machine: Machine, a: Node, fit: str = "gate_tail") -> tuple[Node, Node, Node]:
-    """P(t), t and a + c."""
+    """Return P(t), t and a + c, as in the formula at the top of this file."""
     shift, centre = NORMAL_TAIL_FORM[machine.precision.name]
     denominator = (a + shift).named("denominator")
     t = (a / denominator).named("t")
-    return polynomial((t - centre).named("centred"), fitted(machine, fit)).named("ratio"), t, denominator
+    return polynomial((t - centre).named("centred"), fitted_coefficients(machine, fit)).named("ratio"), t, denominator
 
 
 @Primitive
 def normal_pdf(machine: Machine, x: Node) -> Node:
     """The standard normal density."""
-    return PEAK * bell(_distance(machine, x))
+    return PEAK_DENSITY * bell(_distance(machine, x))
 
 
 @Primitive
@@ -91,9 +102,9 @@ def corrected_normal_cdf(machine: Machine, x: Node, correction: Node) -> Node:
     ratio, _, denominator = _tail_terms(machine, a, "normal_tail")
     quotient, shift = (ratio / denominator).named("quotient"), const(NORMAL_TAIL_FORM[machine.precision.name][0])
     lost = fma(-quotient, sum_error(a, shift), exact_fma(-quotient, denominator, ratio)) / denominator
-    small = fma(PEAK, where(x < 0, correction, -correction), lost).named("small")
+    small = fma(PEAK_DENSITY, where(x < 0, correction, -correction), lost).named("small")
     tail = fma(quotient, bell(a), small * bell(a)).named("tail")
-    return where(x < 0, tail, where(x == 0, fma(PEAK, correction, 0.5), 1 - tail))
+    return where(x < 0, tail, where(x == 0, fma(PEAK_DENSITY, correction, 0.5), 1 - tail))
 
 
 def normal_cdf(x: Node) -> Node:
@@ -109,7 +120,7 @@ def normal_gate(machine: Machine, x: Node) -> Node:
         return _beyond_table(machine, x, value)
     a = _distance(machine, x)
     ratio, t, _ = _tail_terms(machine, a)
-    if machine.stalls:  # only a product can take the detour round a subnormal
+    if machine.stalls:  # the CPU target can avoid the cost of a subnormal result only in a plain product
         return where(abs(x) < 2.0**-28, 0.5 * x, at_least(x, 0) - ratio * t * bell(a))
     return fma(-(ratio * t), bell(a), at_least(x, 0))
 
@@ -122,20 +133,20 @@ def normal_gate_slope(machine: Machine, x: Node) -> Node:
         return _beyond_table(machine, x, where(x < 0, tail, 1 - tail), of_slope=True)
     a = _distance(machine, x)
     ratio, _, denominator = _tail_terms(machine, a)
-    tail = (fma(a, -PEAK, ratio / denominator) * bell(a)).named("tail")
+    tail = (fma(a, -PEAK_DENSITY, ratio / denominator) * bell(a)).named("tail")
     return where(x < 0, tail, 1 - tail)
 
 
 @Primitive
 def erf(machine: Machine, x: Node) -> Node:
     """The error function: x + x * P(x^2) below 1, else 1 - 2 * Phi(-sqrt(2) * |x|)."""
-    near = fma(x, polynomial(x * x, fitted(machine, "erf")), x).named("near")
+    near = fma(x, polynomial(x * x, fitted_coefficients(machine, "erf")), x).named("near")
     return where(abs(x) < 1, near, copysign(fma(-2, normal_cdf(-math.sqrt(2) * abs(x)), 1), x))
 
 
 @Primitive
 def far_distance(machine: Machine, x: Node) -> Node:
-    """|x|, held where the normal density is zero even after two huge factors."""
+    """|x|, clamped where the normal density is zero even after two huge factors."""
     return at_most(abs(x), math.sqrt(-2 * far_exp_floor.recipe(machine).attr))
 
 
@@ -159,8 +170,10 @@ def tail_ratio(machine: Machine, a: Node) -> Node:
 
 
 def _unfolded_cdf(x: Node, *, of_gate_slope: bool = False) -> Node:
+    """Φ(x), or the slope of x·Φ(x), as a mantissa and an exponent, for `graph.full_range`."""
     a = far_distance(x)
-    m, n = (fma(a, -PEAK, tail_ratio(a)) if of_gate_slope else tail_ratio(a)) * bell_mantissa(a), bell_exponent(a)
+    ratio = fma(a, -PEAK_DENSITY, tail_ratio(a)) if of_gate_slope else tail_ratio(a)
+    m, n = ratio * bell_mantissa(a), bell_exponent(a)
     return scaled(where(x < 0, m, fma(-m, small_power(n), 1)), 1, where(x < 0, n, 0))
 
 
@@ -173,8 +186,8 @@ def _gate_curvature(x: Node) -> Node:
 normal_pdf.slopes(lambda x: -finite(x) * normal_pdf(x))
 corrected_normal_cdf.slopes(lambda x, correction: (normal_pdf(x), 0))
 normal_gate.slopes(normal_gate_slope)
-erf.slopes(lambda x: 2 / math.sqrt(math.pi) * normal_pdf(math.sqrt(2) * x) / PEAK)
-normal_pdf.unfolded = lambda x: scaled(PEAK, bell_mantissa(far_distance(x)), bell_exponent(far_distance(x)))
+erf.slopes(lambda x: 2 / math.sqrt(math.pi) * normal_pdf(math.sqrt(2) * x) / PEAK_DENSITY)
+normal_pdf.unfolded = lambda x: scaled(PEAK_DENSITY, bell_mantissa(far_distance(x)), bell_exponent(far_distance(x)))
 corrected_normal_cdf.unfolded = lambda x, correction: where(
     x < -9, _unfolded_cdf(x) * fma(far_distance(x), correction, 1), corrected_normal_cdf(x, correction)
 )

@@ -11,7 +11,7 @@ from nonlin.graph.exponents import round_product
 from nonlin.graph.node import Node, Operand, const
 from nonlin.graph.ops import at_most, bits, clip, copysign, fma, rarely, where
 from nonlin.graph.primitive import Machine, Primitive
-from nonlin.primitives.arithmetic import fitted, linear_near_zero, polynomial
+from nonlin.primitives.arithmetic import fitted_coefficients, linear_near_zero, polynomial
 from nonlin.primitives.coefficients import INVERSE_PI
 from nonlin.primitives.rounding import rint
 
@@ -20,9 +20,12 @@ _PIECES = 4  # the digits that a significand may straddle
 
 
 def _pi_pieces(machine: Machine) -> tuple[list[float], float]:
-    """Pieces whose products with n lose nothing, and the largest angle for which they are enough."""
+    """Return pieces of π whose products with n lose nothing, and the largest angle for which they are enough."""
     width = machine.precision.fraction_bits + 1
-    widths, reach = ([width] * 3, 2.0**16) if machine.fused else ([width - 12] * 3 + [width], 2.0**12)
+    if machine.fused:
+        widths, reach = [width, width, width], 2.0**16
+    else:  # n has up to 12 bits, and its product with a piece must be exact
+        widths, reach = [width - 12, width - 12, width - 12, width], 2.0**12
     rest, pieces = 1 / _INVERSE_PI, []
     for kept in widths:
         unit = Fraction(2) ** (math.frexp(rest)[1] - kept)
@@ -66,18 +69,18 @@ def _sine(machine: Machine, x: Node, turns: float) -> Node:
     pieces, reach = _pi_pieces(machine)
     n, shifted = round_product(machine, x + turns * math.pi if turns else x, 1 / math.pi)
 
-    def settled(value: Node) -> Node:
-        """A compiler that reorders would add the pieces up again, but it cannot see through a bound."""
+    def opaque(value: Node) -> Node:
+        """Hide a value behind a bound, since a compiler that reorders would add the pieces of π up again."""
         return at_most(value, reach) if machine.reorders else value
 
-    near, multiple = x, settled(n - turns)
+    near, multiple = x, opaque(n - turns)
     for piece in pieces:
-        near = settled(fma(multiple, -piece, near))
+        near = opaque(fma(multiple, -piece, near))
     one = machine.precision.exponent_bias << machine.precision.fraction_bits
     sign = bits(shifted, ("<<", machine.precision.width - 1), ("|", one)).named("sign")
     r = rarely(abs(x) > reach, far_angle(x, turns), near * sign).named("r")
     square = (r * r).named("square")
-    return clip(fma(r * square, polynomial(square, fitted(machine, "sin")), r).named("sine"), -1, 1)
+    return clip(fma(r * square, polynomial(square, fitted_coefficients(machine, "sin")), r).named("sine"), -1, 1)
 
 
 @Primitive
@@ -98,7 +101,7 @@ def arctan(machine: Machine, x: Node) -> Node:
     far = abs(x) > 1
     t = where(far, 1 / abs(x), abs(x)).named("t")
     square = (t * t).named("square")
-    angle = fma(t * square, polynomial(square, fitted(machine, "arctan")), t).named("angle")
+    angle = fma(t * square, polynomial(square, fitted_coefficients(machine, "arctan")), t).named("angle")
     return copysign(where(far, math.pi / 2 - angle, angle), x)
 
 
