@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import re
 import subprocess
 import sys
@@ -354,8 +353,9 @@ def test_a_missing_package_names_its_extra(package, line, extra, tmp_path):
     assert (result.returncode, result.stderr) == (2, f"error: this needs {package}: pip install 'nonlin[{extra}]'\n")
 
 
+@pytest.mark.linux
 def test_python_dash_m_shows_progress_on_a_terminal_and_keeps_it_out_of_the_json():
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
     command = [sys.executable, "-m", "nonlin", "check", "tanh", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env={**os.environ, "TERM": "xterm"}) as job:
         os.close(terminal)
