@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import nonlin as nl
-from nonlin.bench.peers import PEERS, Call, Case
+from nonlin.bench.peers import PEERS, Case, Peer, TimedCall
 from nonlin.runtime.cpu.jit import instruction_set
 
 # SLEEF and libmvec have exp, tanh and erf on vectors. A C programmer would build the others from those.
@@ -121,7 +121,7 @@ def is_plain(case: Case) -> bool:
     return len(case.inputs) == 1 and case.inputs[0].flags.c_contiguous and not case.options
 
 
-def vector_math_call(library: str, case: Case) -> Call | None:
+def vector_math_call(library: str, case: Case) -> TimedCall | None:
     x = case.inputs[0]
     if case.name not in VECTOR_FORMULAS or case.dy is not None or x.itemsize < 4 or not is_plain(case):
         return None
@@ -145,7 +145,7 @@ def vector_math_call(library: str, case: Case) -> Call | None:
     return call
 
 
-def onednn_call(case: Case) -> Call | None:
+def onednn_call(case: Case) -> TimedCall | None:
     """Only the latest call for a function and dtype may be used, since its primitives replace the last ones."""
     x, dtype = case.inputs[0], {"float32": "dnnl_f32", "bfloat16": "dnnl_bf16"}.get(case.inputs[0].dtype.name)
     if case.name not in ONEDNN_ALGORITHMS or dtype is None or not is_plain(case):
@@ -173,6 +173,6 @@ def onednn_call(case: Case) -> Call | None:
 
 
 def register() -> None:
-    PEERS["onednn"] = onednn_call, ()
-    PEERS["sleef"] = partial(vector_math_call, "sleef"), ()
-    PEERS["libmvec"] = partial(vector_math_call, "mvec"), ()
+    PEERS["onednn"] = Peer(onednn_call)
+    PEERS["sleef"] = Peer(partial(vector_math_call, "sleef"))
+    PEERS["libmvec"] = Peer(partial(vector_math_call, "mvec"))

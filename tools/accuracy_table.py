@@ -48,7 +48,10 @@ def table(order: int) -> str:
         exact = abs(f.derivative(wide) if order else f(wide))
         is_zero_by_design = (exact == 0) & (abs(wide) < 8)
         x = sample[(exact > SMALLEST_RESULT) | is_zero_by_design]
-        errors = [accuracy.measure(f, swept, order=order), *(worst_of(PEERS[key][0], f, x, order) for key in libraries)]
+        errors = [
+            accuracy.measure(f, swept, order=order),
+            *(worst_of(PEERS[key].prepare, f, x, order) for key in libraries),
+        ]
         if any(worst and worst.ulps > 1 for worst in errors):
             rows.append([f"`{name}`", *(cell(worst) if worst else "" for worst in errors)])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)

@@ -63,7 +63,8 @@ class Environment(NamedTuple):
 
 ENVIRONMENTS = {
     "oldest": Environment("3.11", (".[test]",), CORE_TESTS + FLOW_TESTS + KERAS_TESTS + CUDA_TESTS, uses_floors=True),
-    # Neither ONNX Runtime nor Keras's h5py has a wheel for this Python yet.
+    # Neither ONNX Runtime nor Keras's h5py has a wheel for this Python yet. Numba may hold NumPy back by a release,
+    # but the next environment has the newest.
     "newest": Environment("3.15", (".[test]",), CORE_TESTS + FLOW_TESTS + CUDA_TESTS, without=("keras", "onnxruntime")),
     "free-threaded": Environment("3.14t", CORE_PACKAGES, CORE_TESTS + THREAD_TESTS),
     # For Windows on Arm, where llvmlite has a wheel for none of the Pythons above.
@@ -106,7 +107,8 @@ def install(name: str, environment: Environment) -> Path:
     constraints.write_text("\n".join(floors() if environment.uses_floors else []))
     excluded.write_text("\n".join(environment.without))
     options = ["--upgrade", "--exact", "--reinstall-package", "nonlin", "-c", constraints, "--excludes", excluded]
-    uv("pip", "install", "--python", python, *options, *environment.packages)
+    # Given the chance, uv would build an ancient Numba that sets no upper bound on NumPy.
+    uv("pip", "install", "--python", python, "--only-binary", ":all:", *options, *environment.packages)
     return python
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from nonlin.accuracy import measure, measure_rows
 from nonlin.accuracy.inputs import numpy_dtype
 from nonlin.api.base import Activation
-from nonlin.bench.peers import PEERS, Call, Case, installed_peers, nonlin_call, to_numpy
+from nonlin.bench.peers import PEERS, Case, TimedCall, installed_peers, nonlin_call, to_numpy
 from nonlin.bench.timing import race
 
 OURS = "nonlin"
@@ -31,7 +31,7 @@ class Comparison(NamedTuple):
 
 
 def draw_shape(size: int, random: np.random.Generator) -> tuple[int, int]:
-    """About `size` values, in rows of a length that real layers have."""
+    """Draw a shape of about `size` values, in rows of a length that real layers have."""
     longest = min(size / 3, 4000)
     length = round(math.exp(random.uniform(math.log(min(50, longest / 3)), math.log(longest))))
     return max(round(size * random.uniform(0.9, 1.1) / length), 1), length
@@ -46,7 +46,7 @@ def normal_case(
     spread: float = 2,
     seed: int = 0,
 ) -> Case:
-    """Inputs from N(0, spread²)."""
+    """Build a case whose inputs are drawn from N(0, spread²)."""
     random, dtype = np.random.default_rng(seed), numpy_dtype(dtype)
     drawn = np.float64 if dtype.itemsize == 8 else np.float32
 
@@ -59,7 +59,7 @@ def normal_case(
     )
 
 
-def _error(case: Case, call: Call) -> float:
+def _error(case: Case, call: TimedCall) -> float:
     x, result = case.inputs[0], call()
     some = slice(max(_CHECKED_VALUES * len(x) // x.size, 1))
     got = to_numpy((result if case.dy is None else result[0])[some])
@@ -69,10 +69,10 @@ def _error(case: Case, call: Call) -> float:
 
 
 def compare(case: Case, peers: Iterable[str] | None = None, *, rounds: int = 5) -> Comparison:
-    """Race nonlin against `peers`, by default all that are installed. Those that lack the function are left out."""
+    """Time nonlin against `peers`, by default all that are installed. Those that lack the function are left out."""
     calls = {OURS: nonlin_call(case)}
     for name in installed_peers() if peers is None else peers:
-        if (call := PEERS[name][0](case)) is not None:
+        if (call := PEERS[name].prepare(case)) is not None:
             calls[name] = call
     with np.errstate(all="ignore"):
         is_checked = case.inputs[0].dtype.itemsize < 8 and not case.options

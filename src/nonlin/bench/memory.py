@@ -7,7 +7,7 @@ import torch
 
 
 def peak_bytes(step: Callable[[], object]) -> int:
-    """The most that is allocated during the step and not yet freed."""
+    """Return the peak of the bytes that the step has allocated and not yet freed."""
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())

@@ -1,4 +1,4 @@
-"""The other libraries. Each prepares a case on its own array type, and gives a call that returns new outputs."""
+"""The libraries that nonlin is timed against. Each prepares a case on its own array type, outside the timed call."""
 
 import importlib.util
 import warnings
@@ -13,7 +13,7 @@ from nonlin.bench import textbook
 from nonlin.frontends.numpy.operands import NDArray
 from nonlin.runtime.cpu.threads import get_num_threads
 
-Call: TypeAlias = Callable[[], Any]  # gives y, or (y, gradients)
+TimedCall: TypeAlias = Callable[[], Any]  # gives y, or (y, gradients)
 _SYNONYMS = {"swish": "silu"}
 
 
@@ -36,19 +36,20 @@ class Case(NamedTuple):
         return _SYNONYMS.get(inner.name, inner.name) if inner and self.name else None
 
 
-def _without_arguments(function: Callable[..., Any], inputs: Sequence[Any]) -> Call:
+def _closure(function: Callable[..., Any], inputs: Sequence[Any]) -> TimedCall:
+    """Bind the inputs. One input is passed directly, since unpacking would add to the time of a small call."""
     if len(inputs) == 1:
         (x,) = inputs
         return lambda: function(x)
     return lambda: function(*inputs)
 
 
-def nonlin_call(case: Case) -> Call:
+def nonlin_call(case: Case) -> TimedCall:
     f, inputs, dy, options = case
     if options:
         return lambda: f(*inputs, **options) if dy is None else (f(*inputs, **options), f.vjp(dy, *inputs, **options))
     if dy is None:
-        return _without_arguments(f, inputs)
+        return _closure(f, inputs)
     if len(inputs) == 1:
         (x,) = inputs
         return lambda: (f(x), f.vjp(dy, x))
@@ -59,18 +60,18 @@ def _with_options(function: Callable[..., Any], case: Case) -> Callable[..., Any
     return partial(function, **case.options) if case.options else function
 
 
-def numpy_call(case: Case) -> Call | None:
+def numpy_call(case: Case) -> TimedCall | None:
     forward = textbook.FORWARD.get(case.name) or getattr(case.activation, "__wrapped__", None)
     needs_scipy = (case.inner or case.name) == "gelu"
     if forward is None or (needs_scipy and not importlib.util.find_spec("scipy")):
         return None
     if case.dy is None:
-        return _without_arguments(_with_options(forward, case), case.inputs)
+        return _closure(_with_options(forward, case), case.inputs)
     backward, dy, inputs = textbook.BACKWARD.get(case.name), case.dy, case.inputs
     return None if backward is None or case.options else lambda: (y := forward(*inputs), backward(dy, y, *inputs))
 
 
-def scipy_call(case: Case) -> Call | None:
+def scipy_call(case: Case) -> TimedCall | None:
     from scipy import special
 
     functions = {"sigmoid": special.expit, "log_sigmoid": special.log_expit, "softplus": special.softplus}
@@ -78,7 +79,7 @@ def scipy_call(case: Case) -> Call | None:
     forward = {**functions, **rows}.get(case.name)
     if forward is None or case.dy is not None or case.inputs[0].dtype.itemsize < 4:
         return None
-    return _without_arguments(_with_options(forward, case), case.inputs)
+    return _closure(_with_options(forward, case), case.inputs)
 
 
 @cache
@@ -128,10 +129,10 @@ def to_tensor(x: NDArray) -> Any:
         return torch.from_numpy(x).clone() if x.flags.c_contiguous else torch.from_numpy(x)
 
 
-_compiled: dict[Any, Callable[..., Any]] = {}
+_compiled: dict[Any, Callable[..., Any]] = {}  # it holds only the latest case
 
 
-def torch_call(case: Case, *, compiled: bool = False) -> Call | None:
+def torch_call(case: Case, *, compiled: bool = False) -> TimedCall | None:
     """A compiled function has dynamic shapes, and is tuned to the first size that it meets."""
     import torch
 
@@ -154,12 +155,12 @@ def torch_call(case: Case, *, compiled: bool = False) -> Call | None:
         function = _compiled[key]
     tensors = [to_tensor(x).requires_grad_(case.dy is not None) for x in case.inputs]
     if case.dy is None:
-        return _without_arguments(function, tensors)
+        return _closure(function, tensors)
     forward, dy, grad = function, to_tensor(case.dy), torch.autograd.grad
     return lambda: (y := forward(*tensors), grad(y, tensors, dy))
 
 
-def jax_call(case: Case) -> Call | None:
+def jax_call(case: Case) -> TimedCall | None:
     """Forward plus backward is one jitted function, so XLA may share work between them."""
     import jax
 
@@ -211,7 +212,7 @@ _ONNX_OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def _onnx_model(case: Case) -> tuple[bytes, dict[str, NDArray]] | None:
-    """With its inputs by name."""
+    """Return the case as a serialised ONNX model, and its inputs by name."""
     from onnx import helper
 
     name, x = case.inner or case.name, case.inputs[0]
@@ -231,7 +232,7 @@ def _onnx_model(case: Case) -> tuple[bytes, dict[str, NDArray]] | None:
     return model.SerializeToString(), feed
 
 
-def onnx_call(case: Case) -> Call | None:
+def onnx_call(case: Case) -> TimedCall | None:
     import onnxruntime
 
     if (found := _onnx_model(case)) is None:
@@ -247,8 +248,8 @@ def onnx_call(case: Case) -> Call | None:
     return lambda: session.run(None, feed)[0]
 
 
-def openvino_call(case: Case) -> Call | None:
-    """It computes in float32 at most. It is spared the copy of its result, so each call overwrites the last."""
+def openvino_call(case: Case) -> TimedCall | None:
+    """OpenVINO computes in float32 at most. It is spared the copy of its result, so each call overwrites the last."""
     import openvino
 
     if case.inputs[0].dtype != np.float32 or (found := _onnx_model(case)) is None:
@@ -263,22 +264,26 @@ def openvino_call(case: Case) -> Call | None:
     return lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0]
 
 
-# Each peer, and the packages that it needs. A peer gives None for a case that it cannot do.
-PEERS: dict[str, tuple[Callable[[Case], Call | None], tuple[str, ...]]] = {
-    "numpy": (numpy_call, ()),
-    "scipy": (scipy_call, ("scipy",)),
-    "torch": (torch_call, ("torch",)),
-    "torch.compile": (partial(torch_call, compiled=True), ("torch",)),
-    "jax.jit": (jax_call, ("jax",)),
-    "onnxruntime": (onnx_call, ("onnx", "onnxruntime")),
-    "openvino": (openvino_call, ("onnx", "openvino")),
+class Peer(NamedTuple):
+    prepare: Callable[[Case], TimedCall | None]  # it returns None for a case that the library cannot do
+    packages: tuple[str, ...] = ()
+
+
+PEERS = {
+    "numpy": Peer(numpy_call),
+    "scipy": Peer(scipy_call, ("scipy",)),
+    "torch": Peer(torch_call, ("torch",)),
+    "torch.compile": Peer(partial(torch_call, compiled=True), ("torch",)),
+    "jax.jit": Peer(jax_call, ("jax",)),
+    "onnxruntime": Peer(onnx_call, ("onnx", "onnxruntime")),
+    "openvino": Peer(openvino_call, ("onnx", "openvino")),
 }
 
 
 def installed_peers() -> list[str]:
-    return [name for name, (_, packages) in PEERS.items() if all(map(importlib.util.find_spec, packages))]
+    return [name for name, peer in PEERS.items() if all(map(importlib.util.find_spec, peer.packages))]
 
 
 def to_numpy(result: Any) -> NDArray:
-    """Any peer's array, as float64."""
+    """Convert any peer's array to a NumPy array of float64."""
     return np.asarray(result.detach().double() if hasattr(result, "detach") else result).astype(np.float64)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import repeat
 
 
-def _settle() -> None:
+def _wait_until_idle() -> None:
     """Wait until the last contender's spinning threads have gone to sleep."""
     for _ in range(100):
         before = time.process_time()
@@ -16,7 +16,7 @@ def _settle() -> None:
             return
 
 
-def _burst(call: Callable[[], object], count: int) -> float:
+def _time_calls(call: Callable[[], object], count: int) -> float:
     start = time.perf_counter()
     for _ in repeat(None, count):
         call()
@@ -26,22 +26,22 @@ def _burst(call: Callable[[], object], count: int) -> float:
 def race(
     contenders: Mapping[str, Callable[[], object]], *, rounds: int = 5, seconds: float = 0.004
 ) -> dict[str, float]:
-    """Seconds for one call of each contender: the median over alternating rounds.
+    """Return the seconds that one call of each contender takes: the median over alternating rounds.
 
     In each round a contender gets a pause, a warm-up burst, and then a timed burst of about `seconds`.
     """
     counts = {}
     for name, call in contenders.items():
-        estimate = min(_burst(call, 1) for _ in range(3))  # the first two may compile
+        estimate = min(_time_calls(call, 1) for _ in range(3))  # the first two may compile
         if estimate < seconds / 10:
-            estimate = _burst(call, 10)
+            estimate = _time_calls(call, 10)
         counts[name] = max(round(seconds / estimate), 1)
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
-            _settle()
-            _burst(call, max(counts[name] // 2, 1))
-            times[name].append(_burst(call, counts[name]))
+            _wait_until_idle()
+            _time_calls(call, max(counts[name] // 2, 1))
+            times[name].append(_time_calls(call, counts[name]))
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import nonlin
-from nonlin.cli.lookup import check_not_source, find, find_named, public_object, runnable
+from nonlin.cli.lookup import find, find_named, public_object, refuse_to_overwrite_code, runnable
 from nonlin.cli.output import console, print_json, write_file
 
 app = typer.Typer(
@@ -24,7 +24,7 @@ app = typer.Typer(
 _NAME_HELP = "A name, module:function or file.py:function. Parameters may follow: 'swish(beta=2)'."
 Name = Annotated[str, typer.Argument(help=_NAME_HELP, show_default=False)]
 Names = Annotated[list[str], typer.Argument(help=_NAME_HELP, show_default=False)]
-Source = Annotated[
+SourceLibrary = Annotated[
     str | None, typer.Option(help="Read names with the defaults of torch, keras, jax, onnx, hf or scipy.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -86,7 +86,7 @@ def list_all(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def show(name: Name, source: Source = None, as_json: AsJson = False) -> None:
+def show(name: Name, source: SourceLibrary = None, as_json: AsJson = False) -> None:
     """Show the formula, parameters, other names, error bound and sample values."""
     from nonlin.cli.describe import details, documentation, print_details, print_documentation
 
@@ -103,11 +103,11 @@ def plot(
     span: Annotated[tuple[float, float] | None, typer.Option("--range", help="By default, where it bends.")] = None,
     order: Annotated[int, typer.Option(min=0, max=2, help="The highest derivative to draw.")] = 1,
     overlay: Annotated[bool, typer.Option("--overlay", help="Draw all on the same axes, to compare them.")] = False,
-    source: Source = None,
+    source: SourceLibrary = None,
 ) -> None:
     """Draw curves and derivatives, or the Jacobian of a function along an axis."""
     functions = [runnable(find(name, source)) for name in names]
-    check_not_source(output, names)
+    refuse_to_overwrite_code(output, names)
     from nonlin.cli.plot import draw, render
 
     write_file(output, render(draw(functions, span, order, overlay=overlay), output.suffix))
@@ -122,7 +122,7 @@ def export(
     prefix: Annotated[str, typer.Option(help="The start of each exported name.")] = "nl_",
     derivatives: Annotated[bool, typer.Option(help="Export derivatives too.")] = True,
     shader: Annotated[bool, typer.Option("--shader", help="Add compute entry points to WGSL.")] = False,
-    source: Source = None,
+    source: SourceLibrary = None,
     input_scale: Scale = None,
     input_zero_point: ZeroPoint = 0,
     output_scale: Scale = None,
@@ -131,7 +131,7 @@ def export(
     """Write activations as one self-contained C, Zig or WGSL file. ALIAS=NAME renames one."""
     functions, codes = find_named(names, source), None
     if output is not None:
-        check_not_source(output, names)
+        refuse_to_overwrite_code(output, names)
     if (target := to or _SUFFIXES.get(output.suffix if output else "")) is None:
         raise ValueError("name the language: --to c, --to zig or --to wgsl")
     if dtype == "int8" and input_scale is not None and output_scale is not None:
@@ -157,7 +157,7 @@ def check(
     name: Name,
     dtype: CheckedType = CheckedType.float32,
     exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Try all 2³² float32 inputs.")] = False,
-    source: Source = None,
+    source: SourceLibrary = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure the error, and find the worst input. For your own formula, show where float32 loses digits."""
@@ -178,7 +178,7 @@ def bench(
     peer: Annotated[
         list[str] | None, typer.Option(help="Repeat for several. By default all installed, but for torch.compile.")
     ] = None,
-    source: Source = None,
+    source: SourceLibrary = None,
     as_json: AsJson = False,
 ) -> None:
     """Time activations beside the other libraries that are installed."""

@@ -21,7 +21,7 @@ def _chosen(peers: Sequence[str]) -> list[str]:
         if peer not in PEERS:
             raise ValueError(f"there is no peer {peer!r}: choose from {', '.join(PEERS)}.{suggestion(peer, PEERS)}")
         if peer not in installed:
-            raise ModuleNotFoundError(name=PEERS[peer][1][-1])
+            raise ModuleNotFoundError(name=PEERS[peer].packages[-1])
     return list(peers) or [peer for peer in installed if peer != _ON_REQUEST]
 
 

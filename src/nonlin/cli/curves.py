@@ -13,31 +13,31 @@ from nonlin.frontends.numpy.operands import NDArray
 Span: TypeAlias = tuple[float, float]
 
 _POINTS = 1000
-_REACHES = (4, 8, 12, 25, 50, 100)
-_BESIDE_A_POLE = (0.07, 0.2, 0.35)  # for each order, the share of the points that may leave the picture there
+_HALF_WIDTHS = (4, 8, 12, 25, 50, 100)
+_SHARE_NEAR_A_POLE = (0.07, 0.2, 0.35)  # for each order, the share of the points that may leave the picture there
 _HIGHEST = 1e300  # Matplotlib's own arithmetic overflows beyond this
 
 
 def _values(f: Activation, x: NDArray, order: int) -> NDArray:
-    """A derivative is left out wherever the function is NaN."""
+    """Return the values or a derivative. A derivative is NaN wherever the function is."""
     return np.where(np.isnan(along_first_input(f, x)), np.nan, along_first_input(f, x, order))
 
 
-def _where_it_bends(f: Activation) -> Span:
-    """The narrowest range that holds most of the change of slope, less any ends on which `f` is NaN."""
-    x = np.linspace(-2 * _REACHES[-1], 2 * _REACHES[-1], 40_001)
+def _curved_span(f: Activation) -> Span:
+    """Return the narrowest range that holds most of the change of slope, less any ends on which `f` is NaN."""
+    x = np.linspace(-2 * _HALF_WIDTHS[-1], 2 * _HALF_WIDTHS[-1], 40_001)
     slopes = _values(f, x, 1)
     with np.errstate(all="ignore"):
         change = np.abs(np.diff(slopes, prepend=np.nan))
         change[np.isinf(change)] = 0
-        fitting = [reach for reach in _REACHES if np.nansum(change[abs(x) > reach]) <= 0.15 * np.nansum(change)]
-    reach = min(fitting or _REACHES)  # the narrowest of all if the slope never settles
+        fitting = [reach for reach in _HALF_WIDTHS if np.nansum(change[abs(x) > reach]) <= 0.15 * np.nansum(change)]
+    reach = min(fitting or _HALF_WIDTHS)  # the narrowest of all if the slope never settles
     defined = x[(abs(x) <= reach) & ~np.isnan(along_first_input(f, x))]
     return (defined[0], defined[-1]) if len(defined) > 1 else (-reach, reach)
 
 
 def common_span(functions: Iterable[Activation]) -> Span:
-    lows, highs = zip(*map(_where_it_bends, functions), strict=True)
+    lows, highs = zip(*map(_curved_span, functions), strict=True)
     return min(lows), max(highs)
 
 
@@ -55,8 +55,8 @@ class Curve(NamedTuple):
             return cls(x, y, ())
 
         def extreme(sign: int) -> float:
-            """Seen ever more closely, a pole rises further and a peak does not."""
-            top, usual = np.nanmax(sign * y), np.nanquantile(sign * y, 1 - _BESIDE_A_POLE[order])
+            """Return the highest or lowest value to show. Zooming in tells a pole, which keeps rising, from a peak."""
+            top, usual = np.nanmax(sign * y), np.nanquantile(sign * y, 1 - _SHARE_NEAR_A_POLE[order])
             near, seen = x, sign * y
             for _ in range(3):
                 best = int(np.argmax(np.where(np.isnan(seen), -np.inf, seen)))
@@ -66,8 +66,8 @@ class Curve(NamedTuple):
 
         return cls(x, y, (extreme(-1), extreme(1)))
 
-    def broken(self, low: float, high: float) -> tuple[NDArray, NDArray]:
-        """The points, with gaps so that neither a jump nor a leap across the picture is drawn as a steep slope."""
+    def with_gaps(self, low: float, high: float) -> tuple[NDArray, NDArray]:
+        """Return the points, with NaN at each jump and each leap across the picture, so that no line is drawn there."""
         before = np.concatenate([self.y[:1], self.y[:-1]])
         steps = np.abs(self.y - before)
         is_jump = (steps > 20 * np.maximum(np.roll(steps, 1), np.roll(steps, -1))) & (steps > 1e-9)

@@ -23,14 +23,14 @@ def kind_of(f: Activation) -> str:
 
 
 def error_bound(f: Activation) -> str | None:
-    """On the value, in float32 and float64. A user's formula has none."""
+    """Return the bound on the value, in float32 and float64. A user's formula has none."""
     if f.definition.ulp is None or f.definition.bound:
         return f.definition.bound and f.definition.bound.text
     return f"{f.definition.ulp:g} ULP" + (" + 4ε·|x·f′(x)|" if f.definition.rounds(f.bound) else "")
 
 
 def summary(f: Activation) -> dict[str, Any]:
-    """A built-in's docstring begins "What it is: formula."."""
+    """Collect the facts that `list` prints. A built-in's docstring begins with "Title: formula."."""
     first, _, notes = (f.__doc__ or "").partition("\n")
     title, _, formula = first.rstrip(".").partition(": ")
     parameters = [
@@ -78,7 +78,7 @@ def _samples(f: Activation) -> dict[str, Any]:
 
 
 def documentation(name: str, function: Callable[..., Any]) -> dict[str, Any]:
-    """Of a public function or class that is no activation, such as gated_mlp."""
+    """Collect the help of a public function or class that is no activation, such as gated_mlp."""
     signature = inspect.signature(function.__init__ if isinstance(function, type) else function)  # type: ignore[misc]
     arguments = [x.replace(annotation=x.empty) for x in signature.parameters.values() if x.name != "self"]
     return {"name": name, "signature": str(inspect.Signature(arguments)), "notes": inspect.getdoc(function) or ""}

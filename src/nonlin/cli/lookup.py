@@ -1,4 +1,4 @@
-"""From a NAME on the command line to an activation that the commands can call."""
+"""Turn a NAME on the command line into an activation that the commands can call."""
 
 import ast
 import importlib
@@ -25,7 +25,7 @@ _PACKAGE = re.compile(r"^(nl|nonlin)\.")
 
 
 def public_object(text: str) -> Any:
-    """What Python code reaches as `nl.<text>`, or None."""
+    """Return what Python code reaches as `nl.<text>`, or None."""
     path = _PACKAGE.sub("", text.strip())
     if not re.fullmatch(r"[a-z]\w*(\.[a-z]\w*)*", path, re.IGNORECASE):
         return None
@@ -45,7 +45,7 @@ def _built_in(name: str, source: str | None) -> Activation:
 
 
 def find(text: str, source: str | None = None) -> Activation:
-    """`text` is a name, `module:function` or `file.py:function`, with any parameters after it: `swish(beta=2)`."""
+    """Load a name, `module:function` or `file.py:function`, and bind any parameters after it: `swish(beta=2)`."""
     if (match := _CALL.fullmatch(text.strip())) is None:
         raise ValueError("the name of an activation cannot be empty")
     place, colon, name = match["name"].rpartition(":")
@@ -54,7 +54,7 @@ def find(text: str, source: str | None = None) -> Activation:
 
 
 def find_named(texts: Iterable[str], source: str | None = None) -> dict[str, Activation]:
-    """Each activation by its own name, or by the one that stands before it: `steep=swish(beta=2)`."""
+    """Map each activation to its own name, or to the one that stands before it: `steep=swish(beta=2)`."""
     found: dict[str, Activation] = {}
     for text in dict.fromkeys(texts):
         alias = _ALIAS.match(text)
@@ -64,7 +64,7 @@ def find_named(texts: Iterable[str], source: str | None = None) -> dict[str, Act
     return found
 
 
-def check_not_source(output: Path, texts: Iterable[str]) -> None:
+def refuse_to_overwrite_code(output: Path, texts: Iterable[str]) -> None:
     """Refuse to write over Python code: the loaded formulas, what they import, or any other, by whatever path."""
     if not output.is_file():
         return
@@ -76,12 +76,12 @@ def check_not_source(output: Path, texts: Iterable[str]) -> None:
 
 
 def runnable(f: Activation) -> Activation:
-    """`f`, callable on its inputs alone: prelu has no default slope, so it gets PyTorch's first one."""
+    """Make `f` callable on its inputs alone: prelu has no default slope, so it gets PyTorch's first one."""
     return get("prelu", "torch") if f is get("prelu") else f
 
 
 def other_inputs(f: Activation, x: Any) -> list[Any]:
-    """Something to give beside the first input: ones, or for labels the first class."""
+    """Return something to pass beside the first input: ones, or for labels the first class."""
     program = f.definition.program
     inputs = [program.inputs[program.names.index(name)] for name in f.inputs[1:]]
     return [
@@ -91,7 +91,7 @@ def other_inputs(f: Activation, x: Any) -> list[Any]:
 
 
 def along_first_input(f: Activation, x: Any, order: int = 0) -> Any:
-    """The value, or a derivative, as the first input runs over `x`."""
+    """Return the value, or a derivative, as the first input runs over `x`."""
     others = other_inputs(f, x)
     if order and others:
         return f.vjp(1.0, x, *others, wrt=f.inputs[0])

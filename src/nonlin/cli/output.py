@@ -15,7 +15,7 @@ from rich.table import Column, Table
 
 
 def console(*, stderr: bool = False) -> Console:
-    """It prints users' text as it is. Lines are broken only for a terminal, so that a pipe can search them."""
+    """Return a console that ignores markup in users' text. It wraps lines only on a terminal, so grep finds them."""
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 1000
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
@@ -33,7 +33,7 @@ def print_json(data: Any) -> None:
 
 
 def _strict(data: Any) -> Any:
-    """JSON has no infinity or NaN, so those become strings."""
+    """Convert data to strict JSON, which has no infinity or NaN, so those become strings."""
     if isinstance(data, dict):
         return {key: _strict(value) for key, value in data.items()}
     if isinstance(data, list | tuple):
@@ -49,7 +49,7 @@ def progress_bar(*, auto_refresh: bool = True) -> Progress:
 
 
 def write_file(path: Path, content: bytes) -> None:
-    """All of it or none: it is written beside the file, and then takes the file's place."""
+    """Write a file atomically: the content goes to a temporary file beside it, which then replaces it."""
     if path.exists() and not path.is_file():  # a pipe or a device cannot be replaced
         path.write_bytes(content)
         return

@@ -24,22 +24,22 @@ def _orders(f: Activation, highest: int) -> range:
     return range(min(highest, 1 if len(f.inputs) > 1 else 2) + 1)
 
 
-def _abscissa(f: Activation) -> str:
+def _x_label(f: Activation) -> str:
     return f.inputs[0] + "".join(f", {name} = 1" for name in f.inputs[1:])
 
 
-def _curves(axes: Any, span: Span, styled: Sequence[tuple[Curve, dict[str, Any]]]) -> None:
+def _draw_curves(axes: Any, span: Span, styled: Sequence[tuple[Curve, dict[str, Any]]]) -> None:
     heights = common_heights(curve for curve, _ in styled)
     axes.set(xlim=span, ylim=heights)
     for curve, style in styled:
-        axes.plot(*curve.broken(*heights), **style)
+        axes.plot(*curve.with_gaps(*heights), **style)
     if not any(curve.heights for curve, _ in styled):
         axes.text(0.5, 0.5, "no finite value", transform=axes.transAxes, horizontalalignment="center")
     axes.grid(linewidth=0.5, alpha=0.5)
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _jacobian(axes: Any, f: Activation) -> None:
+def _draw_jacobian(axes: Any, f: Activation) -> None:
     matrix = f.jacobian(_LOGITS, *other_inputs(f, _LOGITS))
     matrix = np.atleast_2d(matrix[0] if isinstance(matrix, tuple) else matrix)
     reach = np.abs(matrix).max() or 1
@@ -58,24 +58,24 @@ def _panels(count: int, zoom: float) -> tuple[Figure, list[Any]]:
 
 
 def _add_legend(figure: Figure, lines: Sequence[Any], names: Sequence[str]) -> None:
-    """Below the panels, in as many columns as fit."""
+    """Put the legend below the panels, in as many columns as fit."""
     columns = max(int(figure.get_figwidth() / (0.9 + 0.085 * max(map(len, names)))), 1)
     figure.set_figheight(figure.get_figheight() + _LEGEND_ROW * math.ceil(len(names) / columns))
     for text in figure.legend(lines, names, loc="outside lower center", ncols=columns, frameon=False).get_texts():
         text.set_parse_math(False)
 
 
-def _apart(functions: Sequence[Activation], span: Span | None, order: int) -> Figure:
+def _separate_panels(functions: Sequence[Activation], span: Span | None, order: int) -> Figure:
     figure, panels = _panels(len(functions), 1.6 if len(functions) == 1 else 1)
     for axes, f in zip(panels, functions, strict=True):
         axes.set_title(label(f), parse_math=False)
         if f.definition.program.spans_rows:
-            _jacobian(axes, f)
+            _draw_jacobian(axes, f)
             continue
         own = span or common_span([f])
         styles = {k: {"linestyle": _DASHES[k], "linewidth": 1.5 if k else 2} for k in _orders(f, order)}
-        _curves(axes, own, [(Curve.of(f, own, k), style) for k, style in styles.items()])
-        axes.set_xlabel(_abscissa(f))
+        _draw_curves(axes, own, [(Curve.of(f, own, k), style) for k, style in styles.items()])
+        axes.set_xlabel(_x_label(f))
     if lines := max((list(axes.lines) for axes in panels), key=len):
         _add_legend(figure, lines, _ORDERS[: len(lines)])
     return figure
@@ -90,17 +90,17 @@ def _overlaid(functions: Sequence[Activation], span: Span | None, order: int) ->
     styles = [{"color": f"C{index}", "linestyle": _DASHES[index % len(_DASHES)]} for index in range(len(functions))]
     for k, axes in enumerate(panels):
         drawn = [(f, style) for f, style in zip(functions, styles, strict=True) if k in _orders(f, order)]
-        _curves(axes, span, [(Curve.of(f, span, k), style) for f, style in drawn])
-        axes.set(title=_ORDERS[k], xlabel="; ".join(dict.fromkeys(_abscissa(f) for f, _ in drawn)))
+        _draw_curves(axes, span, [(Curve.of(f, span, k), style) for f, style in drawn])
+        axes.set(title=_ORDERS[k], xlabel="; ".join(dict.fromkeys(_x_label(f) for f, _ in drawn)))
     _add_legend(figure, list(panels[0].lines), list(map(label, functions)))
     return figure
 
 
 def draw(functions: Sequence[Activation], span: Span | None = None, order: int = 1, *, overlay: bool = False) -> Figure:
-    """Curves with their derivatives up to `order`; for a function along an axis, its Jacobian at a sample row."""
+    """Draw curves and their derivatives up to `order`. A function along an axis gets its Jacobian at a sample row."""
     if span and not (span[0] < span[1] and math.isfinite(span[1] - span[0])):
         raise ValueError(f"the range must run from a lower to a higher finite number, not {span[0]} to {span[1]}")
-    return (_overlaid if overlay else _apart)(functions, span, order)
+    return (_overlaid if overlay else _separate_panels)(functions, span, order)
 
 
 def render(figure: Figure, suffix: str) -> bytes:

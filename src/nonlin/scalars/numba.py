@@ -1,7 +1,7 @@
 """Activations inside `numba.njit`. Numba imports this through its entry point, so importing nonlin never does.
 
-Each activation is a Numba type that can be called. A call becomes our own LLVM function, which is inlined. That lies in
-a module of its own, out of the reach of `fastmath=True`.
+Each activation is a Numba type that can be called. A call becomes nonlin's own LLVM function, which is inlined. That
+function lies in a separate module, so `fastmath=True` does not apply to it.
 """
 
 import hashlib
@@ -44,13 +44,14 @@ def _fingerprint(definition: Definition) -> bytes:
 
 
 class ActivationType(types.Callable, types.Dummy):  # type: ignore[misc]
-    """An activation, or its method `derivative`. All is known from the type, so a value holds nothing."""
+    """The Numba type of an activation, or of its method `derivative`. The type says everything, so values are empty."""
 
     def __init__(self, activation: Activation, is_derivative: bool = False) -> None:
         self.activation, self.is_derivative = activation, is_derivative
         # Numba tells types apart by name, in symbols and in its disk cache too.
         digest = _digest(_fingerprint(activation.definition) + pickle.dumps(activation.bound))
-        super().__init__(f"activation({activation.__name__}{'.derivative' * is_derivative}, {digest})")
+        name = f"{activation.__name__}.derivative" if is_derivative else activation.__name__
+        super().__init__(f"activation({name}, {digest})")
 
     def get_call_signatures(self) -> tuple[list[Any], bool]:
         return [], True
@@ -60,12 +61,14 @@ class ActivationType(types.Callable, types.Dummy):  # type: ignore[misc]
 
     def get_call_type(self, context: Any, args: Sequence[Any], kws: Mapping[str, Any]) -> Any:
         f, kind = self.activation, inspect.Parameter.POSITIONAL_OR_KEYWORD
-        names, options = [*f.definition.signature.parameters, *["order"] * self.is_derivative], dict(kws)
+        names, options = list(f.definition.signature.parameters), dict(kws)
+        if self.is_derivative:
+            names.append("order")
         try:
             check_names(f"In compiled code, {f.__name__}", options, names)
             order = {"order": options.pop("order")} if "order" in options else {}
             given = f.definition.signature.bind_partial(*args, **options).arguments | order
-            call = _Call(self, given)
+            call = _TypedCall(self, given)
         except (TypeError, ValueError) as error:
             raise errors.TypingError(str(error)) from None
         signature = typing.signature(call.result, *(given.get(name, types.Omitted(None)) for name in names), recvr=self)
@@ -76,7 +79,7 @@ def _element(kind: Any) -> Any:
     return kind.dtype if isinstance(kind, types.Array) else kind
 
 
-class _Call:
+class _TypedCall:
     """The program of a call, and the types of its operands and result. `given` holds the types of the arguments."""
 
     def __init__(self, callee: ActivationType, given: Mapping[str, Any]) -> None:
@@ -98,27 +101,29 @@ class _Call:
                 raise TypeError(f"{f.__name__}, argument {name}: expected real numbers, not {kind}")
         # As in NumPy, a number never widens an array, an integer never widens a number, and a parameter does neither.
         data = [self.operands[name] for name in f.inputs]
-        deciding = [x.dtype for x in data if isinstance(x, types.Array)] or [x for x in data if x in types.real_domain]
-        self.element = types.float32 if set(deciding) == {types.float32} else types.float64
+        deciding_types = [x.dtype for x in data if isinstance(x, types.Array)] or [
+            x for x in data if x in types.real_domain
+        ]
+        self.element = types.float32 if set(deciding_types) == {types.float32} else types.float64
         arrays = [x for x in self.operands.values() if isinstance(x, types.Array)]
         layout = "F" if {x.layout for x in arrays} == {"F"} else "C"
         self.result = types.Array(self.element, max(x.ndim for x in arrays), layout) if arrays else self.element
 
-    def on_numbers(self, context: Any, builder: Any, *values: Any) -> Any:
+    def emit_scalar_call(self, context: Any, builder: Any, *values: Any) -> Any:
         kinds = map(_element, self.operands.values())
         wide = [context.cast(builder, x, kind, types.float64) for x, kind in zip(values, kinds, strict=True)]
         precision = SINGLE if self.element == types.float32 else DOUBLE
         for text, holds in self.requirements.items():
-            verdict = _inlined(context, builder, Program("holds", self.program.inputs, [holds]), precision, wide)
+            verdict = _emit_inlined(context, builder, Program("holds", self.program.inputs, [holds]), precision, wide)
             with cgutils.if_unlikely(builder, builder.fcmp_ordered("==", verdict, verdict.type(0))):
                 context.call_conv.return_user_exc(builder, ValueError, (f"{self.activation.__name__} needs {text}",))
-        result = _inlined(context, builder, self.program, precision, wide)
+        result = _emit_inlined(context, builder, self.program, precision, wide)
         return context.cast(builder, result, types.float64, self.element)
 
 
 @cache
 def _library(codegen: Any, text: str) -> tuple[str, Any]:
-    """The function is named after its code, so that those in Numba's disk cache cannot be mistaken for each other."""
+    """Compile a function, and name it after its code, so that two in Numba's disk cache cannot be confused."""
     name = f"nonlin_{_digest(text.encode())}"
     library = codegen.create_library(name)
     text = text.replace("@formula(", f"@{name}(") + "\nattributes #0 = { alwaysinline nounwind }"
@@ -127,7 +132,7 @@ def _library(codegen: Any, text: str) -> tuple[str, Any]:
 
 
 @default_float_mode()
-def _inlined(context: Any, builder: Any, program: Program, precision: Precision, values: Sequence[Any]) -> Any:
+def _emit_inlined(context: Any, builder: Any, program: Program, precision: Precision, values: Sequence[Any]) -> Any:
     triple, _, features = context.codegen().magic_tuple()
     fused = "+fma" in features.split(",") or triple.startswith(("aarch64", "arm64"))
     name, library = _library(context.codegen(), scalar_module("formula", program, precision, fused=fused))
@@ -140,15 +145,17 @@ def _inlined(context: Any, builder: Any, program: Program, precision: Precision,
 def _lower_call(context: Any, builder: Any, signature: Any, arguments: Sequence[Any]) -> Any:
     callee, *kinds = signature.args
     names = [*callee.activation.definition.signature.parameters, "order"]
-    call = _Call(callee, {name: x for name, x in zip(names, kinds, strict=False) if not isinstance(x, types.Omitted)})
+    call = _TypedCall(
+        callee, {name: x for name, x in zip(names, kinds, strict=False) if not isinstance(x, types.Omitted)}
+    )
     known = dict(zip(names, arguments[1:], strict=False))
     known |= {name: context.make_constant_array(builder, call.operands[name], x) for name, x in call.arrays.items()}
     values = [known[name] for name in call.operands]
     if not isinstance(call.result, types.Array):
-        return call.on_numbers(context, builder, *values)
+        return call.emit_scalar_call(context, builder, *values)
     # Numba's own loop for ufuncs broadcasts the operands and allocates the result.
     ufunc = SimpleNamespace(__name__=callee.activation.__name__, nin=len(values), nout=1)
-    kernel = SimpleNamespace(generate=lambda *numbers: call.on_numbers(context, builder, *numbers))
+    kernel = SimpleNamespace(generate=lambda *numbers: call.emit_scalar_call(context, builder, *numbers))
     loop = typing.signature(call.result, *call.operands.values())
     return numpy_ufunc_kernel(context, builder, loop, values, ufunc, lambda *_: kernel)
 

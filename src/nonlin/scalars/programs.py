@@ -1,4 +1,4 @@
-"""What a compiled caller runs for an activation, and what it must check first."""
+"""The program that Numba or SciPy runs for an activation, and the checks of its parameters."""
 
 from collections.abc import Collection
 
@@ -11,13 +11,16 @@ from nonlin.graph.program import Program
 
 
 def preset_numbers(f: Activation) -> dict[str, float]:
-    """The default or bound value of each parameter that has one, unless it is an array."""
+    """Return the default or bound value of each parameter that has one, unless it is an array."""
     values = f.definition.defaults | f.bound
     return {name: float(np.asarray(value)) for name, value in values.items() if np.ndim(value) == 0}
 
 
 def scalar_program(f: Activation, given: Collection[str], order: int) -> tuple[Program, dict[str, Node]]:
-    """`f` or its derivative, with preset numbers compiled in unless `given`; and each requirement, as 1 or 0."""
+    """Return the program of `f` or its derivative, and a node for each requirement that is 1 where it holds.
+
+    Preset numbers are compiled in, unless their names are in `given`.
+    """
     definition = f.definition
     if definition.program.spans_rows:
         raise TypeError(f"{f.__name__} works along an axis: compiled code can call elementwise and gated activations")

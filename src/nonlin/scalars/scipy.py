@@ -16,8 +16,8 @@ from nonlin.scalars.programs import preset_numbers, scalar_program
 _Integrand = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int, ctypes.POINTER(ctypes.c_double))
 
 
-def _counted_program(f: Activation, order: int) -> Program:
-    """It takes the count of arguments, then a value for each. Those beyond the count give way to the preset ones."""
+def _variadic_program(f: Activation, order: int) -> Program:
+    """Build a program that takes a count and then each argument. Those beyond the count get their preset values."""
     program, requirements = scalar_program(f, f.definition.signature.parameters, order)
     presets, count = preset_numbers(f), placeholder("count")
     if arrays := [name for name in f.bound if name not in presets]:
@@ -32,8 +32,8 @@ def _counted_program(f: Activation, order: int) -> Program:
     return Program(program.name, [count, *inputs], [result])
 
 
-def _entry(argument_count: int) -> str:
-    """double integrand(int n, double *values), which reads no further than n."""
+def _print_entry(argument_count: int) -> str:
+    """Print the LLVM IR of `double integrand(int n, double *values)`, which reads no more than n values."""
     lines = ["%count = sitofp i32 %n to double", "%word = bitcast double %count to i64"]
     for k in range(argument_count):
         lines += [
@@ -64,9 +64,9 @@ def low_level_callable(function: Activation | str, *, order: int = 0) -> Any:
     from nonlin.runtime.cpu.jit import Code, instruction_set
     from nonlin.targets.llvm.scalar import scalar_module
 
-    program = _counted_program(get(function), order)
+    program = _variadic_program(get(function), order)
     text = scalar_module("formula", program, DOUBLE, fused=instruction_set().fused)
-    code = Code(text + _entry(len(program.inputs) - 1), "integrand")
+    code = Code(text + _print_entry(len(program.inputs) - 1), "integrand")
     pointer = _Integrand(*code.addresses)
     vars(pointer)["code"] = code  # which is freed with the callable
     return LowLevelCallable(pointer)
