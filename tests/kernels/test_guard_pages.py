@@ -2,10 +2,11 @@
 
 import ctypes
 import mmap
+from functools import partial
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import nonlin as nl
 from nonlin.accuracy.inputs import numpy_dtype
@@ -36,8 +37,9 @@ class Fenced:
         return (self.bytes == FILL).all()
 
 
-def check(f, arrays, step, gaps):
+def check(f, reference, arrays, step, gaps):
     want = f(*arrays)
+    assert_allclose(want.astype(float), reference(*(x.astype(float) for x in arrays)), rtol=1e-2, atol=1e-3)
     for gap in gaps:
         out = FENCES[-1].place(np.zeros_like(want), step, gap)
         f(*(fence.place(x, step, gap) for fence, x in zip(FENCES, arrays, strict=False)), out=out)
@@ -50,6 +52,15 @@ each_dtype = pytest.mark.parametrize("dtype", ["float64", "float32", "float16", 
 each_step = pytest.mark.parametrize("step", [1, -1, 2, 3])
 
 
+def logsumexp(x):
+    return np.logaddexp.reduce(x, -1)
+
+
+def softmax(x, mask=1.0, axis=-1):
+    weights = np.exp(x) * mask
+    return weights / np.maximum(weights.sum(axis, keepdims=True), 1e-30)
+
+
 def normal(dtype, *shape):
     return np.random.default_rng(0).normal(size=shape).astype(numpy_dtype(dtype))
 
@@ -58,13 +69,13 @@ def normal(dtype, *shape):
 @each_step
 def test_elementwise(dtype, step):
     for length in LENGTHS:
-        check(nl.reglu, normal(dtype, 2, length), step, (0, ~0))
+        check(nl.reglu, lambda gate, up: np.maximum(gate, 0) * up, normal(dtype, 2, length), step, (0, ~0))
 
 
 @each_dtype
 def test_every_alignment(dtype):
     for length in (*LENGTHS, 2048, 2049, 2111):  # a long output is first brought to a cache line
-        check(nl.relu, normal(dtype, 1, length), 1, range(64))
+        check(nl.relu, lambda x: np.maximum(x, 0), normal(dtype, 1, length), 1, range(64))
 
 
 @each_dtype
@@ -73,22 +84,24 @@ def test_every_alignment(dtype):
 def test_along_rows(dtype, step, rows):
     for length in LENGTHS:
         x = normal(dtype, rows, length)
-        check(lambda x, mask, **out: nl.softmax(x, where=mask, **out), (x, x > -1), step, (0, ~0, 1, ~3))
-        check(nl.logsumexp, (x,), step, (0, ~0))
+        check(lambda x, mask, **out: nl.softmax(x, where=mask, **out), softmax, (x, x > -1), step, (0, ~0, 1, ~3))
+        check(nl.logsumexp, logsumexp, (x,), step, (0, ~0))
 
 
 @each_dtype
 @each_step
 def test_across_rows(dtype, step):
     for count in LENGTHS:
-        check(lambda x, **out: nl.softmax(x, axis=0, **out), (normal(dtype, 15, count),), step, (0, ~0))
-        check(nl.logsumexp, (normal(dtype, count, 3),), step, (0, ~0))
+        check(partial(nl.softmax, axis=0), partial(softmax, axis=0), (normal(dtype, 15, count),), step, (0, ~0))
+        check(nl.logsumexp, logsumexp, (normal(dtype, count, 3),), step, (0, ~0))
 
 
 @each_dtype
 def test_two_outputs(dtype):
     for length in LENGTHS:
         arrays = normal(dtype, 3, length)
+        dy, gate, up = arrays.astype(float)
+        want = np.array([dy * up * (gate > 0), dy * np.maximum(gate, 0)]).astype(dtype)
         for gap in (0, ~0):
             placed = [fence.place(x, 1, gap) for fence, x in zip(FENCES, arrays, strict=True)]
-            assert_array_equal(np.array(nl.reglu.vjp(*placed), float), np.array(nl.reglu.vjp(*arrays), float))
+            assert_array_equal(np.array(nl.reglu.vjp(*placed), float), want.astype(float))

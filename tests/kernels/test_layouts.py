@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import nonlin as nl
 from nonlin.accuracy.inputs import numpy_dtype
@@ -38,6 +39,12 @@ def same(a, b):
     assert_array_equal(a.astype(np.float64), b.astype(np.float64))
 
 
+def near(got, want):
+    """`want` is from NumPy or SciPy, so a fault that a view shares with its copy still shows."""
+    tolerance = {8: 1e-12, 4: 1e-5, 2: 1e-2}[got.dtype.itemsize]
+    assert_allclose(got.astype(np.float64), want, rtol=tolerance, atol=tolerance)
+
+
 @settings(max_examples=60)
 @given(st.data(), shapes, dtypes)
 def test_gated(data, shape, dtype):
@@ -45,6 +52,7 @@ def test_gated(data, shape, dtype):
     out = data.draw(views(shape, dtype, writable=True))
     assert nl.swiglu(gate, up, out=out) is out
     same(out, nl.swiglu(packed(gate), packed(up)))
+    near(out, gate.astype(float) * scipy.special.expit(gate.astype(float)) * up.astype(float))
     for got, want in zip(nl.reglu.vjp(dy, gate, up), nl.reglu.vjp(*map(packed, (dy, gate, up))), strict=True):
         same(got, want)
 
@@ -65,6 +73,10 @@ def test_rows(data, shape, dtype, f):
     plain = {name: as_rows(value) for name, value in options.items()}
     y = f(x, axes, **options, **keep)
     same(as_rows(y), f(as_rows(x), **plain, **keep))
+    logits = np.where(options.get("where", True), x.astype(float), -np.inf)
+    total = np.logaddexp.reduce(logits, axes, keepdims=True)
+    log_probability = logits - np.where(total == -np.inf, 0, total)
+    near(y, {nl.softmax: np.exp(log_probability), nl.log_softmax: log_probability, nl.logsumexp: total}[f])
     if data.draw(st.integers(0, 2)) == 2:
         dy = data.draw(views(y.shape, dtype))
         same(as_rows(f.vjp(dy, x, axes, **options, **keep)), f.vjp(as_rows(dy), as_rows(x), **plain, **keep))
@@ -76,6 +88,7 @@ def test_a_row_has_the_same_bits_whatever_the_other_rows(length, dtype, thread_c
     x, dy = np.random.default_rng(length).normal(0, 3, (2, 75, length)).astype(dtype)
     for f in (nl.softmax, nl.log_softmax):
         alone = np.array([f(row) for row in x])
+        near(alone, getattr(scipy.special, f.__name__)(x.astype(float), -1))
         for threads in (1, 3):
             thread_count(threads)
             same(f(x), alone)

@@ -49,10 +49,10 @@ def test_sums_repeat_their_bits_and_keep_their_digits(f, thread_count):
         moved = np.concatenate([x.ravel()[:shift], x.ravel()])[shift:].reshape(x.shape)
         results.append(f.vjp(moved, moved, np.float32(2), b, wrt=("x", "a", "b"))[1:])
     assert [y.tobytes() for y in results[0]] == [y.tobytes() for y in results[1]]
-    for got, want in zip(
-        results[0], f.vjp(x.astype(float), x.astype(float), 2.0, b.astype(float), wrt=("a", "b")), strict=True
-    ):
-        assert_allclose(got, want, rtol=1e-6)
+    value = float(x[0, 0])
+    by_a, by_b = (value / np.cosh(2 * value) ** 2, np.tanh(2 * value)) if f is affine else (value, value)
+    assert_allclose(results[0][0], value * by_a * x.size, rtol=1e-6)
+    assert_allclose(results[0][1], value * by_b * len(x), rtol=1e-6)
 
 
 def test_a_sum_over_long_scattered_rows_starts_from_zero():

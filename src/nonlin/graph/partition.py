@@ -83,17 +83,12 @@ def _statements(results: Sequence[Node]) -> list[_Statement]:
     return [_statement(node, storable) for node in walk(results) if node in storable]
 
 
-def _deepest_first(statements: Sequence[_Statement], results: Sequence[Node]) -> list[_Statement]:
-    """The statements in an order that keeps few values waiting, and so needs few buffers."""
-    by_value = {statement.value: statement for statement in statements}
+def _breadth_first(statements: Sequence[_Statement]) -> list[_Statement]:
+    """Each statement as early as its arguments allow."""
     depth: dict[Node, int] = {}
     for statement in statements:
         depth[statement.value] = 1 + max((depth.get(node, 0) for node in statement.reads), default=0)
-
-    def stored_reads(value: Node) -> list[Node]:
-        return sorted((node for node in by_value[value].reads if node in depth), key=depth.__getitem__, reverse=True)
-
-    return [by_value[value] for value in walk(results, stored_reads)]
+    return sorted(statements, key=lambda statement: depth[statement.value])
 
 
 class _Group:
@@ -180,7 +175,9 @@ def partition(program: Program, outputs: Sequence[Node]) -> Partition | None:
     statements = _statements(results)
     if len(_groups(statements, results, _WHOLE)) == 1:
         return None
-    groups = _groups(_deepest_first(statements, results), results, _PIECE)
+    # A wide formula stores fewer values depth first, and a long chain with its derivative breadth first.
+    candidates = [_groups(order, results, _PIECE) for order in (statements, _breadth_first(statements))]
+    groups = min(candidates, key=lambda groups: sum(len(group.live) for group in groups))
     last_reader = {node: group for group in groups for node in group.reads} | dict.fromkeys(results)
     locations = {x: Location("operand", index) for index, x in enumerate(program.inputs)}
     buffers, pieces = _Buffers(), []

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 from nonlin.graph.loops import Iteration, changing, parts_of
@@ -9,6 +10,7 @@ from nonlin.graph.node import REDUCTIONS, Node, walk
 from nonlin.graph.rare import usual_args
 
 _WORTH_STASHING = 8  # operations; a primitive that is not expanded counts as this many
+_MOST_WORK = 200_000  # operations in all passes together. With no buffers, each pass repeats those before it.
 
 
 @dataclass(eq=False)
@@ -115,6 +117,11 @@ def schedule_of(outputs: Sequence[Node], per_row: Sequence[bool], stash_room: in
             steps.append(Pass([], writes))
     schedule = Schedule(steps, [])
     _choose_stash(schedule, stash_room)
+    if any(work > _MOST_WORK for work in accumulate(len(each.work) for each in schedule.passes)):
+        raise ValueError(
+            f"the passes of this formula over a row hold more than {_MOST_WORK:,} operations, the limit for a GPU "
+            "kernel or exported code: split the formula into several activations"
+        )
     return schedule
 
 

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from nonlin.graph.chunks import divide
 from nonlin.graph.lowering import expand_rows
-from nonlin.graph.node import Node, placeholder, substitute, walk
+from nonlin.graph.node import REDUCTIONS, Node, placeholder, substitute, walk
 from nonlin.graph.ops import length
 from nonlin.graph.primitive import SINGLE, Machine, Precision
 from nonlin.graph.program import Program
+
+_MOST_REDUCTIONS = 64  # each stage starts from the inputs again, so many stages take quadratic time
 
 
 class Stage(NamedTuple):
@@ -32,10 +34,11 @@ class Stages(NamedTuple):
 
 
 def needs_whole_rows(program: Program) -> bool:
-    """Whether it searches a row, or counts positions in one."""
+    """Whether the program searches a row, counts positions in one, or has too many reductions to run in stages."""
 
     def find() -> bool:
-        return any(node.op in ("position", "iterate") for node in walk(expand_rows(program.outputs, Machine(SINGLE))))
+        ops = [node.op for node in walk(expand_rows(program.outputs, Machine(SINGLE)))]
+        return "position" in ops or "iterate" in ops or len([op for op in ops if op in REDUCTIONS]) > _MOST_REDUCTIONS
 
     return program.spans_rows and program.cached("needs whole rows", find)
 
