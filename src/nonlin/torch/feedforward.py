@@ -90,10 +90,10 @@ class GatedLayer:
     def _from_weights(self, module: nn.Module, x: Tensor, *, recompute: bool) -> Any:
         """Compute the layer without calling its projections, if gate and up need not be kept. Otherwise return None."""
         is_recorded = torch.is_grad_enabled()
-        if is_recorded and x.requires_grad and not recompute:
+        if not is_plain(x) or (is_recorded and x.requires_grad and not recompute):
             return None
         weights = _plain_weights([getattr(module, name) for name in self.projections])
-        if not weights or not is_plain(x) or self.layout == "interleaved" or self.options(module, x):
+        if not weights or self.layout == "interleaved" or self.options(module, x):
             return None
         if sum(weight.shape[0] for weight in weights) % 2:
             return None
