@@ -45,6 +45,7 @@ class Machine:
     native: frozenset[str] = frozenset()  # primitives that the target prints itself
     branches: Literal["never", "by block", "by vector"] = "never"  # how the target skips the slow side of `rarely`
     stalls: bool = False  # a subnormal makes a product many times slower
+    has_windows: bool = False  # a pass visits only the positions in its `Pass.window`
     instructions: frozenset[str] = frozenset()  # those of `graph.ops.OPTIONAL` that it prints
 
     def has(self, op: str) -> bool:

@@ -32,12 +32,27 @@ class Pass:
         return entry_work(self.roots, self.recalled)
 
     @property
+    def _necessary_tests(self) -> list[Node]:
+        """The tests that an entry must pass to make any difference."""
+        if self.writes or self.stashed:
+            return []
+        first, *others = [_conditions(node.args[0], REDUCTIONS[node.op].identity) for node in self.reductions]
+        return [test for test in first if all(test in set(tests) for tests in others)]
+
+    @property
     def filter(self) -> Node | None:
         """A test that an entry must pass to make any difference. A target may skip the vectors in which none does."""
-        if self.writes or self.stashed:
-            return None
-        first, *others = [_conditions(node.args[0], REDUCTIONS[node.op].identity) for node in self.reductions]
-        return next((test for test in first if all(test in set(tests) for tests in others)), None)
+        return next(iter(self._necessary_tests), None)
+
+    @property
+    def window(self) -> tuple[Node, Node] | None:
+        """Values of the row, start and stop, if only the entries with start <= position < stop make any difference."""
+        tests = self._necessary_tests
+        starts = [test.args[0] for test in tests if test.op == "le" and test.args[1].op == "position"]
+        stops = [test.args[1] for test in tests if test.op == "lt" and test.args[0].op == "position"]
+        if starts and stops and not (starts[0].per_element or stops[0].per_element):
+            return starts[0], stops[0]
+        return None
 
 
 def _conditions(node: Node, identity: float) -> list[Node]:

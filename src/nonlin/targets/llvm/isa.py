@@ -27,6 +27,7 @@ class InstructionSet(NamedTuple):
             native=_LATE,
             branches="by vector",
             stalls=self.stalls and is_single,
+            has_windows=True,
             instructions=self.instructions if is_single else self.instructions & {"round"},
         )
 

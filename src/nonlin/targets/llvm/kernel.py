@@ -188,13 +188,16 @@ class Kernel:
                 for span, value in zip(spans, values, strict=True):
                     stream.store(span, self._encode(value, access.format, rounding))
 
-    def sweep(self, count: Word, unroll: int, step: Callable[[list[Span]], object]) -> None:
-        """Cover `count` elements: `unroll` whole vectors at a time, then one vector, perhaps partial, at a time."""
+    def sweep(self, count: Word, unroll: int, step: Callable[[list[Span]], object], first: WordLike = 0) -> None:
+        """Cover the elements up to `count`: `unroll` whole vectors at a time, then one, perhaps partial, at a time.
+
+        `first` is where to begin: a multiple of `unroll` vectors, up to `count`.
+        """
         lanes = self.vectors.lanes
-        whole: WordLike = 0
+        whole = first
         if unroll > 1:
             whole = count - count % (unroll * lanes)
-            with self.function.loop(0, whole, unroll * lanes) as start:
+            with self.function.loop(first, whole, unroll * lanes) as start:
                 step([Span(start + copy * lanes) for copy in range(unroll)])
         with self.function.loop(whole, count, lanes) as start:
             step([Span(start, count - start)])

@@ -160,6 +160,19 @@ class Along(_Rows):
         super().__init__(kernel, streams, [_first_lane(kernel)])
         self.count, self.unroll = count, unroll
 
+    def _whole_steps(self, start: Node, stop: Node, known: Known) -> tuple[Word, Word]:
+        """A window of positions, widened to whole unrolled steps, so that the sums keep their bits."""
+        vectors, size = self.vectors, self.unroll * self.vectors.lanes
+
+        def as_position(node: Node) -> Word:
+            above_zero = vectors.apply("max", vectors.constant(0), known[node][0])  # a NaN becomes zero too
+            inside = vectors.apply("min", above_zero, self._as_floats(self.count))
+            scalar = vectors.emit(f"extractelement {vectors.floats} {inside}, i32 0")
+            return self.function.word(f"fptosi {vectors.element} {scalar} to i64")
+
+        end = self.function.min((as_position(stop) + size) & -size, self.count)
+        return self.function.min(as_position(start), end) & -size, end
+
     def sweep(self, each: Pass, known: Known) -> list[list[str]]:
         accumulators = [accumulator_for(self.vectors, node) for node in each.reductions]
 
@@ -168,7 +181,7 @@ class Along(_Rows):
             slots, positions = [span.start for span in spans], self.positions_from(spans[0].start, len(spans))
             inside, count = self.recall(each, known, self.streams, spans, slots, positions), spans[0].room
             skipping: AbstractContextManager[object] = nullcontext()
-            if count is None and (test := each.filter) is not None:
+            if count is None and each.window is None and (test := each.filter) is not None:
                 inside = self.kernel.compute([test], inside, self.streams, spans)
                 skipping = self.function.when(in_any_lane(self.vectors, inside[test]))
             with skipping:
@@ -179,7 +192,8 @@ class Along(_Rows):
                     else:
                         accumulator.take(values[0], live_lanes(self.vectors, count))
 
-        self.kernel.sweep(self.count, self.unroll, step)
+        first, stop = (0, self.count) if each.window is None else self._whole_steps(*each.window, known)
+        self.kernel.sweep(stop, self.unroll, step, first)
         for accumulator in accumulators:
             accumulator.end_block()
         return [[accumulator.fold_lanes()] for accumulator in accumulators]
