@@ -107,8 +107,7 @@ def install(name: str, environment: Environment) -> Path:
     constraints.write_text("\n".join(floors() if environment.uses_floors else []))
     excluded.write_text("\n".join(environment.without))
     options = ["--upgrade", "--exact", "--reinstall-package", "nonlin", "-c", constraints, "--excludes", excluded]
-    # Given the chance, uv would build an ancient Numba that sets no upper bound on NumPy.
-    uv("pip", "install", "--python", python, "--only-binary", ":all:", *options, *environment.packages)
+    uv("pip", "install", "--python", python, *options, *environment.packages)
     return python
 
 

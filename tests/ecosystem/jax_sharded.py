@@ -47,6 +47,7 @@ columns, whole = PartitionSpec(None, "columns"), PartitionSpec()
 mesh = jax.make_mesh((4,), ("columns",), axis_types=(AxisType.Auto,))
 mapped = jax.shard_map(layer, mesh=mesh, in_specs=(columns, whole), out_specs=columns)
 check(gradients(mapped)(x, beta), want)
+check(gradients(mapped)(x, np.float32(1.5)), gradients(layer)(x, np.float32(1.5)))
 
 # JAX 0.6 gave 0.145 here.
 sigmoid = jax.shard_map(nl.sigmoid, mesh=mesh, in_specs=PartitionSpec("columns"), out_specs=PartitionSpec("columns"))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import scipy.special
 from ecosystem.row_functions import ROW_FUNCTIONS
+from ecosystem.selection import quick_and_slow
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,6 +13,7 @@ import nonlin as nl
 from nonlin import accuracy
 
 pytestmark = pytest.mark.filterwarnings("error")
+ELEMENTWISE = [name for name in nl.names() if not nl.get(name).definition.program.spans_rows]
 ROWS = (nl.softmax, nl.log_softmax, nl.logsumexp)
 X = np.random.default_rng(0).normal(0, 3, (6, 10))
 INF, NAN = np.inf, np.nan
@@ -35,8 +37,8 @@ def computed(y):
     return values
 
 
-@pytest.mark.parametrize("name", ["gelu", "prelu", "hard_tanh", "clamped_swiglu"])
-def test_each_kind_of_elementwise_call_has_numpys_bits(name):
+@pytest.mark.parametrize("name", quick_and_slow(["gelu", "prelu", "hard_tanh", "clamped_swiglu"], ELEMENTWISE))
+def test_every_elementwise_activation_has_numpys_bits(name):
     f, x = nl.get(name), X.astype(np.float32)
     others = [x[0]] if name == "prelu" else [x[::-1]] * (len(f.inputs) - 1)
     y = f(lazy(x), *others)
@@ -61,7 +63,7 @@ def test_methods_are_lazy_and_agree_with_numpy():
             nl.gated_mlp(x, x, x, x.T),
             nl.gelu(x[0, 0]),
             nl.softmax.vjp(x, x, bias=x[0], wrt="bias"),
-            *(y for f in (nl.softmax, nl.logsumexp) for y in (f.jacobian(x), f.jvp(x, x), f.vjp(f(x, 0), x, 0))),
+            *(y for f in ROWS for y in (f.jacobian(x), f.jvp(x, x), f.vjp(f(x, 0), x, 0))),
         ]
 
     def refuse(*_, **__):
@@ -142,7 +144,7 @@ def assert_same(got, want):
     np.testing.assert_allclose(np.ma.compressed(got), np.ma.compressed(want), rtol=1e-10, atol=1e-13)
 
 
-@pytest.mark.parametrize("name", ["sparsemax", "layer_norm", "spread"])
+@pytest.mark.parametrize("name", quick_and_slow(["sparsemax", "layer_norm", "spread"], ROW_FUNCTIONS))
 def test_other_row_functions_across_chunks(name):
     f = ROW_FUNCTIONS[name]
     assert name == "spread" or f(lazy(X)).chunks == lazy(X).chunks

@@ -12,6 +12,7 @@ from distributed import Client, LocalCluster
 
 import nonlin as nl
 
+pytestmark = pytest.mark.slow
 X = np.random.default_rng(0).normal(0, 3, (8, 1000))
 
 
@@ -26,9 +27,17 @@ def client():
 def test_worker_processes(client):
     snake = nl.activation(lambda x, a=2.0: x + np.sin(a * x) ** 2 / a)  # no worker can import this
     x = da.from_array(X, (4, 250))
-    lazy = [snake.derivative(x), nl.logsumexp(x), nl.hardmax(x)]
-    wanted = [1 + np.sin(4 * X), scipy.special.logsumexp(X, -1), np.eye(1000)[X.argmax(-1)]]
-    for got, want in zip(dask.compute(*lazy), wanted, strict=True):
+    pairs = [
+        (snake(x), X + np.sin(2 * X) ** 2 / 2),
+        (snake.derivative(x), 1 + np.sin(4 * X)),
+        (nl.log_softmax(x), scipy.special.log_softmax(X, -1)),
+        (nl.logsumexp(x), scipy.special.logsumexp(X, -1)),
+        (nl.logsumexp(x, None), scipy.special.logsumexp(X)),
+        (nl.softmax.vjp(x, x), nl.softmax.vjp(X, X)),
+        (nl.hardmax(x), np.eye(1000)[X.argmax(-1)]),
+        (nl.sparsemax(nl.rms_norm(x)), nl.sparsemax(nl.rms_norm(X))),
+    ]
+    for got, want in dask.compute(*pairs):
         np.testing.assert_allclose(got, want, rtol=1e-12, atol=1e-14)
 
 
@@ -51,6 +60,6 @@ def test_a_worker_compiles_once_and_starts_no_threads(client):
 
 def test_an_array_on_disk_larger_than_the_clusters_memory():
     example = Path(__file__).parents[2] / "examples" / "dask_on_disk.py"
-    command = [sys.executable, example, "--array-mib=768", "--worker-mib=352"]
+    command = [sys.executable, example, "--array-mib=1024", "--worker-mib=320"]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    assert re.search(r"768 MiB, 1.1 times .*Every row sums to 1", printed, re.DOTALL)
+    assert re.search(r"1024 MiB, 1.6 times .*Every row sums to 1", printed, re.DOTALL)

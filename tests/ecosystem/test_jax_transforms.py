@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from ecosystem.selection import quick_and_slow
 
 import nonlin as nl
 
@@ -16,6 +17,8 @@ MASK = np.array([True, True, False, True])
 PAIRS = {
     "swish": (nl.swish, lambda x, beta: x * jax.nn.sigmoid(beta * x)),
     "softmax": (lambda x, b: nl.softmax(x, 0, scale=b), lambda x, b: jax.nn.softmax(b * x, 0)),
+    "swiglu": (nl.swiglu, lambda gate, up: jax.nn.silu(gate) * up),
+    "log_softmax": (lambda x, b: nl.log_softmax(x, bias=b), lambda x, b: jax.nn.log_softmax(x + b)),
     "logsumexp": (
         lambda x, b: nl.logsumexp(x, bias=b, where=MASK),
         lambda x, b: jax.nn.logsumexp(x + b, -1, where=MASK),
@@ -48,7 +51,7 @@ def assert_trees_close(got, want):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=2e-5), got, want)
 
 
-@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize("name", quick_and_slow(["swish", "softmax", "logsumexp"], PAIRS))
 def test_transformations_agree_with_jax(name):
     b = jnp.array([0.5, 0.0, 2.0, -1.0])  # the zero makes a slope vanish whose own derivative does not
     ours, theirs = (jax.jit(transforms, static_argnums=0)(f, X, b) for f in PAIRS[name])

@@ -1,5 +1,6 @@
 """JAX as it runs on a GPU or a TPU, where every call becomes XLA's own operations."""
 
+import itertools
 import warnings
 from types import SimpleNamespace
 
@@ -8,12 +9,14 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+from ecosystem.selection import quick_and_slow
 
 import nonlin as nl
 from nonlin import accuracy
 from nonlin.frontends.jax import primitive
 
 ROWS = ("softmax", "log_softmax", "logsumexp")
+AXES = (-1, 0, (0, 2), None)
 UNARY = [name for name in nl.names() if type(nl.get(name)) is nl.Activation and name != "prelu"]
 GATED = [name for name in nl.names() if isinstance(nl.get(name), nl.GatedActivation)]
 INF, NAN = np.inf, np.nan
@@ -82,7 +85,10 @@ def test_special_rows_and_their_gradients_match_numpy(name):
     np.testing.assert_array_equal(f(jnp.zeros((10, 0))), f(np.zeros((10, 0), np.float32)))
 
 
-@pytest.mark.parametrize(("name", "axis"), [*zip(ROWS, [-1, 0, (0, 2)], strict=True), ("softmax", None)])
+@pytest.mark.parametrize(
+    ("name", "axis"),
+    quick_and_slow([*zip(ROWS, AXES, strict=False), ("softmax", None)], itertools.product(ROWS, AXES)),
+)
 def test_scale_and_bias_along_any_axis(name, axis):
     random = np.random.default_rng(1)
     x, bias = random.normal(0, 3, (5, 40, 67)).astype(np.float32), random.normal(size=67).astype(np.float32)
@@ -179,7 +185,13 @@ def test_bad_input(call, error, message):
         call(jnp.ones(3))
 
 
-@pytest.mark.parametrize(("f", "is_eager"), [(nl.logsumexp, True), (nl.elu, True), (nl.sparsemax, False)])
+@pytest.mark.parametrize(
+    ("f", "is_eager"),
+    quick_and_slow(
+        [(nl.logsumexp, True), (nl.elu, True), (nl.sparsemax, False)],
+        itertools.product([nl.logsumexp, nl.elu, nl.sparsemax], [False, True]),
+    ),
+)
 def test_debug_nans_reports_only_a_true_nan(f, is_eager):
     x = jnp.zeros(2).at[0].set(100 * (f is nl.elu))
     poisoned = x * NAN
