@@ -5,27 +5,17 @@ The next stage runs that call on fake tensors, and records the operators that th
 """
 
 import functools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from nonlin.api.names import FUNCTIONS, text_of
+from nonlin.frontends.capture import is_capturing as is_capturing
+from nonlin.frontends.capture import proxy_in as proxy_in
+from nonlin.frontends.capture import run_while_capturing as run_while_capturing
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-
-def is_capturing() -> bool:
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
-
-
-def proxy_in(*groups: Any) -> Any:
-    """The first of these values that stands for a tensor in torch.fx.symbolic_trace, or None."""
-    if kind := getattr(sys.modules.get("torch.fx"), "Proxy", None):
-        for values in groups:
-            for value in values:
-                if isinstance(value, kind):
-                    return value
-    return None
+_text_of = run_while_capturing(text_of)
 
 
 def is_traced(activation: Any, args: Sequence[Any], options: Mapping[str, Any]) -> bool:
@@ -33,30 +23,19 @@ def is_traced(activation: Any, args: Sequence[Any], options: Mapping[str, Any]) 
     return is_capturing() or proxy_in(args, options.values(), activation.bound.values()) is not None
 
 
-def run_while_capturing(function: F) -> F:
-    """torch.compiler.assume_constant_result, without the import of torch."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@run_while_capturing
-def _text_of(token: str) -> str:
-    return text_of(token)
-
-
 def capture(name: str, activation: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """Call a method of the activation, or a function in FUNCTIONS, with arguments that a graph can hold."""
-    from nonlin.api.dynamo_node import nonlin_call
+    from nonlin.api.dynamo_node import SOURCE_DIGEST, nonlin_call
 
     call = name, activation.kind, _text_of(activation.definition.token), dict(activation.bound), args, options
     if is_capturing():
-        return nonlin_call(*call)
+        return nonlin_call(*call, SOURCE_DIGEST)
     tracer = proxy_in(args, options.values(), activation.bound.values()).tracer
     return tracer.create_proxy("call_function", nonlin_call, call, {}, activation.__name__)
 
 
 def one_node(function: F) -> F:
-    """For a function whose first argument is an activation."""
+    """Decorate a function whose first argument is an activation, so that a traced call of it is one node."""
     name = f"{function.__module__}.{function.__qualname__}"
     FUNCTIONS[name] = function
 
