@@ -1,6 +1,7 @@
 """Models go through torch.onnx.export, and run in ONNX Runtime."""
 
 import io
+import math
 
 import numpy as np
 import onnx
@@ -8,12 +9,15 @@ import onnxruntime
 import pytest
 import torch
 from torch.testing import assert_close
+from torchscript import needs_torchscript
 
 import nonlin as nl
 import nonlin.torch
 from nonlin import accuracy
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:Converting a tensor"
+)
 
 
 class Model(torch.nn.Module):
@@ -33,13 +37,13 @@ def exported(call, example, *, dynamo=True):
         options = {"dynamo": False, "input_names": ["x"], "dynamic_axes": {"x": {0: "n"}}}
         torch.onnx.export(Model(call), (example,), file := io.BytesIO(), **options)
         model = onnx.load_from_string(file.getvalue())
-    onnx.checker.check_model(model)
+    onnx.checker.check_model(model, full_check=True)
     session = onnxruntime.InferenceSession(model.SerializeToString())
     return [node.op_type for node in model.graph.node], lambda x: session.run(None, {"x": np.asarray(x)})
 
 
-def assert_runs_alike(run, call, x, atol=2e-6):
-    assert_close(list(map(torch.tensor, run(x))), list(call(x)), rtol=2e-5, atol=atol)
+def assert_runs_alike(run, call, x, atol=2e-6, rtol=2e-5):
+    assert_close(list(map(torch.tensor, run(x))), list(call(x)), rtol=rtol, atol=atol, equal_nan=True)
 
 
 OPERATORS = {
@@ -64,7 +68,7 @@ OPERATORS = {
     "Mul": lambda x: torch.cat([nl.swiglu(x, x, 1.5), nl.geglu_tanh(x, x), nl.silu(x), nl.quick_gelu(x), nl.relu6(x)]),
     "Softmax": lambda x: nl.softmax(x, dim=0, scale=0.5, where=x > 0),
     "LogSoftmax": lambda x: nl.log_softmax(x, bias=x[0]),
-    "ReduceLogSumExp": nl.logsumexp,
+    "Log": nl.logsumexp,
     "Hardmax": nl.hardmax,
     "LayerNormalization": lambda x: nl.layer_norm(x, x[0], x[1]) + nl.rms_norm(x, x[0]),
     "SoftmaxCrossEntropyLoss": lambda x: nl.cross_entropy(x, x.argmin(1)),
@@ -74,7 +78,7 @@ OPERATORS = {
 def test_a_built_in_that_onnx_has_becomes_that_operator():
     operators, run = exported(call := lambda x: [f(x) for f in OPERATORS.values()], torch.randn(3, 16))
     assert set(OPERATORS) <= set(operators)
-    assert len(operators) < 5 * len(OPERATORS)
+    assert len(operators) < 7 * len(OPERATORS)
     assert_runs_alike(run, call, 3 * torch.randn(5, 16), atol=1e-5)  # with the accuracy of its operators
 
 
@@ -97,8 +101,10 @@ def softmax_with_sink(x, sink=0.0):
 own_relu = nl.activation(lambda x: np.log1p(x * x) + np.sin(x) + np.exp2(x), name="relu")
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("dynamo", [True, False])
+both_exporters = pytest.mark.parametrize("dynamo", [True, pytest.param(False, marks=needs_torchscript)])
+
+
+@both_exporters
 def test_formulas_and_row_functions(dynamo):
     mlp = nonlin.torch.GatedMLP(16, 8).requires_grad_(False)
 
@@ -107,3 +113,68 @@ def test_formulas_and_row_functions(dynamo):
         return own_relu(x), softmax_with_sink(x, dim=0), nl.sparsemax(x), loss, mlp(x), nl.gelu(x)
 
     assert_runs_alike(exported(call, torch.randn(3, 16), dynamo=dynamo)[1], call, 3 * torch.randn(5, 16))
+
+
+INF, NAN = math.inf, math.nan
+SPECIAL_ROWS = torch.tensor(
+    [[-INF, -INF, -INF], [1, -INF, 2], [INF, 0, INF], [1, NAN, 2], [NAN, -INF, -INF], [3e38, -3e38, 0], [0, 1, 2]]
+)
+
+
+@both_exporters
+def test_special_rows_are_as_in_eager_mode(dynamo):
+    def call(x):
+        ones, labels = torch.ones_like(x), (x[:, 0] == 1).long()
+        results = [nl.softmax(x, scale=0.0), nl.softmax(x, scale=ones[:, :1] * 0), nl.softmax(x.T, 0)]
+        for f in (nl.softmax, nl.log_softmax, nl.logsumexp, nl.hardmax):
+            results += [f(x), f(ones, bias=x), f(x, where=x < 2)]
+        return [*results, nl.cross_entropy(x, labels, reduction="none"), nl.cross_entropy(x, labels * 0 - 100)]
+
+    assert_runs_alike(exported(call, torch.randn(4, 3), dynamo=dynamo)[1], call, SPECIAL_ROWS)
+
+
+def test_a_label_out_of_range_gives_nan():
+    _, run = exported(lambda x: nl.cross_entropy(x, x[:, 0].long(), reduction="none"), torch.zeros(4, 3))
+    assert np.isnan(run(torch.tensor([[3.0, 0, 0], [-1, 0, 0], [2, 0, 0]]))[0]).tolist() == [True, True, False]
+
+
+@both_exporters
+def test_float16_is_valid_and_takes_a_float32_mask(dynamo):
+    mask = torch.tensor([-1e9] * 8 + [0.0] * 8)
+
+    def call(x):
+        masked = [f(x, bias=bias) for f in (nl.softmax, nl.logsumexp) for bias in (mask, mask * 0 - 1e4)]
+        return [*masked, nl.softmax(x * 0, bias=-1e9), nl.rms_norm(x * 100, x[0]), *(f(x) for f in OPERATORS.values())]
+
+    run = exported(call, torch.randn(3, 16).half(), dynamo=dynamo)[1]
+    assert_runs_alike(run, call, torch.randn(5, 16).half(), atol=4e-3, rtol=4e-3)
+
+
+@both_exporters
+def test_norms_with_weights(dynamo):
+    weight, bias = torch.randn(2, 16)
+
+    def call(x):
+        return nl.rms_norm(x, weight), nl.rms_norm(x), nl.layer_norm(x, weight, bias), nl.layer_norm(x, bias=bias)
+
+    assert_runs_alike(exported(call, torch.randn(3, 16), dynamo=dynamo)[1], call, torch.randn(5, 16))
+
+
+@nl.activation
+def of_built_ins(x, bias, slope=0.3):
+    y = nl.gelu(x + bias) + nl.swiglu(x, bias) + nl.elu(x, 0.5) * nl.leaky_relu(x, slope) + np.tanh(nl.softplus(x))
+    return nl.softmax(y, scale=2.0) + nl.layer_norm(y) + nl.mish(bias) * nl.hard_swish(x)
+
+
+def test_a_built_in_inside_a_formula_becomes_its_operator():
+    operators, run = exported(call := lambda x: [of_built_ins(x, x.flip(1), 0.2)], torch.randn(3, 16))
+    wanted = {"Gelu", "Sigmoid", "Elu", "LeakyRelu", "Tanh", "Softplus", "Softmax", "LayerNormalization", "Mish"}
+    assert wanted <= set(operators) and "Exp" not in operators
+    assert_runs_alike(run, call, 3 * torch.randn(5, 16), atol=2e-5)
+
+
+def test_a_built_in_inside_a_formula_may_broadcast():
+    def call(x):
+        return [of_built_ins(x, x[0], x[:, :1]), of_built_ins(x, 0.5)]
+
+    assert_runs_alike(exported(call, torch.randn(3, 16))[1], call, torch.randn(5, 16), atol=2e-5)

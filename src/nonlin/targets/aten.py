@@ -34,7 +34,7 @@ def _leftover(x: Tensor | float) -> Tensor | float:
 
 
 class Emitter(ArrayEmitter):
-    """Operations that run at once. `shape` is that of the operands together."""
+    """Evaluates a graph with eager torch operations. `shape` is that of the operands together."""
 
     def __init__(self, precision: Precision, shape: Sequence[int], axes: tuple[int, ...], device: torch.device) -> None:
         self.precision, self.shape, self.axes, self.device = precision, shape, axes, device
@@ -47,6 +47,7 @@ class Emitter(ArrayEmitter):
 
     @property
     def row(self) -> list[int]:
+        """The shape of one row, with all the axes."""
         return [size if axis in self.axes else 1 for axis, size in enumerate(self.shape, -len(self.shape))]
 
     def constant(self, value: float) -> Tensor:
@@ -69,7 +70,7 @@ class Emitter(ArrayEmitter):
         return pattern.view(self.working)
 
     def edit_bits(self, x: Tensor, steps: Sequence[tuple[str, int]]) -> Tensor:
-        """torch has only signed integers, so constants wrap around, and a right shift needs a mask."""
+        """Edit a float's bits. torch shifts only signed integers, so constants wrap and a right shift needs a mask."""
         width = self.precision.width
         pattern, half = self.to_bits(x), 1 << (width - 1)
         for step, amount in steps:
@@ -106,7 +107,7 @@ class Emitter(ArrayEmitter):
 
 
 class TracedEmitter(Emitter):
-    """Operations that are recorded in a graph, for Inductor or a file."""
+    """Evaluates a graph while a tracer records the operations, for Inductor or for a file."""
 
     def native_primitives(self) -> dict[str, Callable[..., Tensor]]:
         own = _LIBRARY if self.device.type == "cpu" else {}
@@ -120,7 +121,7 @@ class TracedEmitter(Emitter):
         return value
 
     def _loop(self, loop: Node, fixed: dict[Node, Any]) -> Sequence[Any]:
-        """A loop in a graph may read nothing but its arguments, and its states keep their shape."""
+        """Record a `while_loop`, whose body may read only its arguments, and whose states must keep their shape."""
         states, first, following, test, _ = parts_of(loop)
         whole = torch.zeros(self.shape, dtype=torch.bool, device=self.device)
 
@@ -136,16 +137,6 @@ class TracedEmitter(Emitter):
         )
 
     def of_rows(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """Contiguous copies with one value for each row."""
         shape = [1 if axis in self.axes else size for axis, size in enumerate(self.shape, -len(self.shape))]
         return [value.expand(shape).clone(memory_format=torch.contiguous_format) for value in values]
-
-
-def compute(
-    program: Program,
-    precision: Precision,
-    operands: Sequence[Tensor | float],
-    shape: Sequence[int],
-    axes: tuple[int, ...],
-    device: torch.device,
-) -> list[Tensor]:
-    return Emitter(precision, shape, axes, device).compute(program, operands)

@@ -1,7 +1,7 @@
 """A program as those torch operations that the ONNX exporters translate without loss."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,17 +18,21 @@ def _copysign(size: Tensor, sign: Tensor) -> Tensor:
 
 
 class OnnxEmitter(TracedEmitter):
-    """ONNX has no log1p or expm1, and cannot read the bits of a float, so arithmetic does that."""
+    """ONNX has no log1p or expm1, and cannot read the bits of a float, so arithmetic does that.
 
-    def __init__(self, *args: Any) -> None:
+    `functions` says, by name, what further calls in the graph become.
+    """
+
+    def __init__(self, *args: Any, functions: Mapping[str, Callable[..., Tensor]] | None = None) -> None:
         super().__init__(*args)
         self.operations["copysign"], self.divides_roughly = _copysign, False
+        self.native |= functions or {}
 
     def native_primitives(self) -> dict[str, Callable[..., Tensor]]:
         return EXPONENTIALS | {name: getattr(torch, name) for name in ("log", "sin", "cos")}
 
     def constant(self, value: float) -> Tensor:
-        """It has an axis, since the exporter's optimiser takes a scalar under 1e-8 for zero, and one near 1 for 1."""
+        """A constant has an axis, since the exporter's optimiser takes a scalar under 1e-8 for 0, or near 1 for 1."""
         if not isinstance(value, float) or not math.isfinite(value) or to_single(value) == value:
             return torch.full((1,), value, dtype=self.working, device=self.device)
         mantissa, exponent = math.frexp(value)  # the exporter rounds a Python float to float32, but not an integer
@@ -48,7 +52,7 @@ class OnnxEmitter(TracedEmitter):
         return (exponent + (bias - 1)).long() * (1 << fraction) + (x / self._power(exponent) * 2.0**fraction).long()
 
     def _shifted_right(self, pattern: Tensor, count: int) -> Tensor:
-        """No more than an exponent's bits are left, which a float holds."""
+        """Shift by way of a float, which is exact since no more than an exponent's bits are left."""
         return ((pattern - pattern % (1 << count)).to(self.working) * 2.0**-count).long()
 
     def from_bits(self, pattern: Tensor) -> Tensor:
@@ -58,7 +62,7 @@ class OnnxEmitter(TracedEmitter):
         return mantissa * self._power(field - bias)
 
     def edit_bits(self, x: Tensor, steps: Sequence[tuple[str, int]]) -> Tensor:
-        """The recipes that are left build a power of two, or keep the sign. A mask of theirs is one run of bits."""
+        """Edit bits as our recipes do: each builds a power of two or keeps the sign, and masks one run of bits."""
         if list(steps) == [("<<", fraction := self.precision.fraction_bits)]:
             field = x - 1.5 * 2.0**fraction
             return torch.where(field > 0, self._power(field - self.precision.exponent_bias), self.constant(0))
@@ -71,15 +75,17 @@ class OnnxEmitter(TracedEmitter):
                 pattern = self._shifted_right(pattern, amount) if step == ">>" else pattern + amount
         return _copysign(self.from_bits(pattern), x)
 
+
+class JitOnnxEmitter(OnnxEmitter):
+    """For the older exporter, which records with torch.jit.trace."""
+
     def leaf(self, node: Node) -> Tensor:
-        if node.op == "length" and torch._C._is_tracing():  # its sizes are tensors
+        if node.op == "length":  # the tracer's sizes are tensors
             return torch.ones(self.row, dtype=self.working, device=self.device).sum()
         return super().leaf(node)
 
     def _loop(self, loop: Node, fixed: dict[Node, Any]) -> Sequence[Any]:
-        """The older exporter traces no loop, so it gets every turn that there could be."""
-        if not torch._C._is_tracing():
-            return super()._loop(loop, fixed)
+        """The tracer records no loop, so unroll it to the most iterations that it can have."""
         states, first, following, *_ = parts_of(loop)
         values = [fixed[x] for x in first]
         for _ in range(limit_of(loop)):

@@ -82,7 +82,7 @@ def compute_by_operations(
     spec: OutputSpec,
     operands: Sequence[TensorOrFloat],
     device: torch.device,
-    emitter: type[aten.Emitter] = aten.Emitter,
+    emitter: Callable[..., aten.Emitter] = aten.Emitter,
 ) -> list[Tensor]:
     """The outputs from torch's operations, with the right shapes and dtypes. They may be views of anything."""
     shape = common_shape(program, list(map(shape_of, operands)))

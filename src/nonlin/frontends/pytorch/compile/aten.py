@@ -1,6 +1,6 @@
 """A call as ATen operators in a graph, with the shapes, dtypes and strides that our operator gives its outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,7 +14,10 @@ from nonlin.targets.aten import Emitter, TracedEmitter
 
 
 def decomposed(
-    program: Program, spec: OutputSpec, operands: Sequence[TensorOrFloat], emitter: type[Emitter] = TracedEmitter
+    program: Program,
+    spec: OutputSpec,
+    operands: Sequence[TensorOrFloat],
+    emitter: Callable[..., Emitter] = TracedEmitter,
 ) -> list[Tensor]:
     layout = OutputLayout(program, spec, operands)
     outputs = compute_by_operations(program, spec, operands, layout.device, emitter)

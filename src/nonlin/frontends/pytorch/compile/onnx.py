@@ -1,175 +1,164 @@
-"""A call on its way to ONNX. A built-in that ONNX has becomes that operator, and any other its own formula."""
+"""A call on its way to ONNX.
 
-import math
-from collections.abc import Callable, Sequence
+A built-in that ONNX has becomes that operator, alone or inside a user's formula. The rest is printed as arithmetic.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from itertools import combinations
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from nonlin.frontends.base import BUILT_IN_DEFINITIONS
 from nonlin.frontends.pytorch.compile.aten import copy_in_order, decomposed
-from nonlin.frontends.pytorch.operands import TensorOrFloat
+from nonlin.frontends.pytorch.compile.onnx_operators import ALONG_AN_AXIS, ELEMENTWISE, NoOperator, times
+from nonlin.frontends.pytorch.operands import TensorOrFloat, tensors_in
 from nonlin.frontends.pytorch.outputs import OutputLayout
 from nonlin.frontends.pytorch.state import is_jit_tracing
-from nonlin.graph.node import substitute
+from nonlin.graph.node import Node, make, substitute, walk
 from nonlin.graph.program import Program
 from nonlin.runtime.call import OutputSpec
-from nonlin.targets.onnx import OnnxEmitter
+from nonlin.targets.onnx import JitOnnxEmitter, OnnxEmitter
+
+_MAX_PARAMETERS = 3  # of a built-in that is sought in formulas, since each subset of them gives another graph
 
 
-class _Unfit(Exception):
-    """ONNX's operator does not take these arguments."""
+def _as_operator(definition: Any, arguments: dict[str, Any], axes: tuple[int, ...]) -> Tensor:
+    """The built-in on these arguments, by name. It raises `NoOperator` if ONNX cannot take them."""
+    arguments = definition.defaults | arguments
+    x = arguments.pop(definition.program.names[0])
+    if not isinstance(x, Tensor) or (definition.program.spans_rows and len(axes) != 1):
+        raise NoOperator
+    if definition.program.spans_rows:
+        return ALONG_AN_AXIS[definition.name](*axes, x, **arguments)
+    if definition.inner is None:
+        return ELEMENTWISE[definition.name](x, **arguments)
+    up = arguments.pop("up")
+    return times(ELEMENTWISE[definition.inner.name](x, **arguments), up)
 
 
-def _need(condition: object) -> None:
-    if not condition:
-        raise _Unfit
+def _has_operator(definition: Any) -> bool:
+    return (definition.inner or definition).name in ELEMENTWISE or definition.name in ALONG_AN_AXIS
 
 
-def _numbers(*values: Any) -> Sequence[float]:
-    _need(all(type(value) is float for value in values))
-    return values
+def _guess_inputs(pattern: Node, node: Node) -> dict[Node, Node]:
+    """Walk two graphs in step as far as they agree, and note what stands where the pattern has an input."""
+    found: dict[Node, Node] = {}
+    pending, seen = [(pattern, node)], set()
+    while pending:
+        wanted, met = pending.pop()
+        if wanted.op == "input":
+            found.setdefault(wanted, met)
+        elif wanted not in seen and (wanted.op, wanted.attr, len(wanted.args)) == (met.op, met.attr, len(met.args)):
+            seen.add(wanted)
+            pending += reversed(list(zip(wanted.args, met.args, strict=True)))
+    return found
 
 
-def _operator(name: str, x: Tensor, *others: Tensor, shape: Any = None, **attributes: Any) -> Tensor:
-    """One for which torch has no function. The older exporter cannot be told of it."""
-    _need(not is_jit_tracing())
-    return torch.onnx.ops.symbolic(name, [x, *others], attributes, dtype=x.dtype, shape=shape or x.shape)
+def _patterns_for(program: Program) -> list[tuple[Any, Program]]:
+    """The built-ins to look for in a program, each with a graph that it may have there. Larger graphs come first."""
+    definitions = list(BUILT_IN_DEFINITIONS)
+    with_operators = [each for each in definitions if _has_operator(each)]
+    if re.sub("(_derivative|_vjp|_jvp)+$", "", program.name) in {each.name for each in definitions}:
+        # A built-in is translated whole or not at all. Its bounds would not survive a runtime's Sigmoid or Tanh.
+        return [(each, each.specialised(program.names)) for each in with_operators if each.name == program.name]
+    patterns = []
+    for definition in sorted(with_operators, key=lambda each: (-len(walk(each.program.outputs)), each.name)):
+        if len(parameters := list(definition.defaults)) <= _MAX_PARAMETERS:
+            for count in range(len(parameters) + 1):
+                patterns += [(definition, definition.specialised(given)) for given in combinations(parameters, count)]
+    return patterns
 
 
-def _times(x: Tensor, factor: TensorOrFloat) -> Tensor:
-    return x if type(factor) is float and factor == 1 else x * factor
+def _match(node: Node, patterns: Sequence[tuple[Any, Program]]) -> tuple[Any, dict[str, Node]] | None:
+    """The built-in that this node is the result of, and its arguments. Nodes are interned, so `is` proves a guess."""
+    for definition, pattern in patterns:
+        inputs = _guess_inputs(pattern.outputs[0], node)
+        if len(inputs) == len(pattern.inputs) and substitute(pattern.outputs, inputs)[0] is node:
+            return definition, {name: inputs[x] for name, x in zip(pattern.names, pattern.inputs, strict=True)}
+    return None
 
 
-def _swish(x: Tensor, beta: TensorOrFloat = 1.0) -> Tensor:
-    return x * torch.sigmoid(_times(x, beta))
+def _emitter_class() -> type[OnnxEmitter]:
+    return JitOnnxEmitter if is_jit_tracing() else OnnxEmitter
 
 
-def _leaky_relu(x: Tensor, slope: TensorOrFloat) -> Tensor:
-    if isinstance(slope, Tensor):
-        return _operator("PRelu", x, slope)
-    return functional.leaky_relu(x, slope)
+class _BuiltInCall:
+    """Stands in a graph for a built-in, as a primitive that the emitter is given a function for."""
+
+    def __init__(self, name: str, definition: Any, numbers: dict[str, float], tensor_names: Sequence[str]) -> None:
+        self.name, self.definition, self.numbers, self.tensor_names = name, definition, numbers, tensor_names
+        if definition.program.spans_rows:
+            self.reduces = definition.program.reduces
+
+    def emit(self, spec: OutputSpec, layout: OutputLayout, *tensors: Tensor) -> Tensor:
+        arguments: dict[str, Any] = self.numbers | dict(zip(self.tensor_names, tensors, strict=True))
+        program = self.definition.specialised(arguments)
+        try:
+            x = arguments[program.names[0]]
+            if not isinstance(x, Tensor) or x.ndim != len(layout.shape) or x.shape != layout.shape:
+                raise NoOperator  # few operators broadcast their first input
+            indices = [name for name in self.tensor_names if program.roles[program.names.index(name)] == "index"]
+            return _as_operator(
+                self.definition, arguments | {name: arguments[name].long() for name in indices}, spec.axes
+            )
+        except NoOperator:
+            emitter = _emitter_class()(spec.precision(program), layout.shape, spec.axes, layout.device)
+            return emitter.compute(program, [arguments[name] for name in program.names])[0]
 
 
-def _softplus(x: Tensor, beta: TensorOrFloat) -> Tensor:
-    return (
-        functional.softplus(x, *_numbers(beta))
-        if is_jit_tracing()
-        else _times(_operator("Softplus", _times(x, beta)), 1 / beta)
-    )
+def _with_built_in_calls(program: Program, operands: Sequence[TensorOrFloat]) -> tuple[Program, list[_BuiltInCall]]:
+    """The program, with a call in the place of each built-in that ONNX has."""
+    if any(node.op == "iterate" for node in walk(program.outputs)):  # a loop's body is evaluated on its own
+        return program, []
+    patterns = _patterns_for(program)
+    numbers = {node: x for node, x in zip(program.inputs, operands, strict=True) if type(x) is float}
+    calls: list[_BuiltInCall] = []
+    rebuilt: dict[Node, Node] = {}
+    for node in walk(program.outputs):
+        rebuilt[node] = make(node.op, *(rebuilt[arg] for arg in node.args), attr=node.attr)
+        if (match := _match(node, patterns)) is None:
+            continue
+        definition, arguments = match
+        known = {name: x.attr if x.op == "const" else numbers.get(x) for name, x in arguments.items()}
+        constants = {name: value for name, value in known.items() if value is not None}
+        if tensors := {name: rebuilt[x] for name, x in arguments.items() if name not in constants}:
+            calls.append(_BuiltInCall(f"{definition.name} {len(calls)}", definition, constants, list(tensors)))
+            rebuilt[node] = make("call", *tensors.values(), attr=calls[-1])
+    outputs = [rebuilt[y] for y in program.outputs]
+    return Program(program.name, program.inputs, outputs, short=program.short, per_row=program.per_row), calls
 
 
-def _threshold(x: Tensor, limit: TensorOrFloat, value: TensorOrFloat) -> Tensor:
-    _need(_numbers(limit, value)[1] == 0)
-    return _operator("ThresholdedRelu", x, alpha=limit)
-
-
-_ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
-    **{name: getattr(functional, name) for name in ("relu", "relu6", "gelu", "mish")},
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-    "exponential": torch.exp,
-    "erf": torch.erf,
-    "silu": _swish,
-    "swish": _swish,
-    "quick_gelu": lambda x: _swish(x, 1.702),
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-    "leaky_relu": _leaky_relu,
-    "prelu": _leaky_relu,
-    "softplus": _softplus,
-    "threshold": _threshold,
-    "softsign": lambda x: _operator("Softsign", x),
-    "elu": lambda x, alpha: functional.elu(x, _numbers(alpha)[0]),
-    "celu": lambda x, alpha: _operator("Celu", x, alpha=_numbers(alpha)[0]),
-    "selu": lambda x, alpha, scale: _operator("Selu", x, alpha=_numbers(alpha)[0], gamma=_numbers(scale)[0]),
-    "hard_swish": functional.hardswish,
-    "hard_tanh": lambda x, low, high: functional.hardtanh(x, _numbers(low, high)[0], high),
-    "hard_sigmoid": lambda x, slope, offset: _operator("HardSigmoid", x, alpha=_numbers(slope, offset)[0], beta=offset),
-    "hard_shrink": lambda x, lambd: _operator("Shrink", x, lambd=_numbers(lambd)[0], bias=0.0),
-    "soft_shrink": lambda x, lambd: _operator("Shrink", x, lambd=_numbers(lambd)[0], bias=lambd),
-}
-
-
-def _on_logits(function: Callable[[Tensor, int], Tensor], masked: float | None) -> Callable[..., Tensor]:
-    def translated(axis: int, x: Tensor, scale: TensorOrFloat, bias: TensorOrFloat, where: Any) -> Tensor:
-        logits = _times(x, scale)
-        logits = logits if type(bias) is float and bias == 0 else logits + bias
-        if not isinstance(where, Tensor):
-            return function(logits, axis)
-        _need(masked is not None)
-        return torch.where(where, function(torch.where(where, logits, -math.inf), axis), masked)  # type: ignore[arg-type]
-
-    return translated
-
-
-def _norm(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def translated(axis: int, x: Tensor, eps: TensorOrFloat, **affine: TensorOrFloat) -> Tensor:
-        given = {name: each for name, each in affine.items() if isinstance(each, Tensor)}
-        _need(axis == -1 and all(each.ndim == 1 and each.shape[0] == x.shape[-1] for each in given.values()))
-        _need(all(affine[name] == (name == "weight") for name in affine.keys() - given.keys()))
-        _need("weight" in given or type(x.shape[-1]) is int)
-        return function(x, [int(x.shape[-1])], **given, eps=_numbers(eps)[0])
-
-    return translated
-
-
-def _cross_entropy(axis: int, logits: Tensor, labels: Any = None, ignore_index: Any = None, **options: Any) -> Tensor:
-    plain = {"scale": 1, "softcap": math.inf, "weight": 1, "label_smoothing": 0, "z_loss": 0}
-    _need(isinstance(labels, Tensor) and not labels.is_floating_point() and "classes" in options)
-    _need(list(_numbers(*map(options.get, plain))) == list(plain.values()))
-    rows, (ignored,) = logits.movedim(axis, -1), _numbers(ignore_index)
-    rows, settings = rows.reshape(-1, rows.shape[-1]), {"ignore_index": int(ignored), "reduction": "none"}
-    losses = _operator("SoftmaxCrossEntropyLoss", rows, labels.reshape(-1).long(), shape=rows.shape[:1], **settings)
-    return losses.reshape(labels.shape)
-
-
-_ALONG_AN_AXIS: dict[str, Callable[..., Tensor]] = {
-    "softmax": _on_logits(torch.softmax, 0),
-    "log_softmax": _on_logits(torch.log_softmax, -math.inf),
-    "logsumexp": _on_logits(lambda x, axis: torch.logsumexp(x, axis, keepdim=True), None),
-    "hardmax": _on_logits(lambda x, axis: _operator("Hardmax", x, axis=axis), 0),
-    "layer_norm": _norm(functional.layer_norm),
-    "rms_norm": _norm(functional.rms_norm),
-    "cross_entropy": _cross_entropy,
-}
-
-
-def _is_defined_by(program: Program, definition: Any) -> bool:
-    """By its graph, since a user's formula may have a built-in's name."""
-    if definition.name != program.name or (own := definition.specialised(program.names)).names != program.names:
-        return False
-    outputs = substitute(own.outputs, dict(zip(own.inputs, program.inputs, strict=True)))
-    return list(map(id, outputs)) == list(map(id, program.outputs))
-
-
-def _as_operator(
-    program: Program, spec: OutputSpec, operands: Sequence[TensorOrFloat], results: OutputLayout
-) -> Tensor:
-    definition: Any = next((each for each in list(BUILT_IN_DEFINITIONS) if _is_defined_by(program, each)), None)
-    # ONNX Runtime has few of these operators in float64, and ONNX few in bfloat16.
-    x, dtype = operands[0], torch.float16 if spec.widest == "float16" else torch.float32
-    _need(definition and spec.widest != "float64" and results.template == 0)
-    cast = [
-        x.to(dtype) if isinstance(x, Tensor) and role in ("data", "parameter") else x
-        for x, role in zip(operands, program.roles, strict=True)
-    ]
-    given = definition.defaults | dict(zip(program.names, cast, strict=True))
-    x = given.pop(program.names[0])
-    if program.spans_rows:
-        _need(program.name in _ALONG_AN_AXIS and len(spec.axes) == 1)
-        return _ALONG_AN_AXIS[program.name](*spec.axes, x, **given)
-    inner = definition.inner or definition
-    _need(inner.name in _ELEMENTWISE)
-    up = 1.0 if inner is definition else given.pop("up")
-    return _times(_ELEMENTWISE[inner.name](x, **given), up)
+def _alone_as_operator(call: _BuiltInCall, operands: dict[str, Any], spec: OutputSpec) -> Tensor:
+    """A built-in that is the whole program. Unlike one in a formula, it stays in float16 if its tensors are."""
+    arguments = call.numbers | {name: operands[name] for name in call.tensor_names}
+    floats = [x for x in tensors_in(arguments.values()) if x.is_floating_point()]
+    is_half = spec.widest == "float16" and all(x.dtype == torch.float16 for x in floats)
+    roles = dict(zip(call.definition.program.names, call.definition.program.roles, strict=True))
+    for name in call.tensor_names:
+        if roles[name] in ("data", "parameter"):  # ONNX has few operators in bfloat16
+            arguments[name] = arguments[name].to(torch.float16 if is_half else torch.float32)
+    return _as_operator(call.definition, arguments, spec.axes)
 
 
 def translated(program: Program, spec: OutputSpec, operands: Sequence[TensorOrFloat]) -> list[Tensor]:
-    results = OutputLayout(program, spec, operands)
-    try:
-        y = _as_operator(program, spec, operands, results)
-    except _Unfit:
-        return decomposed(program, spec, operands, OnnxEmitter)
-    return [copy_in_order(y.to(results.dtypes[0]), results.axis_order(0, operands))]
+    """The outputs, from torch calls that the ONNX exporters translate without loss."""
+    if spec.widest == "float64":  # ONNX Runtime has few of the operators in float64
+        return decomposed(program, spec, operands, _emitter_class())
+    layout = OutputLayout(program, spec, operands)
+    rewritten, calls = _with_built_in_calls(program, operands)
+    root, *other_outputs = rewritten.outputs
+    is_alone = not other_outputs and root.attr in calls and [x.op for x in root.args] == ["input"] * len(root.args)
+    if is_alone and layout.template == 0 and root.args[0] is rewritten.inputs[0] and not spec.sums:
+        by_node = dict(zip(rewritten.inputs, operands, strict=True))
+        tensors = dict(zip(root.attr.tensor_names, map(by_node.get, root.args), strict=True))
+        try:
+            y = _alone_as_operator(root.attr, tensors, spec)
+            return [copy_in_order(y.to(layout.dtypes[0]), layout.axis_order(0, operands))]
+        except NoOperator:
+            return decomposed(program, spec, operands, _emitter_class())
+    functions = {call.name: partial(call.emit, spec, layout) for call in calls}
+    return decomposed(rewritten, spec, operands, partial(_emitter_class(), functions=functions))
