@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nonlin.frontends.pytorch.autograd import apply
+from nonlin.frontends.pytorch.internals import known_length_range
 from nonlin.frontends.pytorch.operands import TensorOrFloat, tensors_in
 from nonlin.frontends.pytorch.outputs import OutputLayout
 from nonlin.graph.program import Program
@@ -61,12 +62,17 @@ def apply_distributed(program: Program, spec: OutputSpec, operands: Sequence[Any
 Evaluate: TypeAlias = Callable[[Request, list[Any]], Sequence[Tensor]]
 
 
+def _ragged_axis(jagged: Tensor) -> int:
+    sizes: Sequence[Any] = jagged.shape
+    return next(axis for axis, size in enumerate(sizes) if isinstance(size, torch.SymInt) and size.node.is_nested_int())
+
+
 def map_nested(evaluate: Evaluate, request: Request, operands: Sequence[Any]) -> tuple[Tensor, ...]:
     """A call on nested tensors of one structure, and on what broadcasts against each of their entries."""
     nested, name = [x for x in tensors_in(operands) if x.is_nested], request.program.name
     first: Any = nested[0]
     is_jagged, rank = first.layout == torch.jagged, first.dim()
-    ragged = first._ragged_idx if is_jagged else 0
+    ragged = _ragged_axis(first) if is_jagged else 0
     if any(
         x.layout != first.layout or x.dim() != rank or (is_jagged and x.shape[ragged] != first.shape[ragged])
         for x in nested
@@ -89,8 +95,7 @@ def map_nested(evaluate: Evaluate, request: Request, operands: Sequence[Any]) ->
         return evaluate(request, [replacements.get(id(x), x) for x in operands])
 
     def jagged(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> Tensor:
-        structure = offsets, lengths, ragged, first._maybe_min_seqlen, first._maybe_max_seqlen
-        return torch.nested.nested_tensor_from_jagged(values, *structure)
+        return torch.nested.nested_tensor_from_jagged(values, offsets, lengths, ragged, *known_length_range(first))
 
     if is_jagged and all(axis > ragged for axis in axes):
         return tuple(jagged(y, first.offsets(), first.lengths()) for y in with_parts([x.values() for x in nested]))

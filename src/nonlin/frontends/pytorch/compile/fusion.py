@@ -1,182 +1,121 @@
-"""Join a call of ours with the steps around it in a compiler's graph, so that one kernel does them all."""
+"""Fuse our calls with the steps around them in Inductor's joint graph, so that one kernel does several."""
 
-import math
 import operator
-from collections.abc import Container, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor, fx
-from torch._inductor.fx_utils import get_node_storage
 
 from nonlin.frontends.pytorch.compile.encoding import encode_call, encode_program
+from nonlin.frontends.pytorch.compile.joining import can_join, joined
 from nonlin.frontends.pytorch.compile.operator import OPERATOR
-from nonlin.frontends.pytorch.compile.steps import Step, aten, fake_value, is_inside, is_same, pick, step_of
+from nonlin.frontends.pytorch.compile.steps import Step, are_known_equal, aten, fake_value, operator_calls, step_of
 from nonlin.frontends.pytorch.outputs import OutputLayout
-from nonlin.graph.lowering import expand_rows
-from nonlin.graph.node import Node, number, placeholder, substitute, walk
-from nonlin.graph.ops import where
-from nonlin.graph.primitive import Machine, Precision
-from nonlin.graph.program import Program
-from nonlin.runtime.call import OutputSpec, widest, working_dtype
-
-_MOST_OPERANDS = 16
 
 
-def _may_join(first: Step, second: Step) -> bool:
-    """Whether one kernel can do both, when the second reads outputs of the first."""
-    steps, collapsed = (first, second), first.spec.collapsed(first.program)
-    rows = {step.spec.axes for step in steps if step.program.spans_rows}
-    summed = {axis for step in steps for axes in step.spec.sums for axis in axes}
-    reads = [(y, at) for y, item in enumerate(first.outputs) for at, x in enumerate(second.operands) if x is item]
-    return (
-        is_same(first.shape, second.shape)
-        and len(rows) < 2
-        and all(summed.isdisjoint(axes) for axes in rows)
-        and not all(step.program.spans_rows and step.keeps_kernel for step in steps)  # that would only crowd the cache
-        and working_dtype(first.spec.widest) == working_dtype(second.spec.widest)
-        and all(working_dtype(first.spec.dtypes[y]) == working_dtype(first.spec.widest) for y, _ in reads)
-        and all(not collapsed[y] and second.program.inputs[at].per_element for y, at in reads)
-        and sum(len(step.operands) + len(step.outputs) for step in steps) <= _MOST_OPERANDS
-    )
+class Fusion:
+    """One run over a graph. `storage_of` tells which nodes share memory."""
+
+    def __init__(self, graph: fx.Graph, storage_of: Callable[[fx.Node], int | None]) -> None:
+        self._graph, self._storage_of = graph, storage_of
+        # The nodes of the backward pass are those that depend on a tangent.
+        self._backward = {node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)}
+        for node in graph.nodes:
+            if node.op != "output" and not self._backward.isdisjoint(node.all_input_nodes):
+                self._backward.add(node)
+        mutations = graph.find_nodes(op="call_function", target=aten.copy_.default)
+        self._mutated_storages = {storage_of(node.all_input_nodes[0]) for node in mutations}
+
+    def run(self) -> None:
+        """Fuse until nothing changes, since one fusion may allow another that was refused."""
+        before: list[fx.Node] = []
+        while before != (pending := operator_calls(self._graph)):
+            before = pending.copy()
+            while pending:
+                node = pending.pop()
+                if node.users and (fused := self._fuse_around(node)):  # a node that was erased has no users
+                    if not self._backward.isdisjoint(fused.all_input_nodes):
+                        self._backward.update((fused, *fused.users))
+                    pending.append(fused)
+
+    def _fuse_around(self, call: fx.Node) -> fx.Node | None:
+        """Make one fusion that starts at this call or at one of its inputs, and return the new call."""
+        for first in filter(None, map(step_of, (*call.all_input_nodes, call))):
+            if not self._mutated_storages.isdisjoint(map(self._storage_of, first.node.all_input_nodes)):
+                continue  # done later, it could read the new values
+            for node, readers in self._candidates(first):
+                second = step_of(node)
+                if second is None or second.node is not node or not (first.keeps_kernel or second.keeps_kernel):
+                    continue
+                if fused := _fuse(first, second, readers):
+                    return fused
+        return None
+
+    def _candidates(self, step: Step) -> Iterator[tuple[fx.Node, list[fx.Node]]]:
+        """Each node that a step might be fused with, and the other nodes that would then read the fused call."""
+        # The backward pass recomputes a step if that keeps no more memory than the step's output would.
+        is_cheap = len(step.outputs) == 1 and not step.program.spans_rows
+        if is_cheap and len(list(filter(step.is_full_size, step.operands))) < 2:
+            later = [user for user in step.users if user in self._backward]
+            for user in later:
+                yield user, [other for other in later if other is not user]
+        shared_inputs = filter(step.is_full_size, step.node.all_input_nodes) if step.keeps_kernel else ()
+        siblings = [user for x in shared_inputs for user in x.users if user.target is OPERATOR and user > step.node]
+        for node in (*step.users, *siblings):
+            if self._run_together(step.node, node):
+                yield node, [user for user in step.users if user is not node]
+
+    def _run_together(self, first: fx.Node, second: fx.Node) -> bool:
+        """Whether two nodes belong to one pass, and in the forward pass to one checkpoint if to any."""
+        if first in self._backward or second in self._backward:
+            return first in self._backward and second in self._backward
+        return all(first.meta.get(key) == second.meta.get(key) for key in ("recompute", "ac_graph_id"))
 
 
-def _picked(y: Node, index: Node, *, precision: Precision) -> Node:
-    """`pick`, moved down to the inputs: it then needs no pass of its own, and the rest is done once for each row."""
-    (y,) = expand_rows([y], Machine(precision), keep=("kept",))
-    entries = walk([y], lambda node: node.args if node.per_element else ())
-    leaves = {node: pick(number(node), index) for node in entries if node.per_element and not node.args}
-    leaves = {node: value != 0 if node.is_logical else value for node, value in leaves.items()}
-    (value,) = substitute([y], {node: node for node in entries if not node.per_element} | leaves)
-    return where(is_inside(index), value, math.nan)
-
-
-def _joined(first: Step, second: Step, kept: Sequence[int]) -> Step:
-    """Its outputs are those of the second that are used, and those of the first in `kept`."""
-    operands: dict[Node, Any] = {}  # for each input
-    known: dict[Any, Node] = {}
-
-    def inputs_of(step: Step) -> dict[Node, Node]:
-        given = {}
-        for node, x in zip(step.program.inputs, step.operands, strict=True):
-            if (key := (x, node.per_element, node.is_logical)) not in known or not isinstance(x, fx.Node):
-                known[key] = placeholder(node.attr.name, node.attr.role, node.attr.extent)
-                operands[known[key]] = x
-            given[node] = known[key]
-        return given
-
-    # Short polynomials serve only if each formula in the two would have had them.
-    deciding = widest(*(step.spec.widest for step in (first, second) if step.node.target is OPERATOR))
-    earlier = substitute(first.program.outputs, inputs_of(first))
-    known |= {(item, True, False): y for item, y in zip(first.outputs, earlier, strict=True)}
-    given = inputs_of(second)
-    if second.node.target is aten.gather.default:
-        later = [_picked(*given.values(), precision=first.program.precision(deciding))]
-    else:
-        later = substitute(second.program.outputs, given)
-    picks = [(second, y, later[y]) for y, item in enumerate(second.outputs) if item is not None]
-    picks += [(first, y, earlier[y]) for y in kept]
-    program = Program(
-        "_".join(dict.fromkeys(f"{first.program.name} {second.program.name}".replace("_", " ").split())),
-        list(operands),
-        [value for _, _, value in picks],
-        short=min(first.program.short, second.program.short),
-        per_row=[step.program.per_row[y] for step, y, _ in picks],
-    )
-    axes = (first if first.program.spans_rows else second).spec.axes
-    sums = tuple([step.spec.sums[y] if step.spec.sums else () for step, y, _ in picks])
-    spec = OutputSpec(axes, tuple([step.spec.dtypes[y] for step, y, _ in picks]), deciding, sums if any(sums) else ())
-    return Step(second.node, program, spec, list(operands.values()), [step.outputs[y] for step, y, _ in picks])
-
-
-def _results(step: Step) -> list[Tensor] | None:
-    """Fake ones, unless they would lie otherwise than those that they replace."""
-    operands = list(map(fake_value, step.operands))
-    results = OutputLayout(step.program, step.spec, operands).allocate(operands)
-    for new, old in zip(results, map(fake_value, step.outputs), strict=True):
-        if not is_same(new.shape, old.shape) or new.device != old.device:
-            return None
-        if not all(
-            is_same([size], [1]) or is_same([a], [b])
-            for size, a, b in zip(new.shape, new.stride(), old.stride(), strict=True)
-        ):
-            return None
-    return results
-
-
-def _merged(first: Step, second: Step, readers: Sequence[fx.Node]) -> fx.Node | None:
-    """Do two steps in one call. `readers` are the other nodes that then take the first's outputs from there."""
-    kept = [y for y, item in enumerate(first.outputs) if item is not None and not set(readers).isdisjoint(item.users)]
+def _fuse(first: Step, second: Step, readers: Sequence[fx.Node]) -> fx.Node | None:
+    """Replace two steps with one call, if that can be done and pays. `readers` take the first's outputs from it."""
+    kept = [y for y in first.used_outputs if not set(readers).isdisjoint(y.users)]
     place = min([second.node, *readers])
-    if not _may_join(first, second) or any(x >= place for x in second.node.all_input_nodes if x not in first.outputs):
+    needs_later_value = any(x >= place for x in second.node.all_input_nodes if x not in first.outputs)
+    if needs_later_value or not can_join(first, second):
         return None
-    is_one_more = second.node.target is not OPERATOR and second.is_whole(second.node)
-    # Inductor may need no store for such arithmetic, unless the other readers follow it here.
-    is_one_more &= len(kept) == sum(map(bool, first.outputs))
-    if is_one_more and not all((other := step_of(user)) and _may_join(first, other) for user in readers):
+    # Inductor might fuse such arithmetic into its consumer, and store nothing. We would store one more tensor, unless
+    # the other readers follow it into this kernel.
+    adds_a_store = not second.is_our_call and second.is_full_size(second.node) and kept == first.used_outputs
+    if adds_a_store and not all((other := step_of(user)) and can_join(first, other) for user in readers):
         return None
-    if (results := _results(step := _joined(first, second, kept))) is None:
+    step = joined(first, second, kept)
+    operands = list(map(fake_value, step.operands))
+    outputs = OutputLayout(step.program, step.spec, operands).allocate(operands)
+    if not all(map(_lie_alike, outputs, map(fake_value, step.outputs))):
         return None
-    graph, tensors = place.graph, [x for x in step.operands if isinstance(x, fx.Node)]
-    call = encode_call(step.spec, list(map(fake_value, step.operands)))
-    with graph.inserting_before(place):
-        node = graph.call_function(OPERATOR, (tensors, encode_program(step.program), call))
-        node.meta = {key: x for key, x in second.node.meta.items() if key != "tensor_meta"} | {"val": results}
-        node.meta["eager_input_vals"] = (list(map(fake_value, tensors)), *node.args[1:]), {}
-        for index, old in enumerate(filter(None, step.outputs)):
-            item = graph.call_function(operator.getitem, (node, index))
-            item.meta = {key: x for key, x in old.meta.items() if key != "eager_input_vals"} | {"val": results[index]}
+
+    with place.graph.inserting_before(place):
+        call = _insert_call(step, outputs)
+        for index, old in enumerate(step.used_outputs):
+            new = place.graph.call_function(operator.getitem, (call, index))
+            new.meta = {key: value for key, value in old.meta.items() if key != "eager_input_vals"}
+            new.meta["val"] = outputs[index]
             for user in [user for user in old.users if old in second.outputs or user in readers]:
-                user.replace_input_with(old, item)
+                user.replace_input_with(old, new)
     second.erase()
     if not first.users:
         first.erase()
-    return node
+    return call
 
 
-def _is_alike(first: fx.Node, second: fx.Node, backward: Container[fx.Node]) -> bool:
-    """Whether they belong to one pass, and to one checkpoint if to any."""
-    is_tagged_alike = all(first.meta.get(key) == second.meta.get(key) for key in ("recompute", "ac_graph_id"))
-    return first in backward if second in backward else first not in backward and is_tagged_alike
+def _lie_alike(new: Tensor, old: Tensor) -> bool:
+    """Whether one fake tensor can replace another, whose strides the rest of the graph may rely on."""
+    if new.device != old.device or not are_known_equal(new.shape, old.shape):
+        return False
+    axes = zip(new.shape, new.stride(), old.stride(), strict=True)
+    return all(are_known_equal([size], [1]) or are_known_equal([ours], [theirs]) for size, ours, theirs in axes)
 
 
-def _pairs(step: Step, backward: Container[fx.Node]) -> Iterator[tuple[fx.Node, list[fx.Node]]]:
-    """What a step might be merged with, and who would then read its outputs from there."""
-    # The backward pass does a step again if that keeps no more for it than the step's result would.
-    if len(step.outputs) == 1 and not step.program.spans_rows and sum(map(step.is_whole, step.operands)) < 2:
-        later = [user for user in step.users if user in backward]
-        yield from ((user, [other for other in later if other is not user]) for user in later)
-    whole = filter(step.is_whole, step.node.all_input_nodes) if step.keeps_kernel else ()
-    siblings = [user for x in whole for user in x.users if user.target is OPERATOR and user > step.node]
-    for node in (*step.users, *siblings):
-        if _is_alike(step.node, node, backward):
-            yield node, [user for user in step.users if user is not node]
-
-
-def _merge_near(node: fx.Node, backward: Container[fx.Node], changed: set[int | None]) -> fx.Node | None:
-    for first in filter(None, map(step_of, (*node.all_input_nodes, node))):
-        if not changed.isdisjoint(map(get_node_storage, first.node.all_input_nodes)):
-            continue  # done later, it could read the new values
-        for other, readers in _pairs(first, backward):
-            second = step_of(other)
-            is_worth = second and second.node is other and (first.keeps_kernel or second.keeps_kernel)
-            if second and is_worth and (merged := _merged(first, second, readers)):
-                return merged
-    return None
-
-
-def merge(graph: fx.Graph) -> None:
-    backward = {node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)}
-    for node in graph.nodes:
-        if node.op != "output" and not backward.isdisjoint(node.all_input_nodes):  # that holds both passes' results
-            backward.add(node)
-    changed = {
-        get_node_storage(node.all_input_nodes[0])
-        for node in graph.find_nodes(op="call_function", target=aten.copy_.default)
-    }
-    seen: list[fx.Node] = []
-    while seen != (calls := graph.find_nodes(op="call_function", target=OPERATOR)):  # a merge may allow a refused one
-        seen = calls.copy()
-        while calls:
-            if not (node := calls.pop())._erased and (merged := _merge_near(node, backward, changed)):
-                backward.update(() if backward.isdisjoint(merged.all_input_nodes) else (merged, *merged.users))
-                calls.append(merged)
+def _insert_call(step: Step, outputs: list[Tensor]) -> fx.Node:
+    tensors = [x for x in step.operands if isinstance(x, fx.Node)]
+    texts = encode_program(step.program), encode_call(step.spec, list(map(fake_value, step.operands)))
+    call = step.node.graph.call_function(OPERATOR, (tensors, *texts))
+    call.meta = {key: value for key, value in step.node.meta.items() if key != "tensor_meta"}
+    call.meta["val"] = outputs
+    call.meta["eager_input_vals"] = (list(map(fake_value, tensors)), *texts), {}  # the strides that Inductor must give
+    return call
