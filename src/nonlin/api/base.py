@@ -11,16 +11,14 @@ from typing import Any, ClassVar, Self, TypeAlias
 from numpy import ndarray
 
 from nonlin.api import config
-from nonlin.api.binding import Purpose, check_names, check_type
+from nonlin.api.binding import Purpose, check_bound, check_names
 from nonlin.api.definition import Definition, keyword
 from nonlin.api.dynamo import capture, is_capturing, is_traced, one_node, proxy_in
 from nonlin.api.jacobian import assemble, check_size
 from nonlin.api.method import Method
 from nonlin.api.names import KINDS
-from nonlin.api.requirements import checks_of
 from nonlin.frontends import frontend_for
-from nonlin.frontends.wrappers import unwrap_variable
-from nonlin.runtime.call import Mode, Request, run_checks
+from nonlin.runtime.call import Mode, Request
 
 Names: TypeAlias = str | Sequence[str] | None
 
@@ -40,6 +38,7 @@ class Activation:
         self.__doc__, self.__module__ = definition.doc, definition.module
         general = definition.program
         self.inputs = tuple(name for name, role in zip(general.names, general.roles, strict=True) if role == "data")
+        self._gives_tuple = general.returns.is_tuple
         self._methods: dict[tuple[Any, ...], Method] = {}
 
     @property
@@ -83,7 +82,7 @@ class Activation:
         check_names(self.__name__, parameters, [x for x in definition.signature.parameters if x not in self.inputs])
         bound = {name: x for name, x in {**self.bound, **parameters}.items() if not definition.is_omitted(name, x)}
         if not is_capturing() and proxy_in(bound.values()) is None:  # the captured call checks them
-            _check_bound(definition, bound)
+            check_bound(definition, bound)
         return type(self)(definition, bound)
 
     def derivative(self, /, *args: Any, order: int = 1, **options: Any) -> Any:
@@ -99,11 +98,26 @@ class Activation:
 
         Gives the gradient by the input, or a tuple if there are several. `wrt` names other arguments to differentiate
         by. Each gradient has the shape of its argument: it is summed over the axes along which that was broadcast.
+        For a formula with a tuple of results, `dy` is a tuple too, with None for a result that is not used.
         """
+        if self._gives_tuple:
+            return self._vjp_of_tuple(dy, args, wrt, options)
         if type(dy) is not ndarray and is_traced(self, (dy, *args), options):
             return capture("vjp", self, (dy, *args), {"wrt": wrt, **options})
         method = self._backward if wrt is None else self._method("vjp", wrt)
         return method.call((dy,) + args, options)  # noqa: RUF005 (quicker)
+
+    def _vjp_of_tuple(self, dy: Any, args: tuple[Any, ...], wrt: Names, options: dict[str, Any]) -> Any:
+        if not isinstance(dy, tuple | list):
+            raise TypeError(f"{self.__name__}.vjp takes a tuple of cotangents first: an array or None for each result")
+        if is_traced(self, (*dy, *args), options):
+            return capture("vjp", self, (tuple(dy), *args), {"wrt": wrt, **options})
+        if len(dy) != (count := len(self.definition.program.outputs)):
+            raise TypeError(f"{self.__name__} has {count} results, but its vjp was given {len(dy)} cotangents")
+        used = tuple([index for index, cotangent in enumerate(dy) if cotangent is not None])
+        if not used:
+            raise TypeError(f"{self.__name__}.vjp needs a cotangent for at least one result, but all are None")
+        return self._method("vjp", wrt, used).call((*[dy[index] for index in used], *args), options)
 
     @one_node
     def jvp(self, tangent: Any, /, *args: Any, wrt: Names = None, **options: Any) -> Any:
@@ -121,11 +135,18 @@ class Activation:
     def jacobian(self, /, *args: Any, **options: Any) -> Any:
         """The dense Jacobian over the last axis: (..., n) gives (..., n, n), with a row for each output.
 
-        With several inputs it gives a tuple. More than 2³¹ entries are refused.
+        With several inputs it gives a tuple. For a tuple of results it gives a tuple of those, one for each result.
+        More than 2³¹ entries are refused.
         """
         request, operands = self.resolve(args, options)
-        frontend = frontend_for(operands)
-        check_size(frontend, request.program, operands)
+        if not self._gives_tuple:
+            return self._jacobians(request, operands)
+        results = range(len(request.program.outputs))
+        return tuple(self._jacobians(request.on(request.program.select((index,))), operands) for index in results)
+
+    def _jacobians(self, request: Request, operands: list[Any]) -> Any:
+        """The Jacobian of one result by each input."""
+        check_size(frontend_for(operands), request.program, operands)
         matrices = tuple(self._jacobian(request, operands, by) for by in range(len(self.inputs)))
         return matrices[0] if len(matrices) == 1 else matrices
 
@@ -142,26 +163,29 @@ class Activation:
 
     @cached_property
     def _value(self) -> Method:
-        return Method(self.definition, self.bound, Purpose())
+        return Method(self.definition, self.bound, Purpose(), is_single=not self._gives_tuple)
 
     @cached_property
     def _slope(self) -> Method:
         if len(self.inputs) > 1 or self.definition.program.spans_rows:
             raise TypeError(f"{self.__name__} is not an elementwise function of one input: use vjp, jvp or jacobian")
-        return Method(self.definition, self.bound, Purpose(order=1))
+        return Method(self.definition, self.bound, Purpose(order=1), is_single=not self._gives_tuple)
 
     @cached_property
     def _curvature(self) -> Method:
-        return Method(self.definition, self.bound, self._slope.purpose._replace(order=2))
+        return Method(
+            self.definition, self.bound, self._slope.purpose._replace(order=2), is_single=self._slope.is_single
+        )
 
     @cached_property
     def _backward(self) -> Method:
         return self._method("vjp", None)
 
-    def _method(self, mode: Mode, wrt: Names) -> Method:
-        key = mode, tuple(wrt) if isinstance(wrt, list) else wrt
+    def _method(self, mode: Mode, wrt: Names, outputs: tuple[int, ...] = (0,)) -> Method:
+        key = mode, tuple(wrt) if isinstance(wrt, list) else wrt, outputs
         if (method := self._methods.get(key)) is None:
-            purpose, is_single = Purpose(mode, wrt=self._differentiated(wrt)), mode == "jvp" or self._is_single(wrt)
+            purpose = Purpose(mode, wrt=self._differentiated(wrt), outputs=outputs)
+            is_single = not self._gives_tuple if mode == "jvp" else self._is_single(wrt)
             method = self._methods[key] = Method(self.definition, self.bound, purpose, is_single=is_single)
         return method
 
@@ -180,15 +204,6 @@ class Activation:
 
 KINDS[Activation.kind] = Activation
 _ORIGINAL_CALL = Activation.__call__
-
-
-def _check_bound(definition: Definition, bound: Mapping[str, Any]) -> None:
-    roles = dict(zip(definition.program.names, definition.program.roles, strict=True))
-    given = {name: unwrap_variable(value) for name, value in bound.items() if name in roles}
-    for name, value in given.items():
-        check_type(definition.name, name, roles[name], value)
-    checks = checks_of(definition.name, definition.requirements, list(given), definition.defaults)
-    run_checks(checks, list(given.values()), lambda value: frontend_for((value,)).readable(value))
 
 
 def restore_activation(kind: type[Activation], definition: Definition, bound: dict[str, Any]) -> Activation:

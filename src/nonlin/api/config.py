@@ -6,6 +6,7 @@ Keras truncates the old checkpoint before it asks for this, so no activation tha
 import inspect
 import sys
 from collections.abc import Mapping
+from dataclasses import astuple
 from numbers import Real
 from typing import Any
 
@@ -79,7 +80,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     if isinstance(value, Input | Primitive):
-        return [value.name, value.role, value.extent] if isinstance(value, Input) else value.name
+        return list(astuple(value)) if isinstance(value, Input) else value.name
     value = unwrap_variable(value)
     return (
         value if hasattr(value, "tolist") else np.asarray(value, float if isinstance(value, Real) else None)
@@ -88,7 +89,8 @@ def _plain(value: Any) -> Any:
 
 def _attr(op: str, attr: Any) -> Any:
     if op == "input":
-        return Input(*_word(attr))
+        name, role, extent, *others = attr
+        return Input(*_word((name, role, extent)), *others)
     return float(attr) if op == "const" else find_primitive(attr) if op == "call" else _word(attr)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from nonlin.api.requirements import Requirement, finite_parameter, parse_requirement
 from nonlin.frontends.base import BUILT_IN_DEFINITIONS
-from nonlin.graph.node import Input
+from nonlin.graph.node import Input, Operand
 from nonlin.graph.program import Program
 from nonlin.graph.tracing import trace
 
@@ -61,6 +61,7 @@ class Definition:
     extras: dict[str, Program] = field(default_factory=dict)
     bound: RowBound | None = None
     per_entry: tuple[str, ...] = ()  # the parameters whose arrays are like data, in that they may hold anything
+    if_none: dict[str, Operand] = field(default_factory=dict)  # what None means for a parameter with another default
 
     def __post_init__(self) -> None:
         self.token = f"{self.name} {next(_serial_numbers)}"  # stands for this object where only constants can go
@@ -82,13 +83,22 @@ class Definition:
         """`neutral` has the value that a default of None stands for."""
         arguments, neutral = plain_signature(formula).parameters, neutral or {}
         inputs = {name: Input(name, "parameter") for name in neutral} | {entry.name: entry for entry in declared}
-        program, drops = trace(formula, name, inputs, short=0 if facts.get("ulp") is None else 2, defer=defer)
-        if taken := [argument for argument in arguments if argument in (*RESERVED, *["keepdims"] * drops)]:
+        is_built_in = facts.get("ulp") is not None
+        is_trusted = is_built_in or "requires" in facts
+        traced = trace(formula, name, inputs, short=2 if is_built_in else 0, defer=defer, is_trusted=is_trusted)
+        program = traced.program
+        added = []
+        if not defer and program.spans_rows and "axis" not in arguments:
+            added.append(keyword("axis", -1))
+        if traced.drops_axis:
+            added.append(keyword("keepdims", False))
+        reserved = [*RESERVED, *[entry.name for entry in added]]
+        if taken := [argument for argument in arguments if argument in reserved]:
             raise ValueError(f"{name} cannot have an argument named {taken[0]!r}, which its methods use: rename it")
         stated = {name: entry.default for name, entry in arguments.items() if entry.default is not entry.empty}
         defaults = {name: float(value) for name, value in {**stated, **neutral}.items() if name != "axis"}
-        added = [keyword("axis", -1)] * (not defer and program.spans_rows and "axis" not in arguments)
-        signature = inspect.Signature([*arguments.values(), *added, *[keyword("keepdims", False)] * drops])
+        signature = inspect.Signature([*arguments.values(), *added])
+        facts["requires"] = (*facts.get("requires", ()), *traced.requires)
         facts = {"doc": inspect.getdoc(formula) or "", "module": getattr(formula, "__module__", None) or "", **facts}
         return cls(program, signature, defaults, **facts)
 
@@ -97,7 +107,9 @@ class Definition:
         general = self.program
         parameters = [name for name, role in zip(general.names, general.roles, strict=True) if role == "parameter"]
         finite = [
-            finite_parameter(name, self.ulp is None or name in self.unbounded, name in self.per_entry)
+            finite_parameter(
+                name, may_be_infinite=self.ulp is None or name in self.unbounded, spares_arrays=name in self.per_entry
+            )
             for name in parameters
         ]
         return [*finite, *(parse_requirement(entry) if isinstance(entry, str) else entry for entry in self.requires)]
@@ -121,13 +133,16 @@ class Definition:
     def name(self) -> str:
         return self.program.name
 
-    def specialised(self, given: Collection[str], program: Program | None = None) -> Program:
-        """The program with each parameter that is not given compiled in at its default."""
+    def specialised(
+        self, given: Collection[str], program: Program | None = None, *, nones: tuple[str, ...] = ()
+    ) -> Program:
+        """The program with each parameter that is not given compiled in: at its default, or as None if in `nones`."""
         general = program or self.program
         omitted = tuple([name for name in general.names if name not in given and name in self.defaults])
         if not omitted:
             return general
-        return general.cached(omitted, lambda: general.fixed({name: self.defaults[name] for name in omitted}))
+        values = {name: self.if_none[name] if name in nones else self.defaults[name] for name in omitted}
+        return general.cached(("specialised", omitted, nones), lambda: general.fixed(values))
 
     def __deepcopy__(self, memo: Any) -> Definition:
         return self

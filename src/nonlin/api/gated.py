@@ -107,7 +107,9 @@ def gated(activation: Activation) -> GatedActivation:
 @run_while_capturing
 def _gated_form(token: str) -> Definition:
     inner = BY_TOKEN[token]
-    if inner.program.roles.count("data") != 1 or inner.program.spans_rows:
-        raise ValueError(f"gated needs an elementwise activation of one input, which {inner.name} is not")
+    if inner.program.roles.count("data") != 1 or inner.program.spans_rows or inner.program.returns.is_tuple:
+        raise ValueError(
+            f"gated needs an elementwise activation of one input and one result, which {inner.name} is not"
+        )
     doc = f"{inner.name}(gate) * up."
     return inner.program.cached("gated", lambda: gated_definition(inner, f"gated_{inner.name}", doc, inner.module))

@@ -11,6 +11,7 @@ from nonlin.frontends import frontend_for
 from nonlin.frontends.base import Frontend
 from nonlin.frontends.fast_path import FastPath, RecordedCall, Replay
 from nonlin.probes import FAST_PATH_ENABLED
+from nonlin.runtime.call import Request
 
 
 class Method:
@@ -36,15 +37,27 @@ class Method:
         """The plain path. `called` is the activation, if a fast path may take over its `__call__`."""
         binding, values = self.binding(args, options)
         request, operands, out = binding.apply(values)
-        if out is not None and not self.is_single:
-            raise TypeError(f"out= holds one result, but this call of {self.definition.name} gives several")
-        frontend = frontend_for(operands if out is None or not hasattr(out, "mask") else [*operands, out])
+        masked_outs = [] if out is None else [each for each in self._outs(request, out) if hasattr(each, "mask")]
+        frontend = frontend_for([*operands, *masked_outs])
         outputs = frontend.evaluate(request, operands, out)
-        if FAST_PATH_ENABLED:
+        if FAST_PATH_ENABLED and type(out) is not tuple:
             call = RecordedCall(args, options, values, request, operands, binding.operands, binding.out)
             with suppress(PermissionError):  # executable memory is denied, so skip the fast path
                 self._record(frontend, call, called)
         return outputs[0] if self.is_single else tuple(outputs)
+
+    def _outs(self, request: Request, out: Any) -> tuple[Any, ...]:
+        """`out` as a tuple with an entry for each result."""
+        count = len(request.by if request.mode == "vjp" else request.program.outputs)
+        if self.is_single and type(out) is not tuple:
+            return (out,)
+        if type(out) is not tuple or len(out) != count:
+            results = "one result" if count == 1 else f"{count} results"
+            raise TypeError(
+                f"this call of {self.definition.name} gives {results}, so out= takes a tuple with an array or None "
+                "for each"
+            )
+        return out
 
     def binding(self, args: tuple[Any, ...], options: Mapping[str, Any]) -> tuple[Binding, tuple[Any, ...]]:
         """How the arguments match the formula's inputs, and all the values: positional, keyword and bound."""

@@ -24,9 +24,8 @@ class RowActivation(Activation):
         if factors := self.definition.extras.get("jacobian"):
             parts = frontend.evaluate(request.on(self.definition.specialised(program.names, factors)), operands)
             return assemble(frontend, *parts)
-        backward = request_for(
-            program.cached(("jacobian", by), lambda: _rows_of_jacobian(program, by)), dtype=request.dtype
-        )
+        rows = program.cached(("jacobian", by), lambda: _rows_of_jacobian(program, by))
+        backward = request_for(rows, dtype=request.dtype, checks=tuple([check.shifted(1) for check in request.checks]))
         if program.reduces:
             return frontend.evaluate(backward, (True, *operands))[0]
         spread = [

@@ -37,7 +37,11 @@ def logits_of(x: Node, scale: Operand, bias: Operand = -0.0, mask: Any = True) -
 def _on_logits(bound: RowBound, **facts: Any) -> Callable[[Callable[..., Any]], RowActivation]:
     return built_in_row(
         bound,
-        declared=(Input("where", "mask"), *facts.pop("declared", ())),
+        declared=(
+            Input("where", "mask"),
+            Input("bias", "parameter", accepts="no booleans"),
+            *facts.pop("declared", ()),
+        ),
         neutral={"bias": -0.0, "where": True, **facts.pop("neutral", {})},
         unbounded=("bias",),
         per_entry=("bias",),
@@ -157,6 +161,7 @@ def _truncated(logits: Node, top_k: Node, top_p: Node, min_p: Node) -> Node:
     AS_SOFTMAX._replace(text=f"{AS_SOFTMAX.text}; the cut may move by 16ε of probability"),
     declared=[Input("top_k", "index", "row"), Input("top_p", "parameter", "row"), Input("min_p", "parameter", "row")],
     neutral={"top_k": math.inf},
+    if_none={"top_p": 1.0, "min_p": 0.0},
     requires=("top_k >= -1", "top_p > 0", "top_p <= 1", "min_p >= 0", "min_p <= 1"),
 )
 def truncated_softmax(

@@ -96,6 +96,7 @@ _IN_RANGE = Requirement(
     ("labels", "classes", "ignore_index"),
     lambda labels, classes, ignore_index: ((labels >= 0) & (labels < classes)) | (labels == ignore_index),
     "labels holds {:.0f}, which is neither one of the {:.0f} classes nor ignore_index ({:.0f})".format,
+    kind="enforced",
 )
 _LABELS = [Input("labels", "index"), Input("ignore_index", "index", "scalar")]
 

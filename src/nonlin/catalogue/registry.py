@@ -9,7 +9,7 @@ from nonlin.api.definition import Definition, RowBound
 from nonlin.api.gated import GatedActivation, gated_definition
 from nonlin.api.rows import RowActivation
 from nonlin.graph.node import Input
-from nonlin.primitives import numpy_functions, reductions  # noqa: F401 (they give NumPy's functions their meaning)
+from nonlin.primitives import casts, numpy_functions, reductions  # noqa: F401 (they fill the table of spellings)
 
 PACKAGE = "nonlin"
 BUILT_INS: dict[str, Activation] = {}

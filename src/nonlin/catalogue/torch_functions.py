@@ -1,33 +1,56 @@
-"""What PyTorch's functions and tensor methods mean inside a formula, where NumPy has no such name."""
+"""What PyTorch's functions and tensor methods mean inside a formula, and SciPy's functions that are activations.
+
+Each entry of `TORCH_FUNCTIONS` takes PyTorch's arguments, and means what it does there. The reductions are entered by
+`primitives.reductions`, and the casts by `primitives.casts`.
+"""
 
 import operator
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 from nonlin.api.base import Activation
 from nonlin.api.definition import Definition
-from nonlin.catalogue import along_axis, exponential, rectifiers, saturating, smooth
-from nonlin.graph.node import METHODS, NUMPY_FUNCTIONS, TORCH_FUNCTIONS, FormulaError, Node, number, teach_methods
+from nonlin.catalogue import along_axis, exponential, inverses, norms, rectifiers, saturating, smooth
+from nonlin.graph import advice
+from nonlin.graph.node import (
+    METHODS,
+    NUMPY_FUNCTIONS,
+    TORCH_FUNCTIONS,
+    FormulaError,
+    Node,
+    condition,
+    install_methods,
+    is_truth,
+    make,
+    number,
+)
 from nonlin.graph.ops import frozen, sqrt, where
+from nonlin.primitives.casts import cast
 
-_NUMPY_NAMES = {
-    "sub": "subtract",
-    "mul": "multiply",
-    "div": "divide",
-    "true_divide": "divide",
-    "neg": "negative",
+# PyTorch has these under NumPy's names. It lacks NumPy's others, or means something else by them, as with `equal`.
+_SAME_NAMES = """
+    absolute arcsinh arctan arctanh bitwise_and bitwise_or ceil clip copysign cos cosh divide entr erf exp exp2 expm1
+    floor greater greater_equal hypot isfinite isinf isnan less less_equal log log10 log1p log2 logaddexp logical_and
+    logical_not logical_or maximum minimum multiply negative not_equal ones_like positive reciprocal round sin sinh sqrt
+    square subtract where xlogy zeros_like
+"""
+_OTHER_NAMES = {
     "abs": "absolute",
-    "pow": "power",
-    "clamp": "clip",
-    "atan": "arctan",
     "asinh": "arcsinh",
+    "atan": "arctan",
     "atanh": "arctanh",
-    "lt": "less",
-    "le": "less_equal",
-    "gt": "greater",
-    "ge": "greater_equal",
+    "bitwise_not": "invert",
+    "clamp": "clip",
     "eq": "equal",
+    "ge": "greater_equal",
+    "gt": "greater",
+    "le": "less_equal",
+    "lt": "less",
+    "mul": "multiply",
     "ne": "not_equal",
+    "neg": "negative",
+    "true_divide": "divide",
 }
 
 
@@ -98,24 +121,96 @@ def _applied(activation_for: Callable[..., Activation]) -> Callable[..., Any]:
     return apply
 
 
+def _applied_along_dim(name: str) -> Callable[..., Any]:
+    def apply(input: Any, dim: Any = None, dtype: Any = None, _stacklevel: Any = None) -> Any:
+        return TORCH_ACTIVATIONS[name](dim)(number(input) if dtype is None else cast(input, dtype))
+
+    return apply
+
+
+def _scaled(other: Any, alpha: Any) -> Any:
+    return other if isinstance(alpha, Integral) and int(alpha) == 1 else number(alpha) * other
+
+
+def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Node:
+    if rounding_mode is not None:
+        raise FormulaError("div takes no rounding_mode= in a formula: write torch.floor(a / b)")
+    return number(input) / other
+
+
+def _logit(input: Any, eps: Any = None) -> Any:
+    return inverses.logit(number(input) if eps is None else NUMPY_FUNCTIONS["clip"](input, eps, 1 - eps))
+
+
+def _with_stated_length(name: str, input: Any, normalized_shape: Any) -> Node:
+    """The input of a norm. A call then checks the length of its row, if the formula gives that as a number."""
+    sizes = normalized_shape if isinstance(normalized_shape, tuple | list) else [normalized_shape]
+    if len(sizes) == 1 and isinstance(sizes[0], Integral):
+        return make("has_length", number(input), attr=int(sizes[0]))
+    if len(sizes) == 1 and isinstance(sizes[0], Node) and sizes[0].op == "length_of":
+        return number(input)
+    raise FormulaError(
+        f"in a formula, {name} works along the row only: write x.shape[-1:] for its shape, and pass axis= when you "
+        "call the activation"
+    )
+
+
+def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    x = _with_stated_length("rms_norm", input, normalized_shape)
+    return norms.rms_norm(x, 1 if weight is None else weight, eps=eps)
+
+
+def _layer_norm(input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Any:
+    x = _with_stated_length("layer_norm", input, normalized_shape)
+    return norms.layer_norm(x, 1 if weight is None else weight, 0 if bias is None else bias, eps=eps)
+
+
+def _normalize(input: Any, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12) -> Any:
+    return input / NUMPY_FUNCTIONS["clip"](TORCH_FUNCTIONS["norm"](input, p, dim, True), eps)
+
+
+def _detach(input: Any) -> Node:
+    return condition(input) if is_truth(input) else frozen(input)
+
+
+def _refuse_equal(*_: Any) -> None:
+    raise FormulaError(advice.unavailable("equal", ()))
+
+
+NUMPY_FUNCTIONS.update(
+    expit=lambda x: saturating.sigmoid(number(x)),
+    log_expit=lambda x: smooth.log_sigmoid(number(x)),
+    logit=lambda x: inverses.logit(number(x)),
+    ndtr=lambda x: saturating.normal_cdf(number(x)),
+)
+TORCH_FUNCTIONS.update({name: NUMPY_FUNCTIONS[name] for name in [*_SAME_NAMES.split(), "expit", "ndtr"]})
+TORCH_FUNCTIONS.update({name: NUMPY_FUNCTIONS[meant] for name, meant in _OTHER_NAMES.items()})
+TORCH_FUNCTIONS.update({name: _applied(activation_for) for name, activation_for in TORCH_ACTIVATIONS.items()})
+TORCH_FUNCTIONS.update({name: _applied_along_dim(name) for name in ("softmax", "log_softmax", "softmin")})
 TORCH_FUNCTIONS.update(
-    {name: function for name, function in NUMPY_FUNCTIONS.items() if name not in TORCH_FUNCTIONS}
-    | {name: NUMPY_FUNCTIONS[meant] for name, meant in _NUMPY_NAMES.items()}
-    | {name: _applied(activation_for) for name, activation_for in TORCH_ACTIVATIONS.items()},
-    expit=_applied(TORCH_ACTIVATIONS["sigmoid"]),
-    ndtr=lambda input: saturating.normal_cdf(number(input)),
-    rsub=lambda input, other: other - input,
-    logsumexp=along_axis.logsumexp,
+    add=lambda input, other, *, alpha=1: NUMPY_FUNCTIONS["add"](input, _scaled(other, alpha)),
+    sub=lambda input, other, *, alpha=1: NUMPY_FUNCTIONS["subtract"](input, _scaled(other, alpha)),
+    rsub=lambda input, other, *, alpha=1: NUMPY_FUNCTIONS["subtract"](other, _scaled(input, alpha)),
+    div=_div,
+    pow=lambda input, exponent: NUMPY_FUNCTIONS["power"](input, exponent),
     rsqrt=lambda input: 1 / sqrt(input),
+    sign=lambda input: where(number(input) > 0, 1, where(number(input) < 0, -1, 0)),  # 0 at NaN, unlike NumPy's
+    logit=_logit,
     clamp_min=lambda input, min: NUMPY_FUNCTIONS["clip"](input, min=min),
     clamp_max=lambda input, max: NUMPY_FUNCTIONS["clip"](input, max=max),
-    masked_fill=lambda input, mask, value: where(mask, value, input),
-    detach=lambda input: frozen(number(input)),
+    masked_fill=lambda input, mask, value: NUMPY_FUNCTIONS["where"](mask, value, input),
+    detach=_detach,
+    clone=lambda input: input,
+    logsumexp=lambda input, dim, keepdim=False: along_axis.logsumexp(number(input), dim, keepdims=keepdim),
+    normalize=_normalize,
+    rms_norm=_rms_norm,
+    layer_norm=_layer_norm,
 )
 METHODS.update(
-    where=lambda x, condition, other: where(condition, x, other),
-    size=lambda x, dim=None: operator.getitem(x.shape, dim),
-    float=number,
-    type_as=lambda x, other: number(x),
+    where=lambda x, condition, other: NUMPY_FUNCTIONS["where"](condition, x, other),
+    size=lambda x, dim=None: x.shape if dim is None else x.shape[dim],
+    equal=_refuse_equal,
+    contiguous=lambda x: x,
+    copy=lambda x: x,
 )
-teach_methods()
+install_methods()

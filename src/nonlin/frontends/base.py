@@ -9,7 +9,8 @@ import numpy as np
 
 from nonlin.frontends.fast_path import FastPath
 from nonlin.graph.program import Program
-from nonlin.runtime.call import FLOATS, Call, OutputSpec, Request, Shape, check_dtypes, run_checks, widest
+from nonlin.runtime.call import FLOATS, Call, OutputSpec, Request, Shape, check_dtypes, widest
+from nonlin.runtime.checks import Check, run_checks, unreadable_checks
 from nonlin.targets.emitter import NUMBER
 
 Array: TypeAlias = Any
@@ -45,10 +46,15 @@ class Frontend:
         return None
 
     def evaluate(self, request: Request, values: Sequence[Array], out: Array = None) -> Sequence[Array]:
-        """The results, from one array or number for each operand of the request."""
+        """The results, from one array or number for each operand of the request.
+
+        `out` is an array for the only result, or a tuple with an array or None for each.
+        """
         operands = self.prepare(request, values)
         call = self.analyse(request, operands)
-        run_checks(request.checks, values[request.seeds :], self.readable)
+        run_checks(call.checks, values[request.seeds :], self.readable)
+        if type(out) is tuple:
+            return self.write_tuple(call, call.aligned(operands), out)
         if out is not None:
             self.write(call, call.aligned(operands), out)
             return (out,)
@@ -65,7 +71,12 @@ class Frontend:
         dtypes, shapes = zip(*map(self.describe, operands), strict=True)
         check_dtypes(request, dtypes)
         data = [x for x, role in zip(operands, request.roles, strict=True) if role == "data"]
-        return Call(request, shapes, dtypes, self.common_dtype(data))
+        unchecked = self.unchecked(request, operands) if request.unchecked is None else request.unchecked
+        return Call(request, shapes, dtypes, self.common_dtype(data), unchecked)
+
+    def unchecked(self, request: Request, values: Sequence[Array]) -> tuple[Check, ...]:
+        """The checks that cannot be run on these values. The results are then NaN where one would have failed."""
+        return unreadable_checks(request.checks, values[request.seeds :], self.readable)
 
     def results(self, call: Call, outputs: Sequence[Array]) -> list[Array]:
         return [self.squeeze(y, axes) if axes else y for y, axes in zip(outputs, call.squeezed, strict=True)]
@@ -114,6 +125,10 @@ class Frontend:
 
     def write(self, call: Call, operands: Sequence[Array], out: Array) -> None:
         raise NotImplementedError
+
+    def write_tuple(self, call: Call, operands: Sequence[Array], outs: tuple[Array, ...]) -> Sequence[Array]:
+        """The results, each written to its entry of `outs`, or new where that is None."""
+        raise TypeError(f"{call.program.name} takes no out= on these arrays: use its results")
 
     def squeeze(self, y: Array, axes: tuple[int, ...]) -> Array:
         return y.squeeze(axes)

@@ -3,32 +3,86 @@
 from collections.abc import Sequence
 
 from nonlin.frontends.base import Array, Frontend
-from nonlin.graph.node import FormulaError, Node, check_axis, condition, make, number, substitute
-from nonlin.runtime.call import Request, run_checks
+from nonlin.graph.guards import guarded
+from nonlin.graph.node import FormulaError, Node, check_axis, condition, is_integer, is_truth, make, number, substitute
+from nonlin.graph.ops import in_row, integer, widened
+from nonlin.graph.program import Program, entry_leaves
+from nonlin.graph.tracing import is_tracing_user_formula
+from nonlin.runtime.call import Request
+from nonlin.runtime.checks import Check, fitted_checks, run_checks
+
+
+def _needs_guard(check: Check, values: Sequence[Array]) -> bool:
+    """Whether these arguments may fail a check that the call of the outer formula will not make."""
+    tested = [values[position] for position in check.positions]
+    if not check.needs_guard:
+        return False
+    if not any(isinstance(x, Node) for x in tested):
+        return not check.holds(*tested)  # a constant that only float64 can hold
+    is_outer_parameter = isinstance(x := tested[0], Node) and x.op == "input" and x.attr.role == "parameter"
+    return not (check.kind == "not nan" and is_outer_parameter)
+
+
+def _operand(request: Request, index: int, value: Array, placeholder: Node) -> Node:
+    """An argument as a node, with the marks that say how the inner formula uses it."""
+    role, name = request.roles[index], request.names[index]
+    if placeholder.attr.accepts == "no booleans" and is_truth(value):
+        raise FormulaError(f"{request.program.name} adds {name}, so it cannot be boolean: pass a mask as where")
+    if role == "mask":
+        return condition(value)
+    x = number(value)
+    if x.op == "const":
+        return x
+    if role == "index" and not is_integer(value):
+        x = make("index", x)
+    if request.is_dropped(index):
+        return make("restored", x)
+    return x if placeholder.per_element or index < request.seeds else make("shared", x)
+
+
+def _result(request: Request, program: Program, index: int, y: Node, operands: dict[Node, Node]) -> Node:
+    """An output, with the marks of its shape and dtype."""
+    # A constant operand may have simplified it, but it keeps the shape that the inner formula gives it.
+    if not y.per_element:
+        spanning = entry_leaves([program.outputs[index]])
+        for x in program.inputs:
+            if x in spanning and operands[x].per_element:
+                y = make("filled", y, number(operands[x]))
+    if request.mode == "vjp":
+        return make("dropped", y) if request.is_dropped(request.seeds + request.by[index]) else y
+    y = make("dropped", y) if request.drops_axis(index) else y
+    returns = request.program.returns
+    return integer(y) if index in returns.integer else widened(y) if index in returns.widened else y
 
 
 class FormulaFrontend(Frontend):
     def evaluate(self, request: Request, values: Sequence[Array], out: Array = None) -> Sequence[Array]:
-        forward, program = request.program, request.derived(request.program)
+        forward, arguments = request.program, values[request.seeds :]
         if out is not None or request.dtype is not None:
             raise FormulaError(f"{forward.name} takes no out= or dtype= in a formula: use its result as it is")
         if forward.spans_rows:
             check_axis(forward.name, request.axis)
-        operands = [(condition if role == "mask" else number)(x) for x, role in zip(values, request.roles, strict=True)]
-        run_checks(request.checks, values[request.seeds :], self.readable)
+        placeholders = request.derived(forward).inputs
         operands = [
-            make("restored", x) if request.is_dropped(i) and x.op != "const" else x for i, x in enumerate(operands)
+            _operand(request, index, *pair) for index, pair in enumerate(zip(values, placeholders, strict=True))
         ]
-        outputs = substitute(program.outputs, dict(zip(program.inputs, operands, strict=True)))
-        return [self._shaped(request, y, index) for index, y in enumerate(outputs)]
-
-    def _shaped(self, request: Request, y: Node, index: int) -> Node:
-        if request.mode == "vjp":
-            return make("dropped", y) if request.is_dropped(request.seeds + request.by[index]) else y
-        return make("dropped", y) if request.program.per_row[index] and not request.keepdims else y
+        run_checks(fitted_checks(request.checks, "float64"), arguments, self.readable)
+        for check in request.checks:
+            if check.kind == "position":  # the call of the outer formula checks it
+                at, *ignored_at = (request.seeds + position for position in check.positions)
+                operands[at] = in_row(operands[at], operands[ignored_at[0]] if ignored_at else check.ignored)
+        if is_tracing_user_formula():
+            unchecked = fitted_checks([check for check in request.checks if _needs_guard(check, arguments)], "float64")
+            forward = (
+                guarded(forward, [(check.positions, check.holds) for check in unchecked]) if unchecked else forward
+            )
+        program = request.derived(forward)
+        replacements = dict(zip(program.inputs, operands, strict=True))
+        outputs = substitute(program.outputs, replacements)
+        return [_result(request, program, index, y, replacements) for index, y in enumerate(outputs)]
 
     def as_array(self, x: Array) -> Array:
-        raise FormulaError("packed layouts, Jacobians and the loss need whole arrays: call them outside the formula")
+        raise FormulaError("packed layouts and Jacobians need whole arrays: call them outside the formula")
 
 
 FRONTEND = FormulaFrontend()

@@ -19,8 +19,8 @@ found by identity.
 | call | the `Primitive` in `attr` |
 | stated, twin, frozen | the first argument, with other derivatives |
 | named, kept | the first argument, with a name for generated source, or as worth saving for a backward pass |
-| dropped, restored | while tracing: the first argument, without the row's axis or with it again |
-| filled | while tracing: the first argument, a constant, with the shape of the second |
+
+While a formula is traced, its graph also holds marks of shape and dtype. `graph.marks` lists and removes those.
 """
 
 from __future__ import annotations
@@ -28,18 +28,23 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import os
 import struct
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partialmethod
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 from weakref import WeakValueDictionary
+
+from nonlin.graph import advice
 
 Role: TypeAlias = Literal["data", "parameter", "mask", "index"]
 # What an input may vary over. An array for "row" has length 1 along the row, and one for "dropped" lacks that axis.
 Extent: TypeAlias = Literal["element", "row", "dropped", "scalar"]
+# A limit on what a caller may pass for an input. "no shape" refuses a list or a tuple of ints.
+Accepts: TypeAlias = Literal["anything", "booleans", "no booleans", "no shape"]
 Operand: TypeAlias = "Node | float"
 
 
@@ -53,16 +58,11 @@ COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": op
 _LOGICAL = frozenset({*COMPARISONS, "and", "or", "not", "truth"})
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 
-# What NumPy's functions mean on a node, and PyTorch's where they differ. The primitives and the catalogue add them.
-NUMPY_FUNCTIONS: dict[str, Callable[..., Any]] = {}
+# The table of spellings: what each function means on nodes, by its name in its own library. A function takes that
+# library's arguments. `primitives` and `catalogue` fill these in.
+NUMPY_FUNCTIONS: dict[str, Callable[..., Any]] = {}  # with SciPy's ufuncs
 TORCH_FUNCTIONS: dict[str, Callable[..., Any]] = {}
-METHODS: dict[str, Callable[..., Any]] = {}  # those that are not simply a function of the same name
-
-
-_NO_SLICES = (
-    "a formula cannot pick elements: write np.where(condition, a, b) for x[condition], and pass each slice or matrix "
-    "product as an argument"
-)
+METHODS: dict[str, Callable[..., Any]] = {}  # the methods that differ from the function of the same name
 
 
 class FormulaError(TypeError):
@@ -76,13 +76,47 @@ class Input:
     name: str
     role: Role = "data"
     extent: Extent = "element"
+    accepts: Accepts = "anything"
+    length: int | None = None  # of the row, if the formula states it
+
+
+def is_truth(value: Any) -> bool:
+    """Whether NumPy and PyTorch would give this value a boolean dtype."""
+    return value.is_logical if isinstance(value, Node) else type(value).__name__ == "bool"
+
+
+def is_integer(value: Any) -> bool:
+    """Whether this value is a Python int or an index such as `argmax` gives."""
+    return value.op == "integer" if isinstance(value, Node) else isinstance(value, numbers.Integral)
+
+
+def binary(op: str, first: Operand, second: Operand) -> Node:
+    """Apply an operator as NumPy and PyTorch do, where its meaning depends on the types of its operands."""
+    if op in ("and", "or"):
+        return make(op, _boolean(first), _boolean(second))
+    if op in _ARITHMETIC and is_truth(first) and is_truth(second):
+        if op != "mul":
+            raise FormulaError(advice.ARITHMETIC_ON_TRUTH_VALUES)
+        return make("and", condition(first), condition(second))
+    result = make(op, number(first), number(second))
+    stays_integer = op in ("add", "sub") and is_integer(first) and is_integer(second)
+    return make("integer", result) if stays_integer else result
+
+
+def _boolean(value: Any) -> Node:
+    """An operand of & | or ~. Those work on bits unless it is boolean, so an argument of a formula must then be."""
+    if is_truth(value):
+        return condition(value)
+    if isinstance(value, Node) and value.op == "input":
+        return condition(make("boolean", value))
+    if isinstance(value, Node) and value.op == "restored":
+        return condition(make("restored", number(_boolean(value.args[0]))))
+    raise FormulaError(advice.LOGIC_ON_NUMBERS)
 
 
 def _operator(op: str, *, swap: bool = False) -> Callable[[Node, Operand], Node]:
     def method(self: Node, other: Operand) -> Node:
-        convert = condition if op in ("and", "or") else number
-        first, second = convert(self), convert(other)
-        return make(op, second, first) if swap else make(op, first, second)
+        return binary(op, other, self) if swap else binary(op, self, other)
 
     return method
 
@@ -127,16 +161,18 @@ class Node:
     __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
 
     def __neg__(self) -> Node:
+        if self.is_logical:
+            raise FormulaError(advice.ARITHMETIC_ON_TRUTH_VALUES)
         return make("neg", number(self))
 
     def __pos__(self) -> Node:
-        return number(self)
+        return self
 
     def __abs__(self) -> Node:
-        return make("abs", number(self))
+        return self if self.is_logical else make("abs", number(self))
 
     def __invert__(self) -> Node:
-        return make("not", condition(self))
+        return make("not", _boolean(self))
 
     def __pow__(self, exponent: Operand) -> Node:
         return _call_numpy("power", (self, exponent), {})
@@ -144,46 +180,59 @@ class Node:
     def __rpow__(self, base: Operand) -> Node:
         return _call_numpy("power", (base, self), {})
 
-    __bool__ = _refusal(
-        "a formula runs on all elements at once, so it cannot branch on a value: write np.where(x > 0, a, b) for `if`, "
-        "& | ~ for `and` `or` `not`, and np.maximum or np.minimum for max or min"
-    )
-    __float__ = __int__ = __index__ = __round__ = __trunc__ = _refusal(
-        "an argument of a formula is not one Python number: write np.exp(x) for math.exp(x), nl.erf(x) for "
-        "math.erf(x), and so on; keep loop counts out of the arguments"
-    )
-    __setitem__ = __iter__ = __len__ = __matmul__ = __rmatmul__ = _refusal(_NO_SLICES)
-    __mod__ = __rmod__ = __floordiv__ = __rfloordiv__ = __xor__ = __rxor__ = _refusal(
-        "%, // and ^ are not available in a formula: write x ** 2 for a power, and np.sin or np.cos for a period"
-    )
-    __array__ = _refusal(
-        "an argument of a formula needs no conversion: drop np.asarray or np.array, and use it as it is. If another "
-        "library's array or variable asks for one, pass that as an argument too"
-    )
+    __bool__ = _refusal(advice.NO_BRANCHES)
+    __float__ = __int__ = __index__ = __round__ = __trunc__ = _refusal(advice.NOT_A_PYTHON_NUMBER)
+    __setitem__ = __len__ = __matmul__ = __rmatmul__ = _refusal(advice.NO_SLICES)
+    __mod__ = __rmod__ = __floordiv__ = __rfloordiv__ = _refusal(advice.NO_REMAINDERS)
+    __xor__ = __rxor__ = _refusal(advice.NO_XOR)
+    __array__ = _refusal(advice.NO_CONVERSIONS)
 
     def __getitem__(self, index: Any) -> Node:
-        if not (type(index) is tuple and len(index) == 2 and index[0] is ... and index[1] is None):
-            raise FormulaError(_NO_SLICES)
-        return make("restored", number(self))
+        if self.op == "extreme" and type(index) is int:
+            return self.args[1:][index]
+        if type(index) is tuple and len(index) == 2 and index[0] is ...:
+            if index[1] is None:
+                return marked("restored", self)
+            if type(index[1]) is int and index[1] in (0, -1):
+                return marked("dropped", self)
+        raise FormulaError(advice.NO_SLICES)
+
+    def __iter__(self) -> Iterator[Node]:
+        """`x.max(-1)` unpacks as it does in PyTorch. Nothing else does."""
+        if self.op != "extreme":
+            raise FormulaError(advice.NO_SLICES)
+        return iter(self.args[1:])
+
+    @property
+    def values(self) -> Node:
+        return next(iter(self))
+
+    @property
+    def indices(self) -> Node:
+        _, indices = self
+        return indices
 
     @property
     def shape(self) -> _Shape:
-        return _Shape()
+        return _Shape(self)
+
+    @property
+    def dtype(self) -> DTypeOf:
+        return DTypeOf(self)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), options: Any = None) -> Any:
         for arg in (*args, *(options or {}).values()):
             if hasattr(arg, "requires_grad"):
                 number(arg)  # raises
-        name = function.__name__.removeprefix("special_")
-        if name in TORCH_FUNCTIONS:
-            return TORCH_FUNCTIONS[name](*args, **(options or {}))
-        return _call_numpy(name, args, options or {})
+        name = function.__name__.removeprefix("special_").lstrip("_")
+        if name not in TORCH_FUNCTIONS:
+            raise FormulaError(advice.unavailable(name, TORCH_FUNCTIONS))
+        return _call(name, TORCH_FUNCTIONS[name], args, options or {})
 
     def __array_ufunc__(self, function: Any, method: str, *args: Any, **options: Any) -> Node:
-        return _call_numpy(
-            function.__name__ if method == "__call__" else f"{function.__name__}.{method}", args, options
-        )
+        name = function.__name__ if method == "__call__" else f"{function.__name__}.{method}"
+        return _call_numpy(name, args, options)
 
     def __array_function__(self, function: Any, types: Any, args: Sequence[Any], options: dict[str, Any]) -> Node:
         return _call_numpy(function.__name__, args, options)
@@ -192,18 +241,45 @@ class Node:
         return f"<{self.op}{'' if self.attr is None else f' {self.attr}'}>"
 
 
-def teach_methods() -> None:
-    """Make each function a method too, as it is of an ndarray or a tensor."""
+def install_methods() -> None:
+    """Make each function a method of nodes too, as it is of an ndarray or a tensor."""
     for name, function in (NUMPY_FUNCTIONS | TORCH_FUNCTIONS | METHODS).items():
-        setattr(Node, name, partialmethod(function))
+        setattr(Node, name, _as_method(name, function))
+
+
+def _as_method(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **options: _call(name, function, args, options)
+
+
+class DTypeOf(NamedTuple):
+    """What `x.dtype` gives in a formula. It is good only for a cast."""
+
+    node: Node
+
+    __eq__ = __ne__ = _refusal(advice.NO_TESTS_OF_DTYPES)
 
 
 class _Shape:
-    def __getitem__(self, axis: Any) -> Node:
+    """What `x.shape` gives in a formula. Only its last entry can be read."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def __getitem__(self, axis: Any) -> Any:
+        if axis == slice(-1, None):
+            return (self[-1],)
         check_axis("shape", axis)
-        return make("length")
+        return make("length_of", number(self._node))
 
     __iter__ = __len__ = _refusal("a formula knows only the length of its row: write x.shape[-1]")
+
+
+def marked(mark: str, value: Any) -> Node:
+    """`value` under a mark of shape. A truth value stays one, and so does an integer."""
+    result = make(mark, number(value))
+    if is_truth(value):
+        return condition(result)
+    return make("integer", result) if isinstance(value, Node) and is_integer(value) else result
 
 
 def check_axis(function: str, axis: Any) -> None:
@@ -219,24 +295,41 @@ def _is_per_element(op: str, args: tuple[Node, ...], attr: Any) -> bool:
         return bool(attr.extent == "element")
     if op == "call" and hasattr(attr, "reduces"):
         return not attr.reduces
-    if op in REDUCTIONS or op == "iterate":
+    if op in REDUCTIONS or op in ("iterate", "length_of", "extreme"):
         return False
-    return op == "position" or True in [arg.per_element for arg in args]
+    return op == "position" or any([arg.per_element for arg in args])  # noqa: C419 (a list is faster than a generator)
 
 
 def _call_numpy(name: str, args: Sequence[Any], options: dict[str, Any]) -> Node:
     if name not in NUMPY_FUNCTIONS:
-        raise FormulaError(
-            f"{name} is not available in a formula. Write it with arithmetic, any activation, nl.erf, "
-            f"nl.normal_cdf, or NumPy's {', '.join(sorted(NUMPY_FUNCTIONS))}"
-        )
-    if "out" in options or "where" in options or "dtype" in options:
-        raise FormulaError(f"np.{name} takes no out=, where= or dtype= in a formula: use its result, and np.where")
-    return NUMPY_FUNCTIONS[name](*args, **options)  # type: ignore[no-any-return]
+        raise FormulaError(advice.unavailable(name, NUMPY_FUNCTIONS))
+    return _call(name, NUMPY_FUNCTIONS[name], args, options)  # type: ignore[no-any-return]
+
+
+def _call(name: str, function: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> Any:
+    """Call an entry of the table of spellings. Arguments that it lacks are refused in the name that the user wrote."""
+    options = {key: value for key, value in options.items() if key not in ("out", "dtype") or value is not None}
+    try:
+        return function(*args, **options)
+    except TypeError as error:
+        if isinstance(error, FormulaError) or (refusal := advice.unavailable_arguments(name, error)) is None:
+            raise
+        raise FormulaError(refusal) from None
 
 
 _interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+_interning = threading.RLock()  # a weak dictionary's setdefault is not atomic
 _budget: ContextVar[tuple[Iterator[int], Exception] | None] = ContextVar("budget", default=None)
+
+
+def _renew_lock() -> None:
+    """Replace the lock in a forked child, where the thread that held it may not exist."""
+    global _interning
+    _interning = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 @contextmanager
@@ -256,8 +349,10 @@ def make(op: str, *args: Node, attr: Any = None) -> Node:
     key = (op, attr.hex() if op == "const" else attr, *map(id, args))
     if (found := _interned.get(key)) is not None:
         return found
-    simpler = _simplify(op, args) if args else None
-    return _interned.setdefault(key, Node(op, args, attr)) if simpler is None else simpler
+    if args and (simpler := _simplify(op, args)) is not None:
+        return simpler
+    with _interning:
+        return _interned.setdefault(key, Node(op, args, attr))
 
 
 def const(value: float) -> Node:
@@ -271,6 +366,8 @@ def placeholder(name: str, role: Role = "data", extent: Extent = "element") -> N
 def number(value: Any) -> Node:
     """`value` as a numeric node. A condition counts as 0 or 1."""
     if isinstance(value, Node):
+        if value.op in ("integer", "extreme"):
+            return value.args[0]
         return make("where", value, const(1), const(0)) if value.is_logical else value
     if type(value) in (float, int):
         return const(value)

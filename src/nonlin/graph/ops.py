@@ -89,29 +89,29 @@ def minus(x: Node, parameter: Node) -> Node:
 
 def frozen(x: Node) -> Node:
     """`x`, as a constant for differentiation."""
-    return make("frozen", x)
+    return make("frozen", number(x))
 
 
 def twin(value: Node, model: Node) -> Node:
     """Compute `value`, but differentiate `model`: the same function in a form with better derivatives."""
-    return make("twin", value, model)
+    return make("twin", number(value), number(model))
 
 
 def row_sum(x: Node) -> Node:
-    return make("row_sum", x)
+    return make("row_sum", number(x))
 
 
 def row_max(x: Node) -> Node:
-    return make("row_max", x)
+    return make("row_max", number(x))
 
 
 def row_min(x: Node) -> Node:
-    return -row_max(-x)
+    return -row_max(-number(x))
 
 
 def count(test: Node) -> Node:
     """The entries of the row for which `test` holds."""
-    return row_sum(number(test))
+    return row_sum(test)
 
 
 def position() -> Node:
@@ -125,3 +125,25 @@ def length() -> Node:
 def kept(x: Node) -> Node:
     """A value of the row that a forward pass may save for its backward pass, in place of the reductions under it."""
     return make("kept", x)
+
+
+def depending_on(value: Node, other: Node) -> Node:
+    """`value` with its own derivatives, but with the shape that it would have if it were computed from `other` too."""
+    return make("stated", value, value, number(1), number(other), number(0))
+
+
+def integer(x: Node) -> Node:
+    """Mark a whole number, so that it is an int64 result if a formula returns it. It has no derivative."""
+    return make("integer", frozen(x))
+
+
+def widened(x: Operand) -> Node:
+    """Mark a value, so that the results that are computed from it are float32 where the inputs have a half type."""
+    return make("cast", number(x), attr="float32")
+
+
+def in_row(index: Operand, ignored: Node | float | None = None) -> Node:
+    """Mark the position of one entry in the row. A call checks an argument that is used so, unless it is `ignored`."""
+    if ignored is None:
+        return make("in_row", number(index))
+    return make("in_row", number(index), number(ignored))

@@ -2,73 +2,101 @@
 
 import inspect
 import numbers
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
-from nonlin.graph.axes import MARKS, settle
+from nonlin.graph import advice
 from nonlin.graph.float_mode import default_float_mode
-from nonlin.graph.node import FormulaError, Input, Node, make, node_budget, number, walk
-from nonlin.graph.program import MAX_NODES, Deferred, Program
+from nonlin.graph.marks import MARKS, infer, is_widened, without_marks
+from nonlin.graph.node import (
+    NUMPY_FUNCTIONS,
+    TORCH_FUNCTIONS,
+    FormulaError,
+    Input,
+    Node,
+    make,
+    node_budget,
+    number,
+    walk,
+)
+from nonlin.graph.program import MAX_NODES, Deferred, Program, Returns
+
+_LIBRARIES = ("numpy", "scipy", "torch", "jax", "keras", "sklearn")
+_is_untrusted: ContextVar[bool] = ContextVar("is_untrusted", default=False)
 
 
 class Traced(NamedTuple):
     program: Program
-    drops: bool  # the result lacks the row's axis
+    drops_axis: bool = False  # some result lacks the row's axis
+    requires: Sequence[str] = ()  # what the formula needs of its arguments, in the notation of `api.requirements`
+
+
+def is_tracing_user_formula() -> bool:
+    """Whether the formula in hand may pass anything to the activations that it calls. A built-in checks its own."""
+    return _is_untrusted.get()
+
+
+@contextmanager
+def _trusting(is_trusted: bool) -> Iterator[None]:
+    token = _is_untrusted.set(not is_trusted)
+    try:
+        yield
+    finally:
+        _is_untrusted.reset(token)
 
 
 @default_float_mode()
 def trace(
-    formula: Callable[..., Any], name: str, declared: Mapping[str, Input], *, short: int = 0, defer: bool = False
+    formula: Callable[..., Any],
+    name: str,
+    declared: Mapping[str, Input],
+    *,
+    short: int = 0,
+    defer: bool = False,
+    is_trusted: bool = False,
 ) -> Traced:
     """Arguments without defaults are data and the rest are parameters, unless they are declared. `axis` is −1.
 
-    `defer` is for a formula that is known to be sound, and to keep the row's axis.
+    `is_trusted` is for a formula whose own requirements cover those of the activations that it calls. `defer` is for a
+    trusted one with a single float result that keeps the row's axis: it is traced at its first use.
     """
     arguments = inspect.signature(formula).parameters.values()
     values: dict[str, Any] = {
         argument.name: -1 if argument.name == "axis" else make("input", attr=_input(argument, declared))
         for argument in arguments
     }
-    inputs = sorted((x for x in values.values() if isinstance(x, Node)), key=lambda x: x.attr.role != "data")
-    if not inputs or inputs[0].attr.role != "data":
-        raise FormulaError(f"{name} needs an input: give it an argument without a default, as in `lambda x: x * x`")
+    inputs = _data_first(name, [x for x in values.values() if isinstance(x, Node)])
     positional = [values[argument.name] for argument in arguments if argument.kind != argument.KEYWORD_ONLY]
     keywords = {entry.name: values[entry.name] for entry in arguments if entry.kind == entry.KEYWORD_ONLY}
+    call = partial(formula, *positional, **keywords)
     if defer:
-        return Traced(Deferred(name, inputs, lambda: number(formula(*positional, **keywords)), short=short), False)
+        return Traced(Deferred(name, inputs, partial(_build_deferred, call), short=short))
     too_large = ValueError(f"{name} has more than {MAX_NODES:,} nodes, the limit for a formula")
     # Scaffolding that is built and dropped does not count, so the budget only stops a runaway early.
-    with node_budget(3 * MAX_NODES, too_large):
-        try:
-            result = formula(*positional, **keywords)
-        except AttributeError as error:
-            if not isinstance(error.obj, Node):
-                raise
-            raise FormulaError(
-                f"an argument of a formula has no .{error.name}: use arithmetic and the functions of NumPy or PyTorch, "
-                "such as np.exp(x) and x.sum(axis=-1, keepdims=True). The dtype and shape follow the caller's arrays"
-            ) from error
-        except TypeError as error:
-            if isinstance(error, FormulaError) or Node.__name__ not in str(error):
-                raise
-            raise FormulaError(
-                f"{name} passes an argument to a function that cannot be compiled ({error}): "
-                "use NumPy's elementwise functions and nonlin's own, as in np.exp(x) and nl.sigmoid(x)"
-            ) from error
-    if not isinstance(result, Node | numbers.Real):
-        raise FormulaError(f"{name} must return one value for each element or row, not {type(result).__name__}")
-    outputs, drops = [number(result)], False
+    with node_budget(3 * MAX_NODES, too_large), _trusting(is_trusted), _explaining_errors(name):
+        result = call()
+    parts = _parts_of(name, result)
+    outputs = list(map(number, parts))
     nodes = walk(outputs)
-    if len(nodes) > MAX_NODES:
+    if sum(node.op not in MARKS for node in nodes) > MAX_NODES:
         raise too_large
     if {node for node in nodes if node.op == "input"} - set(inputs):
         raise FormulaError(f"{name} uses an argument of another formula: pass that value in as an argument")
-    if any(node.op in MARKS for node in nodes):
-        inputs, outputs, drops = settle(name, inputs, outputs)
-    program = Program(name, inputs, outputs, short=short)
-    if not program.spans_rows and ("axis" in values or any(x.attr.extent == "dropped" for x in inputs)):
+    inferred = infer(name, inputs, outputs)
+    returns = _returns(parts, inferred.lacks_axis, is_tuple=isinstance(result, tuple))
+    program = Program(name, _data_first(name, inferred.inputs), inferred.outputs, short=short, returns=returns)
+    if not program.spans_rows and ("axis" in values or any(x.attr.extent == "dropped" for x in inferred.inputs)):
         raise FormulaError(f"{name} names an axis, but reduces along none: rename `axis`, and add no axes")
-    return Traced(program, drops)
+    return Traced(program, any(inferred.lacks_axis), inferred.requires)
+
+
+def _build_deferred(call: Callable[[], Any]) -> Node:
+    with _trusting(True):
+        return without_marks([number(call())])[0]
 
 
 def _input(argument: inspect.Parameter, declared: Mapping[str, Input]) -> Input:
@@ -84,3 +112,69 @@ def _input(argument: inspect.Parameter, declared: Mapping[str, Input]) -> Input:
             "give an array through .bind(), and any other option through a closure"
         )
     return Input(argument.name, "parameter")
+
+
+def _data_first(name: str, inputs: Sequence[Node]) -> list[Node]:
+    if not any(x.attr.role == "data" for x in inputs):
+        raise FormulaError(f"{name} needs an input: give it an argument without a default, as in `lambda x: x * x`")
+    return sorted(inputs, key=lambda x: x.attr.role != "data")
+
+
+def _parts_of(name: str, result: Any) -> Sequence[Any]:
+    parts = result if isinstance(result, tuple) and result else [result]
+    for part in parts:
+        if not isinstance(part, Node | numbers.Real):
+            found = type(part).__name__ if part is result else f"a tuple that holds a {type(part).__name__}"
+            raise FormulaError(f"{name} must return one value for each element or row, or a tuple of them, not {found}")
+    return parts
+
+
+def _returns(parts: Sequence[Any], lacks_axis: Sequence[bool], *, is_tuple: bool) -> Returns:
+    integer, widened, keeps_axis, reads = [], [], [], []
+    for index, part in enumerate(parts):
+        if isinstance(part, Node) and part.op == "integer":
+            integer.append(index)
+        elif is_widened(number(part)):
+            widened.append(index)
+        if any(lacks_axis) and not lacks_axis[index]:
+            keeps_axis.append(index)
+        if is_tuple:
+            reads.append(tuple([node.attr.name for node in walk([number(part)]) if node.op == "input"]))
+    return Returns(is_tuple, tuple(integer), tuple(widened), tuple(keeps_axis), tuple(reads))
+
+
+def _library_function(error: Exception) -> tuple[str, str] | None:
+    """The library and the name of the function that the formula called, if the error arose in that one's own code."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(frame.f_code.co_name == "handle_torch_function" for frame in frames):  # it handed the call to us whole
+        return None
+    for frame in frames:
+        library, name = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_name
+        if library in _LIBRARIES and not name.startswith("_") and name in frame.f_globals:
+            return library, name
+    return None
+
+
+@contextmanager
+def _explaining_errors(name: str) -> Iterator[None]:
+    """Turn the errors that placeholders cause in other code into ones that say what to write."""
+    try:
+        yield
+    except (TypeError, AttributeError, ValueError) as error:
+        is_attribute = isinstance(error, AttributeError) and isinstance(error.obj, Node)
+        if not (is_attribute or isinstance(error, FormulaError) or Node.__name__ in str(error)):
+            raise
+        known = [*NUMPY_FUNCTIONS, *TORCH_FUNCTIONS]
+        if called := _library_function(error):
+            library, function = called
+            hint = advice.alternative(function, known)
+            raise FormulaError(f"{library}'s {function} is not available in a formula: {hint}") from error
+        if isinstance(error, AttributeError):
+            hint = advice.alternative(str(error.name), known)
+            raise FormulaError(f"an argument of a formula has no .{error.name}: {hint}") from error
+        if isinstance(error, FormulaError):
+            raise
+        raise FormulaError(
+            f"{name} passes an argument to a function that cannot be compiled ({error}): "
+            "use NumPy's elementwise functions and nonlin's own, as in np.exp(x) and nl.sigmoid(x)"
+        ) from error

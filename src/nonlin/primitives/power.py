@@ -21,6 +21,7 @@ from nonlin.primitives.logarithm import exponent_and_fraction, log
 from nonlin.primitives.rounding import rint
 
 _LARGEST_UNROLLED = 64
+_LOG10_OF_TWO = 0.3010299956639812, -2.8037281277851704e-18  # and what float64 loses of it
 _CENTRE_BOUNDARY = math.sqrt(0.75)  # a mantissa below this is nearer to 3/4 than to 1
 _SERIES_TERMS = {32: (3, 7), 64: (8, 13)}  # by width: of the logarithm after s², and of the exponential after t
 
@@ -166,6 +167,16 @@ def whole_power(machine: Machine, base: Node, exponent: Node) -> Node:
 
 
 whole_power.slopes(lambda base, exponent: (exponent * power(base, const(exponent.attr - 1)), 0))
+
+
+@Primitive
+def log10(machine: Machine, x: Node) -> Node:
+    """log2(x) * log10(2), in two floats, so that a power of ten gives a whole number."""
+    large, small = _product(machine, _log2(machine, x), _constant(machine, *_LOG10_OF_TWO))
+    return where((x > 0) & (x < math.inf), large + small, where(x == 0, -math.inf, where(x < 0, math.nan, x)))
+
+
+log10.slopes(lambda x: math.log10(math.e) / x)
 
 
 def _multiplied_out(base: Node, count: int) -> Node:

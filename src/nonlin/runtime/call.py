@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from nonlin.graph.guards import guarded
 from nonlin.graph.primitive import Precision
 from nonlin.graph.program import Memo, Program
 from nonlin.graph.stages import needs_whole_rows
+from nonlin.runtime.checks import Check, fitted_checks
+from nonlin.runtime.checks import run_checks as run_checks
 from nonlin.runtime.layout import broadcast
 from nonlin.targets.emitter import NUMBER
 
@@ -22,7 +25,6 @@ Shape: TypeAlias = tuple[int, ...]
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 INTEGERS = tuple(f"{sign}int{width}" for sign in ("", "u") for width in (8, 16, 32, 64))
-_SCALARS = ("float", "SymFloat", "SymInt")  # testing a compiler's symbol leaves it a guard
 LONGEST_IN_FLOAT32 = 2**24  # the positions and counts of a longer row need float64
 
 
@@ -47,40 +49,12 @@ def working_dtype(dtype: str) -> str:
     return "float64" if dtype == "float64" else "float32"
 
 
-class Check(NamedTuple):
-    """A test of the inputs at some positions. `holds` takes numbers, arrays or nodes."""
-
-    positions: tuple[int, ...]
-    holds: Callable[..., Any]
-    complaint: Callable[..., str]  # from the numbers that fail
-    spares_arrays: bool
-
-
-def run_checks(checks: Sequence[Check], operands: Sequence[Any], readable: Callable[[Any], Any]) -> None:
-    """`readable` gives a NumPy array, or None for values on a device or in a trace: reading those would stall it."""
-    for positions, holds, complaint, spares_arrays in checks:
-        values = [operands[position] for position in positions]
-        if all(type(value).__name__ in _SCALARS for value in values):
-            if not holds(*values):
-                raise ValueError(complaint(*values))
-        elif not spares_arrays or all(isinstance(value, int | float | np.number) for value in values):
-            arrays = [value if type(value) is float else readable(value) for value in values]
-            if not any(array is None for array in arrays):
-                _check_arrays(holds, complaint, arrays)
-
-
-def _check_arrays(holds: Callable[..., Any], complaint: Callable[..., str], arrays: Sequence[Any]) -> None:
-    hidden = reduce(np.logical_or, [getattr(array, "mask", False) for array in arrays])
-    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
-    with np.errstate(all="ignore"):
-        for pieces in np.nditer([*arrays, hidden], flags, op_dtypes=[np.float64] * (len(arrays) + 1), casting="unsafe"):
-            if not (passes := holds(*pieces[:-1]) | (pieces[-1] != 0)).all():
-                raise ValueError(complaint(*(float(piece[passes.argmin()]) for piece in pieces[:-1])))
-
-
 @dataclass(eq=False)
 class Request(Memo):
-    """What is asked of a program, whatever the arrays. Its operands are the seeds, and then the program's inputs."""
+    """What is asked of a program, whatever the arrays.
+
+    Its operands are the seeds (the cotangents of a vjp or the tangents of a jvp), and then the program's inputs.
+    """
 
     program: Program
     mode: Mode = "value"
@@ -89,14 +63,21 @@ class Request(Memo):
     keepdims: bool = True
     dtype: str | None = None
     checks: tuple[Check, ...] = ()
+    unchecked: tuple[Check, ...] | None = None  # those that could not be run; None if the operands tell
 
     def __post_init__(self) -> None:
         super().__init__()
-        self.seeds = len(self.program.outputs) if self.mode == "vjp" else len(self.by)  # cotangents or tangents
-        roles, names = self.program.roles, self.program.names
-        is_vjp = self.mode == "vjp"
-        self.roles = (*(["data"] * self.seeds if is_vjp else [roles[index] for index in self.by]), *roles)
-        self.names = (*(["dy"] * self.seeds if is_vjp else [f"d{names[index]}" for index in self.by]), *names)
+        program, returns = self.program, self.program.returns
+        if self.mode == "vjp":
+            # The cotangent of a result with a dtype of its own must not decide that of the gradients.
+            has_own_dtype = {*returns.integer, *returns.widened}
+            seed_roles = ["parameter" if index in has_own_dtype else "data" for index in range(len(program.outputs))]
+            seed_names = ["dy"] * len(seed_roles)
+        else:
+            seed_roles = [program.roles[index] for index in self.by]
+            seed_names = [f"d{program.names[index]}" for index in self.by]
+        self.seeds = len(seed_roles)
+        self.roles, self.names = (*seed_roles, *program.roles), (*seed_names, *program.names)
 
     def on(self, program: Program, **changes: Any) -> Request:
         """The same request of another program, whose first inputs are this one's."""
@@ -114,7 +95,26 @@ class Request(Memo):
         if operand >= self.seeds or self.mode == "jvp":
             index = operand - self.seeds if operand >= self.seeds else self.by[operand]
             return bool(self.program.inputs[index].attr.extent == "dropped")
-        return self.program.per_row[operand] and not self.keepdims
+        return self.drops_axis(operand)
+
+    def drops_axis(self, output: int) -> bool:
+        """Whether this result of the forward call lacks the row's axes."""
+        return self.program.per_row[output] and not self.keeps_axis(output)
+
+    def keeps_axis(self, output: int) -> bool:
+        """Whether this result keeps the row's axes, with length 1, if it has one value for each row."""
+        return self.keepdims or output in self.program.returns.keeps_axis
+
+    def result_dtypes(self, dtype: str) -> tuple[str, ...]:
+        """The dtype of each result of the forward call, for data of this dtype."""
+        returns = self.program.returns
+
+        def dtype_of(output: int) -> str:
+            if output in returns.integer:
+                return "int64"
+            return self.dtype or (working_dtype(dtype) if output in returns.widened else dtype)
+
+        return tuple(map(dtype_of, range(len(self.program.outputs))))
 
 
 _SETTINGS = [entry.name for entry in fields(Request)[1:]]
@@ -201,32 +201,77 @@ def check_dtypes(request: Request, dtypes: Sequence[str]) -> None:
             raise TypeError(f"{name} must be boolean, not {dtype}: pass an additive mask as bias, or {name} != 0")
         if role == "index" and dtype not in (NUMBER, *INTEGERS):
             raise TypeError(f"{program.name}, argument {name}: expected integers, not {dtype}")
-        if (name, dtype) == ("bias", "bool") and program.spans_rows:
-            raise TypeError(f"{program.name} adds bias, so it cannot be boolean: pass a mask as where")
+    for x, dtype in zip(program.inputs, dtypes[request.seeds :], strict=True):
+        if x.attr.accepts == "no booleans" and dtype == "bool":
+            raise TypeError(f"{program.name} adds {x.attr.name}, so it cannot be boolean: pass a mask as where")
+        if x.attr.accepts == "booleans" and dtype not in ("bool", NUMBER):
+            raise TypeError(
+                f"{program.name} uses {x.attr.name} with & | or ~, so it must be boolean, not {dtype}: "
+                f"pass {x.attr.name} != 0"
+            )
+
+
+def _guarded(program: Program, checks: tuple[Check, ...]) -> Program:
+    conditions = [(check.positions, check.holds) for check in checks]
+    return program.cached(("guarded", checks), lambda: guarded(program, conditions))
 
 
 class Call:
-    """A request on operands of these shapes. `dtype` is that of the data together, by their library's rules."""
+    """A request on operands of these shapes and dtypes.
 
-    def __init__(self, request: Request, shapes: Sequence[Shape], dtypes: Sequence[str], dtype: str) -> None:
+    `dtype` is that of the data together, by their library's rules. `unchecked` has the checks whose operands cannot be
+    read: the program is then guarded, so that a failure gives NaN.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        shapes: Sequence[Shape],
+        dtypes: Sequence[str],
+        dtype: str,
+        unchecked: tuple[Check, ...] = (),
+    ) -> None:
         forward, seeds = request.program, request.seeds
         self.shapes = list(shapes)  # with the row's axes put back
         self.restored: dict[int, tuple[Any, ...]] = {}  # for each operand that lacks those, the index that does so
         axes = self._restore_axes(request) if forward.spans_rows else ()
         self.shape = common_shape(forward, self.shapes[seeds:])
+        length = math.prod(self.shape[axis] for axis in axes)
         if axes:
             forward = self._fitted(forward, self.shapes[seeds:], axes)
+        self._check_result_shapes(forward, self.shapes[seeds:], axes)
+
+        result_dtypes = request.result_dtypes(dtype)
+        is_long = needs_whole_rows(forward) and length > LONGEST_IN_FLOAT32
+        deciding = "float64" if is_long else widest(dtype, *[name for name in result_dtypes if name in FLOATS])
+        self.spec = OutputSpec(axes, result_dtypes, deciding)
+        self.checks = fitted_checks(request.checks, deciding, length)
+        if unchecked:
+            forward = _guarded(forward, fitted_checks(unchecked, deciding))
         self.program = request.derived(forward)
-        own = request.dtype or dtype
-        is_long = needs_whole_rows(forward) and math.prod(self.shape[axis] for axis in axes) > LONGEST_IN_FLOAT32
-        self.spec = OutputSpec(axes, (own,) * len(forward.outputs), "float64" if is_long else widest(dtype, own))
+
+        self.squeezed: list[tuple[int, ...]] = []  # for each output, the axes that the caller's result lacks
         if request.mode == "vjp":
-            self._differentiate(request, forward, dtypes)
+            self._differentiate(request, forward, dtypes, request.dtype or dtype)
             return
         if seeds:
             self.shape = common_shape(self.program, self.shapes)
             self._check_extents(self.program, self.shapes, axes)
-        self.squeezed = [axes if flag and not request.keepdims else () for flag in self.program.per_row]
+        for output, is_per_row in enumerate(self.program.per_row):
+            self.squeezed.append(axes if is_per_row and not request.keeps_axis(output) else ())
+
+    def _check_result_shapes(self, program: Program, shapes: Sequence[Shape], axes: tuple[int, ...]) -> None:
+        """One kernel gives all the results of a tuple one shape, so refuse a call in which NumPy would not."""
+        shape_by_name = dict(zip(program.names, shapes, strict=True))
+        for output, names in enumerate(program.returns.reads):
+            own = broadcast([(), *[shape_by_name[name] for name in names if name in shape_by_name]])
+            skipped = axes if program.per_row[output] else ()
+            if any(axis not in skipped for axis in _broadcast_axes(own, self.shape)):
+                raise ValueError(
+                    f"result {output} of {program.name} is made of arguments of shape {own}, but the call has shape "
+                    f"{self.shape}. The results of a tuple share one shape: broadcast those arguments, or compute that "
+                    "result outside the formula"
+                )
 
     def _restore_axes(self, request: Request) -> tuple[int, ...]:
         operands = range(request.seeds, len(self.shapes))
@@ -253,6 +298,10 @@ class Call:
 
     def _check_extents(self, program: Program, shapes: Sequence[Shape], axes: tuple[int, ...]) -> None:
         for node, shape in zip(program.inputs, shapes, strict=True):
+            if node.attr.length is not None and node.attr.role == "data":
+                length = math.prod(self.shape[axis] for axis in axes)
+                if length < node.attr.length or length > node.attr.length:  # an unknown one is NaN
+                    raise ValueError(f"{program.name} is written for rows of {node.attr.length} entries, not {length}")
             if node.attr.extent == "scalar" and shape:
                 raise ValueError(
                     f"{program.name}: {node.attr.name} must be one number, not of shape {tuple(shape)}. A formula "
@@ -273,19 +322,20 @@ class Call:
         shared = tuple([index for index, (x, shape) in inputs if x.per_element and self._is_shared(shape, axes)])
         return program.cached(("sharing", shared), lambda: program.sharing(shared)) if shared else program
 
-    def _differentiate(self, request: Request, forward: Program, dtypes: Sequence[str]) -> None:
+    def _differentiate(self, request: Request, forward: Program, dtypes: Sequence[str], dtype: str) -> None:
         """A gradient has the shape of its input. A parameter's has its own float type too."""
         seeds, spec = request.seeds, self.spec
         for dy, result in zip(self.shapes, spec.shapes(forward, self.shape), strict=False):
             if len(dy) > len(result) or _broadcast_axes(result, common_shape(self.program, [dy, result])):
                 raise ValueError(f"dy has shape {tuple(dy)}, but the result of {forward.name} has shape {result}")
-        shapes, own = [self.shapes[seeds + index] for index in request.by], []
+        shapes, gradient_dtypes = [self.shapes[seeds + index] for index in request.by], []
         for index in request.by:
-            kind = dtypes[seeds + index]
-            is_own = forward.roles[index] == "parameter" and not request.dtype
-            own.append(kind if is_own and kind in FLOATS else working_dtype(spec.widest) if is_own else spec.dtypes[0])
-        self.spec = spec.of_gradients(self.program, shapes, self.shape, own)
-        self.squeezed = []
+            given = dtypes[seeds + index]
+            if forward.roles[index] == "parameter" and not request.dtype:
+                gradient_dtypes.append(given if given in FLOATS else working_dtype(spec.widest))
+            else:
+                gradient_dtypes.append(dtype)
+        self.spec = spec.of_gradients(self.program, shapes, self.shape, gradient_dtypes)
         for index, shape in zip(request.by, shapes, strict=True):
             restored = self.restored.get(seeds + index, ())
             added = [axis for axis, entry in enumerate(restored, -len(restored)) if entry is None]

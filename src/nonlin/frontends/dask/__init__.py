@@ -81,6 +81,8 @@ class DaskFrontend(Frontend):
         masks = {index: da.ma.getmaskarray(x) for index, x in enumerate(arrays) if is_masked(x)}
         if masks and out is None:
             return masked.evaluate_masked(self, _MA, request, arrays, masks)
+        if request.unchecked is None:  # a NumPy parameter is checked before it becomes lazy
+            request = request.changed(unchecked=self.unchecked(request, values))
         return super().evaluate(request, arrays, out)
 
     def run(self, program: Program, spec: OutputSpec, operands: Sequence[Array]) -> list[Array]:

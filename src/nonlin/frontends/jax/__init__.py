@@ -18,7 +18,8 @@ from nonlin.frontends.numpy.operands import dtype_format, to_array
 from nonlin.frontends.sums import sum_to_outputs, term_dtypes
 from nonlin.graph.node import to_single
 from nonlin.graph.program import Program
-from nonlin.runtime.call import FLOATS, OutputSpec, Request, run_checks
+from nonlin.runtime.call import FLOATS, OutputSpec, Request, working_dtype
+from nonlin.runtime.checks import Check, run_checks
 from nonlin.targets.emitter import NUMBER
 from nonlin.targets.jax import StaticCall, with_rank
 
@@ -54,8 +55,21 @@ class JaxFrontend(Frontend):
         if out is not None:
             raise TypeError(f"JAX arrays are immutable, so {request.program.name} takes no out=: use its result")
         operands = [_operand(value) for value in values]
-        run_checks(request.checks, values[request.seeds :], self.readable)
-        return request.cached("jax", lambda: self._jitted(request))(*operands)  # type: ignore[no-any-return]
+        unchecked = self._check(request, values, operands) if request.checks else ()
+        jitted = request.cached(("jax", unchecked), lambda: self._jitted(request.changed(unchecked=unchecked)))
+        return jitted(*operands)  # type: ignore[no-any-return]
+
+    def _check(self, request: Request, values: Sequence[Array], operands: Sequence[Array]) -> tuple[Check, ...]:
+        """Run the checks on what the host can read, and return the others."""
+        arguments = values[request.seeds :]
+        try:
+            run_checks(request.checks, arguments, self.readable)
+            is_settled = all(check.kind != "position" for check in request.checks)
+        except ValueError:
+            is_settled = False
+        if not is_settled:  # it depends on the dtype or the shape, which take longer to find than the usual call does
+            run_checks(self.analyse(request, list(map(jnp.asarray, operands))).checks, arguments, self.readable)
+        return self.unchecked(request, values)
 
     def _jitted(self, request: Request) -> Any:
         """Return the request as a function under `jit`, which analyses it once for each set of shapes and dtypes."""
@@ -88,9 +102,11 @@ class JaxFrontend(Frontend):
             )
         operands = list(map(jnp.asarray, operands))
         rank = max(x.ndim for x in operands)
-        call = StaticCall(program, spec.widest, spec.axes, term_dtypes(spec))
+        # The primitive gives an index as a float, so that its rules of differentiation meet no integer.
+        dtypes = [name if name in FLOATS else working_dtype(spec.widest) for name in term_dtypes(spec)]
+        call = StaticCall(program, spec.widest, spec.axes, tuple(dtypes))
         terms = primitive.bind(call, *(with_rank(x, rank) for x in operands))
-        return sum_to_outputs(spec, terms, jnp.astype)
+        return sum_to_outputs(spec, terms, lambda y, name: y.astype(name if name in FLOATS else int))
 
     def as_array(self, x: Array) -> Array:
         return jnp.asarray(_operand(x))

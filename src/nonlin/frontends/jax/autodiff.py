@@ -64,13 +64,17 @@ def _tangent_jvp(args: Sequence[Array], tangents: Sequence[Any], *, call: Static
 
 def _transpose_tangent(cotangents: Sequence[Any], *args: Any, call: StaticCall, by: tuple[int, ...]) -> list[Any]:
     wanted = tuple(index for index, x in enumerate(args) if isinstance(x, ad.UndefinedPrimal))
+    # An output that nothing uses is left out: its cotangent of zero could meet an infinite slope.
+    used = tuple(index for index, dy in enumerate(cotangents) if not isinstance(dy, ad.Zero))
+    if not used:
+        return [None] * len(args)
     if wanted[-1] < len(by):
-        program, operands = call.program.vjp(tuple(by[index] for index in wanted)), args[len(by) :]
+        program, operands = call.program.select(used).vjp(tuple(by[index] for index in wanted)), args[len(by) :]
     else:  # in nested forward mode, the inner tangent is among the operands
-        program = call.program.jvp(by).vjp(wanted)
+        program = call.program.jvp(by).select(used).vjp(wanted)
         operands = tuple(ad.zeros_like_aval(x.aval) if index in wanted else x for index, x in enumerate(args))
     backward = call._replace(program=program, results=tuple(args[index].aval.dtype.name for index in wanted))
-    gradients = bind(backward, *map(ad.instantiate_zeros, cotangents), *operands)
+    gradients = bind(backward, *(cotangents[index] for index in used), *operands)
     by_position = dict(zip(wanted, gradients, strict=True))
     return [by_position.get(index) for index in range(len(args))]
 

@@ -54,6 +54,10 @@ class LabelledFrontend(Frontend, ABC):
     def last_axis(self, x: Array, part: slice) -> Array:
         """A slice of the last axis, with its labels."""
 
+    def check_dtypes(self, out: Array, y: Array) -> None:
+        """Refuse an `out` whose dtypes are not the result's."""
+        raise NotImplementedError
+
     def store(self, out: Array, y: Array) -> None:
         raise NotImplementedError
 
@@ -71,7 +75,7 @@ class LabelledFrontend(Frontend, ABC):
             i
             for i in range(len(values))
             if request.is_dropped(i)
-            or (i < seeds and request.mode == "vjp" and program.reduces)
+            or (i < seeds and request.mode == "vjp" and program.per_row[i])
             or (i >= seeds and program.inputs[i - seeds].attr.extent == "row" and not self.has_named_axes)
         ]
         # Seeds come first, but the axes are those of the forward call's input.
@@ -93,15 +97,24 @@ class LabelledFrontend(Frontend, ABC):
                 for i, y in zip(request.by, outputs, strict=True)
             ]
         else:  # a result may have one value for each row only in this call, so its shape tells
-            results = [labels.result(y, axes if np.shape(y) != labels.shape else (), request.keepdims) for y in outputs]
-        if out is None:
-            return results
-        if type(out) is not type(results[0]):
-            raise TypeError(f"out must be a {type(results[0]).__name__}, as the result is, not {type(out).__name__}")
-        if out.shape != results[0].shape:
-            raise ValueError(f"out has shape {out.shape}, but the result has shape {results[0].shape}")
-        self.store(out, results[0])
-        return (out,)
+            results = [
+                labels.result(y, axes if np.shape(y) != labels.shape else (), request.keeps_axis(index))
+                for index, y in enumerate(outputs)
+            ]
+        return results if out is None else self._store_all(out if type(out) is tuple else (out,), results)
+
+    def _store_all(self, outs: Sequence[Array], results: Sequence[Array]) -> list[Array]:
+        """Copy each result to its entry of `outs`, unless that is None. Nothing is written if any entry is bad."""
+        given = [(out, y) for out, y in zip(outs, results, strict=True) if out is not None]
+        for out, y in given:
+            if type(out) is not type(y):
+                raise TypeError(f"out must be a {type(y).__name__}, as the result is, not {type(out).__name__}")
+            if out.shape != y.shape:
+                raise ValueError(f"out has shape {out.shape}, but the result has shape {y.shape}")
+            self.check_dtypes(out, y)
+        for out, y in given:
+            self.store(out, y)
+        return [y if out is None else out for out, y in zip(outs, results, strict=True)]
 
     def _gradient(self, labels: Labels, y: Array, x: Array, dropped: tuple[int, ...]) -> Array:
         if not isinstance(x, self.kinds):

@@ -46,7 +46,8 @@ def _wrap(y: Array, axes: Sequence[Any], name: Any = None) -> Array:
     )
     if not np.ma.isMaskedArray(y):
         return labelled
-    return labelled.astype(_NULLABLE[max(y.itemsize, 4)]).mask(np.ma.getmaskarray(y))
+    nullable = "Int64" if y.dtype.kind == "i" else _NULLABLE[max(y.itemsize, 4)]
+    return labelled.astype(nullable).mask(np.ma.getmaskarray(y))
 
 
 def _reordered(x: Array, axes: Sequence[Any]) -> Array:
@@ -94,7 +95,7 @@ class _Indexes(Labels):
 
     def _like(self, x: Array, y: Array, axes: Sequence[Any]) -> Array:
         labelled, dtypes = _reordered(_wrap(y, axes, x.name if x.ndim == 1 else None), x.axes), _dtypes(x)
-        if len(set(dtypes)) > 1 and self.keeps_dtypes:
+        if len(set(dtypes)) > 1 and self.keeps_dtypes and y.dtype.kind != "i":
             with np.errstate(all="ignore"):
                 for position, dtype in enumerate(dtypes):
                     column = labelled.iloc[:, position]
@@ -117,9 +118,11 @@ class PandasFrontend(LabelledFrontend):
     def last_axis(self, x: Array, part: slice) -> Array:
         return x.iloc[:, part] if x.ndim == 2 else x.iloc[part]
 
-    def store(self, out: Array, y: Array) -> None:
+    def check_dtypes(self, out: Array, y: Array) -> None:
         if _dtypes(out) != _dtypes(y):
             raise TypeError(f"out has dtypes {_dtypes(out)}, but the result has {_dtypes(y)}")
+
+    def store(self, out: Array, y: Array) -> None:
         out.loc[:] = _reordered(y, out.axes)
 
 

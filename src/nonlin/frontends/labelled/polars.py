@@ -13,7 +13,8 @@ from nonlin.frontends.base import Array, is_number
 from nonlin.frontends.labelled import LabelledFrontend, Labels
 from nonlin.frontends.labelled.tables import TableLabels, stack_columns
 from nonlin.frontends.numpy.operands import not_real
-from nonlin.runtime.call import Request, Shape, row_axes, run_checks
+from nonlin.runtime.call import Request, Shape, row_axes
+from nonlin.runtime.checks import fitted_checks, run_checks
 
 
 def _shape(x: pl.Series) -> Shape:
@@ -126,21 +127,25 @@ class _Batches(NamedTuple):
             return columns[0].clear(len(columns[0]))
 
     def _result(self, request: Request, columns: Sequence[pl.Series]) -> pl.Series:
-        if _reduces_column(request) and request.axis == -1 and any(isinstance(x.dtype, pl.Array) for x in columns):
+        if (
+            _reduces_column(request, self.output)
+            and request.axis == -1
+            and any(isinstance(x.dtype, pl.Array) for x in columns)
+        ):
             raise ValueError(f"Polars must be told that {request.program.name} reduces each array: pass axis=1")
         values = self.given | dict(zip(self.lazy, columns, strict=True))
         y = FRONTEND.evaluate(request, [values[index] for index in sorted(values)])[self.output]
         return y if isinstance(y, pl.Series) else _column(y, "")
 
 
-def _reduces_column(request: Request) -> bool:
+def _reduces_column(request: Request, output: int) -> bool:
     """An expression does not say whether it holds arrays, so its last axis is taken to be the column's."""
     axes = request.axis if isinstance(request.axis, tuple) else (request.axis,)
-    return request.mode != "vjp" and request.program.reduces and not {0, -1, None}.isdisjoint(axes)
+    return request.mode != "vjp" and request.program.per_row[output] and not {0, -1, None}.isdisjoint(axes)
 
 
 def _expression(request: Request, values: Sequence[Any], output: int) -> pl.Expr:
-    is_vjp, is_scalar = request.mode == "vjp", _reduces_column(request)
+    is_vjp, is_scalar = request.mode == "vjp", _reduces_column(request, output)
     lead = request.seeds + (request.by[output] if is_vjp else 0)  # which gives the result its name
     lazy = sorted((i for i, x in enumerate(values) if isinstance(x, pl.Expr | pl.Series)), key=lambda i: i != lead)
     given = {index: x for index, x in enumerate(values) if index not in lazy}
@@ -167,7 +172,7 @@ class PolarsFrontend(LabelledFrontend):
         checks = [
             check for check in request.checks if all(is_number(values[request.seeds + i]) for i in check.positions)
         ]
-        run_checks(checks, values[request.seeds :], self.readable)
+        run_checks(fitted_checks(checks, "float64"), values[request.seeds :], self.readable)
         count = len(request.by if request.mode == "vjp" else request.program.outputs)
         return [_expression(request, values, output) for output in range(count)]
 

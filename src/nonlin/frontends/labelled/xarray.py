@@ -85,11 +85,12 @@ class XarrayFrontend(LabelledFrontend):
         if out is not None:
             raise TypeError("out= takes one array, not a Dataset: use the result, or pass one variable")
         columns = _by_variable(lambda *arrays: self.evaluate(request, arrays), values)
-        like = [values[request.seeds + index] for index in request.by] if request.mode == "vjp" else datasets
+        is_vjp = request.mode == "vjp"
+        like = [values[request.seeds + index] for index in request.by] if is_vjp else [datasets[0]] * len(columns)
         # An operand that the variables share gets the sum of their gradients.
         return [
             _like(x, y) if isinstance(x, xr.Dataset) else reduce(operator.add, y.values())
-            for x, y in zip(like, columns, strict=False)
+            for x, y in zip(like, columns, strict=True)
         ]
 
     def labels(self, lead: Array, others: Sequence[Array]) -> Labels:
@@ -103,9 +104,11 @@ class XarrayFrontend(LabelledFrontend):
     def last_axis(self, x: Array, part: slice) -> Array:
         return x[..., part]
 
-    def store(self, out: Array, y: Array) -> None:
+    def check_dtypes(self, out: Array, y: Array) -> None:
         if out.dtype != y.dtype:
             raise TypeError(f"out has dtype {out.dtype}, but the result is {y.dtype}")
+
+    def store(self, out: Array, y: Array) -> None:
         out[...] = y
 
 

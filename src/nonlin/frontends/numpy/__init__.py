@@ -1,6 +1,7 @@
 """NumPy arrays, lists and Python numbers. This is their plain path, which fast_path/ replays."""
 
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,20 @@ from nonlin.frontends.numpy.launch import OutputLayout, fill, gives_float, outpu
 from nonlin.frontends.numpy.operands import NDArray, check_out, numpy_dtype, to_array, would_clobber
 from nonlin.frontends.wrappers import require_lossless_conversion
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Call, OutputSpec, Request, run_checks
+from nonlin.runtime.call import Call, OutputSpec, Request
+from nonlin.runtime.checks import run_checks
+
+
+def _target(call: Call, index: int, out: Array) -> NDArray:
+    """A view of `out` with the shape that the kernel gives this output."""
+    require_lossless_conversion(out)
+    target = check_out(out, call.result_shape(index), numpy_dtype(call.spec.dtypes[index]))
+    return np.expand_dims(target, call.squeezed[index]) if call.squeezed[index] else target
+
+
+def require_separate(outs: Sequence[NDArray]) -> None:
+    if any(np.shares_memory(first, second) for first, second in combinations(outs, 2)):
+        raise ValueError("the arrays in out overlap each other, so they cannot hold every result")
 
 
 class NumPyFrontend(Frontend):
@@ -40,14 +54,20 @@ class NumPyFrontend(Frontend):
         return outputs
 
     def write(self, call: Call, operands: Sequence[Array], out: Array) -> None:
-        require_lossless_conversion(out)
-        target = check_out(out, call.result_shape(0), numpy_dtype(call.spec.dtypes[0]))
-        if call.squeezed[0]:
-            target = np.expand_dims(target, call.squeezed[0])
-        if any(would_clobber(target, x) for x in operands):
-            target[...] = self.run(call.program, call.spec, operands)[0]
-        else:
-            fill(call.program, call.spec, operands, [target])
+        self.write_tuple(call, operands, (out,))
+
+    def write_tuple(self, call: Call, operands: Sequence[Array], outs: tuple[Array, ...]) -> list[Array]:
+        targets = {index: _target(call, index, out) for index, out in enumerate(outs) if out is not None}
+        require_separate(list(targets.values()))
+        # Each sum may take a kernel of its own, which reads the operands again.
+        overlaps = np.may_share_memory if len(outs) > 1 and call.spec.sums else would_clobber
+        direct = {index: y for index, y in targets.items() if not any(overlaps(y, x) for x in operands)}
+        layouts = enumerate(output_layouts(call.program, call.spec, operands))
+        outputs = [direct[index] if index in direct else layout.allocate() for index, layout in layouts]
+        fill(call.program, call.spec, operands, outputs)
+        for index in targets.keys() - direct.keys():
+            targets[index][...] = outputs[index]
+        return [y if out is None else out for y, out in zip(self.results(call, outputs), outs, strict=True)]
 
     def packed_gradient(
         self, request: Request, dy: Array, x: Array, parameters: Sequence[Array], layout: PackedLayout
@@ -55,7 +75,7 @@ class NumPyFrontend(Frontend):
         operands = self.prepare(request, (dy, *self.split(x, layout), *parameters))
         if (call := self.analyse(request, operands)).shape != operands[1].shape:
             return super().packed_gradient(request, dy, x, parameters, layout)
-        run_checks(request.checks, operands[1:], self.readable)
+        run_checks(call.checks, operands[1:], self.readable)
         gradient = OutputLayout((*call.shape[:-1], 2 * call.shape[-1]), numpy_dtype(call.spec.dtypes[0])).allocate()
         fill(call.program, call.spec, operands, self.split(gradient, layout))
         return gradient

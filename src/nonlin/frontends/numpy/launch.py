@@ -79,6 +79,8 @@ def gives_float(request: Request, values: Sequence[Any], output: int) -> bool:
     """Whether a result with no axes is a Python float: the gradient by one, or the value of nothing else."""
     if request.mode == "vjp":
         deciding = [values[request.seeds + request.by[output]]]
+    elif output in request.program.returns.integer:
+        return False
     else:
         deciding = [x for x, role in zip(values, request.roles, strict=True) if role == "data"]
     return request.dtype is None and all(type(x) in (float, int, bool) for x in deciding)

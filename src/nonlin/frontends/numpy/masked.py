@@ -16,7 +16,8 @@ from nonlin.graph.node import REDUCTIONS, Node, make, placeholder, rewrite, walk
 from nonlin.graph.ops import count, length, where
 from nonlin.graph.primitive import RowPrimitive
 from nonlin.graph.program import Program
-from nonlin.runtime.call import OutputSpec, Request, run_checks
+from nonlin.runtime.call import OutputSpec, Request
+from nonlin.runtime.checks import run_checks
 
 
 def _leaving_out(program: Program, masked: tuple[int, ...]) -> Program:
@@ -58,8 +59,11 @@ def evaluate_masked(
     call = inner.analyse(request, inner.prepare(request, data))
     hidden = reduce(operator.or_, (mask[call.restored.get(index, ...)] for index, mask in masks.items()))
     if own := tuple(index - seeds for index in masks if index >= seeds):
-        run_checks(request.checks, values[seeds:], lambda x: x if np.ma.isMaskedArray(x) else inner.readable(x))
-        request, data = request.on(_without(program, own), checks=()), [*data, *(masks[seeds + i] for i in own)]
+        run_checks(call.checks, values[seeds:], lambda x: x if np.ma.isMaskedArray(x) else inner.readable(x))
+        # What lies under a mask may be anything, so a masked parameter gets no guard.
+        unchecked = [check for check in inner.unchecked(request, values) if set(own).isdisjoint(check.positions)]
+        request = request.on(_without(program, own), checks=(), unchecked=tuple(unchecked))
+        data = [*data, *(masks[seeds + i] for i in own)]
     outputs = map(inner.as_array, inner.evaluate(request, data))
     return [
         ma.masked_array(y, _mask_of(y, hidden, len(call.shape), collapsed, squeezed))
@@ -79,11 +83,16 @@ def _masks(values: Sequence[Array]) -> dict[int, Array]:
     return {index: np.ma.getmaskarray(x) for index, x in masked.items()}
 
 
-def _store(out: Array, y: Array) -> None:
+def _check_out(out: Array, y: Array) -> Array:
+    """The array under `out`, if that can hold this result."""
     if not np.ma.isMaskedArray(out):
         raise TypeError(f"out must be a masked array, to hold the mask, not {type_name(out)}")
     require_lossless_conversion(np.ma.getdata(out), out)
-    target, is_hard = check_out(out, y.shape, y.dtype), out.hardmask
+    return check_out(out, y.shape, y.dtype)
+
+
+def _store(out: Array, y: Array) -> None:
+    target, is_hard = _check_out(out, y), out.hardmask
     try:
         out.soften_mask().mask = np.ma.getmaskarray(y)  # first, since it may be read-only
     finally:
@@ -101,8 +110,12 @@ class MaskedFrontend(Frontend):
         else:
             outputs = list(map(np.ma.masked_array, numpy_frontend.FRONTEND.evaluate(request, values)))
         if out is not None:
-            _store(out, outputs[0])
-            return (out,)
+            pairs = list(zip(out if type(out) is tuple else (out,), outputs, strict=True))
+            given = [(each, y) for each, y in pairs if each is not None]
+            numpy_frontend.require_separate([_check_out(each, y) for each, y in given])
+            for each, y in given:
+                _store(each, y)
+            return [y if each is None else each for each, y in pairs]
         if not masks:
             return [y.data if y.shape else y[()] for y in outputs]
         first = values[min(masks)]

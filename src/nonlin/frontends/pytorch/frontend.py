@@ -26,7 +26,8 @@ from nonlin.frontends.pytorch.operands import (
 )
 from nonlin.frontends.pytorch.state import can_run_directly, is_jit_tracing, require_memory_if_eager
 from nonlin.graph.program import Program
-from nonlin.runtime.call import Call, OutputSpec, Request, Shape, run_checks
+from nonlin.runtime.call import Call, OutputSpec, Request, Shape
+from nonlin.runtime.checks import fitted_checks, run_checks
 from nonlin.targets.emitter import NUMBER
 
 _NUMBERS = (float, int, np.floating, np.integer)
@@ -126,7 +127,7 @@ class TorchFrontend(Frontend):
     ) -> Array:
         if out is not None or not _is_simply_packed(request, x, parameters):
             return super().packed(request, x, parameters, layout, out)
-        run_checks(request.checks, (x, x, *parameters), self.readable)
+        run_checks(fitted_checks(request.checks, NAMES[x.dtype]), (x, x, *parameters), self.readable)
         return packed.PackedCall(request.program, parameters, layout).value(x)
 
     def packed_gradient(
@@ -135,7 +136,7 @@ class TorchFrontend(Frontend):
         is_simple = _is_simply_packed(request, x, parameters) and isinstance(dy, Tensor)
         if not is_simple or (dy.shape, dy.dtype) != (self.split(x, layout)[0].shape, x.dtype):
             return super().packed_gradient(request, dy, x, parameters, layout)
-        run_checks(request.checks, (x, x, *parameters), self.readable)
+        run_checks(fitted_checks(request.checks, NAMES[x.dtype]), (x, x, *parameters), self.readable)
         return packed.PackedCall(request.program, parameters, layout).gradient(dy, x)
 
     def gated_product(self, request: Request, operands: Sequence[Array], x: Array) -> Tensor | None:

@@ -105,8 +105,10 @@ def _can_resize(
         return False
     for check in request.checks:  # a plan of checks is never resized
         shapes = [np.shape(operands[request.seeds + position]) for position in check.positions]
-        if not check.spares_arrays and call.shape in shapes:
+        if check.kind == "position" or (not check.spares_arrays and call.shape in shapes):
             return False
+    if any(x.attr.length is not None for x in request.program.inputs):
+        return False
     size = math.prod(call.shape)
     has_rows = spans_rows or any(0 < len(shape) < len(call.shape) for shape in call.shapes)
     length = call.shape[-1] if has_rows else size
@@ -148,7 +150,7 @@ def build_entry(
         return None
 
     plan = plan_for(call.program, call.spec, (*operands, *outputs))
-    checks = plan_checks(request.program, request.checks, list(map(view_of, operands[request.seeds :])), request.seeds)
+    checks = plan_checks(request.program, call.checks, list(map(view_of, operands[request.seeds :])), request.seeds)
     # A default that is compiled in may leave a formula without its reductions, in some calls and not in others.
     is_resizable = (
         resizable is not None
