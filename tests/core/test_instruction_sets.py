@@ -52,7 +52,7 @@ def test_kernels_compile_to_vector_code_that_calls_nothing(isa, triple, cpu, sig
     for f, traversal in (
         (nl.geglu, "flat"),
         (nl.softmax, "along"),
-        (nl.softmax, "abreast"),
+        (nl.softmax, "grouped"),
         (nl.log_softmax, "across"),
     ):
         program = f.definition.specialised(())

@@ -100,7 +100,7 @@ def test_a_double_backward_of_nested_norms(depth):
 
 
 @pytest.mark.skipif(jit.instruction_set().family != "x86_64", reason="it reads x86-64 assembly")
-@pytest.mark.parametrize("traversal", ["along", pytest.param("abreast", marks=pytest.mark.slow), "across"])
+@pytest.mark.parametrize("traversal", ["along", pytest.param("grouped", marks=pytest.mark.slow), "across"])
 @pytest.mark.parametrize("count", [90, pytest.param(400, marks=pytest.mark.slow)])
 def test_the_frame_stays_small(count, traversal):
     sizes = frame_sizes(printed(nl.activation(all_live_at_once(count)).definition.program, traversal))
@@ -133,7 +133,7 @@ def cut_everywhere(monkeypatch):
     return cut
 
 
-# Rows along, abreast and across; an axis that is strided; rows of no entries.
+# Rows along, grouped and across; an axis that is strided; rows of no entries.
 @pytest.mark.parametrize(
     ("shape", "axis", "dtype"),
     [

@@ -40,7 +40,7 @@ DEEP = Function(nl.activation(lambda x, w: _deep(x, w)), "w", lambda x, w, axis:
 SOFTMAX = Function(nl.softmax, "bias", lambda x, bias, axis: (x + bias).softmax(axis))
 RMS_NORM = Function(nl.rms_norm, "weight", lambda x, w, axis: x * (x.square().mean(axis, True) + 1e-6).rsqrt() * w)
 # A function, the ranges of the rows and of the columns, the axis, and what the broadcast argument varies over. Between
-# them the cases have rows along, abreast, across and in segments; and sums down columns, along rows and over all.
+# them the cases have rows along, grouped, across and in segments; and sums down columns, along rows and over all.
 CASES = [
     (GEGLU, (4, 12), (900, 1100), -1, "scalar"),
     (GEGLU, (200, 500), (300, 900), -1, "column"),

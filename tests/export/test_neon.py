@@ -69,7 +69,7 @@ def test_rows(tmp_path, dtype):
             {"traversal": traversal, "stash": "scratch"},
         )
         for name, f in cases.ROWS.items()
-        for traversal in ("along", "abreast", "across")
+        for traversal in ("along", "grouped", "across")
     }
     random = np.random.default_rng(1)
     shapes = [(5, 2), (7, 3), (19, 17), (4, 64), (33, 131), (2, 4099)]
@@ -81,7 +81,7 @@ def test_rows(tmp_path, dtype):
                 got = call((name, "along"), x, out=out)
                 worst = accuracy.measure_rows(f, x, got=got if out is None else got[:, 0])
                 assert_within(worst, dtype, name, x.shape)
-                for traversal, laid_out in (("abreast", x), ("across", np.asfortranarray(x))):
+                for traversal, laid_out in (("grouped", x), ("across", np.asfortranarray(x))):
                     other = call((name, traversal), laid_out, out=out)
                     np.testing.assert_array_equal(other.astype(float), got.astype(float))
 

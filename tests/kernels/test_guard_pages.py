@@ -80,7 +80,7 @@ def test_every_alignment(dtype):
 
 @each_dtype
 @each_step
-@pytest.mark.parametrize("rows", [2, 5])  # one at a time, and abreast
+@pytest.mark.parametrize("rows", [2, 5])  # one at a time, and grouped
 def test_along_rows(dtype, step, rows):
     for length in LENGTHS:
         x = normal(dtype, rows, length)

@@ -15,7 +15,7 @@ from nonlin.runtime.cpu import jit
 from nonlin.runtime.cpu.kernels import compiled
 from nonlin.targets.llvm.kernel import Variant
 from nonlin.targets.llvm.memory import Access
-from nonlin.targets.llvm.subnormals import watched
+from nonlin.targets.llvm.subnormals import guarded_products
 
 ISA = jit.instruction_set()._replace(stalls=True)
 NAMES = ["sigmoid", "silu", "gelu", "gelu_tanh", "tanh", "elu", "softplus", "mish", "exponential", "squareplus"]
@@ -63,7 +63,7 @@ def stalls(program, x):
     """The products and quotients that read or give a subnormal."""
     (y,) = lower(program.outputs, ISA.machine(SINGLE))
     values, found = {program.inputs[0]: x.astype(float)}, []
-    spared = watched([y], walk([y], usual_args))
+    spared = guarded_products([y], walk([y], usual_args))
     for node in walk([y], usual_args):
         if node.attr == "rarely":
             values[node] = values[node.args[2]]

@@ -1,8 +1,8 @@
-"""Reduce a row chunk by chunk: what each chunk leaves, and how those partial results merge.
+"""Reduce a row chunk by chunk: the partial results of each chunk, and how they merge.
 
-Sums and maxima merge by summing and by taking the maximum, but each pass then reads the row again. The online method
+Sums and maxima merge by summing and by taking the maximum, but each pass then reads the row again. Online softmax
 does the first two passes in one reading. Each chunk subtracts its own peak in place of the row's; and a sum whose terms
-hold k factors of exp(x − peak) is later put right by k factors of exp(the chunk's peak − the row's). A sum that is not
+hold k factors of exp(x − peak) is later rescaled by k factors of exp(the chunk's peak − the row's). A sum that is not
 of this form waits for a later stage.
 """
 
@@ -16,6 +16,8 @@ from nonlin.graph.schedule import entry_work, levels
 
 
 class Partial(NamedTuple):
+    """A reduction that is taken chunk by chunk."""
+
     chunk: Node  # a reduction, to be taken over one chunk
     slot: Node  # the input that stands for its results
     merged: Node  # the same reduction over several chunks, from the slots of its stage
@@ -29,6 +31,7 @@ class Divided(NamedTuple):
 
 
 def plain(reduction: Node) -> Partial:
+    """A reduction whose partial results merge by the same reduction."""
     slot = placeholder("partial")
     return Partial(reduction, slot, make(reduction.op, slot))
 
@@ -42,7 +45,7 @@ def _exponentials(total: Node) -> list[Node]:
 
 
 def _degree(term: Node, weights: Collection[Node]) -> int | None:
-    """k, if `term` is a product of k weights and of something that needs no reduction."""
+    """The k for which `term` is a product of k weights and of something that needs no reduction, if there is one."""
     degrees: dict[Node, int | None] = {}
     for node in walk([term], lambda node: () if node in weights or node.op in REDUCTIONS else node.args):
         if node in weights or node.op in REDUCTIONS:
@@ -61,31 +64,31 @@ def _degree(term: Node, weights: Collection[Node]) -> int | None:
     return degrees[term]
 
 
-def _scaled(value: Node, factor: Node, degree: int) -> Node:
-    return _scaled(value * factor, factor, degree - 1) if degree else value
+def _times_power(value: Node, factor: Node, degree: int) -> Node:
+    return _times_power(value * factor, factor, degree - 1) if degree else value
 
 
 def _is_level(node: Node, peak: Node) -> bool:
-    """Whether this is the peak, raised from −inf to some constant."""
+    """Whether this is a *level*: the peak, clamped from below by a constant so that it is never −inf."""
     if node.op != "max" or node.args[0] is not peak:
         return False
     return all(leaf.op in ("const", "call") for leaf in walk(node.args[1:]) if not leaf.args)
 
 
-def _levelled(total: Node, peak: Node, precision: Precision) -> Node:
-    """A sum of exp(x − anything of the row), as one of exp(x − a level) times a factor."""
+def _shifted_by_level(total: Node, peak: Node, precision: Precision) -> Node:
+    """Rewrite a sum of exp(x − any per-row value) as a sum of exp(x − a level), times a factor."""
     for weight in _exponentials(total):
         (gap,) = weight.args
         if gap.op == "sub" and gap.args[0] is peak.args[0] and not (shift := gap.args[1]).per_element:
             degree = _degree(total.args[0], {weight})
             if degree and not _is_level(shift, peak):
                 level = at_least(peak, -precision.largest)
-                (levelled,) = substitute([total], {gap: gap.args[0] - level})
-                return _scaled(levelled, weight.attr.growth(level - shift), degree)
+                (shifted,) = substitute([total], {gap: gap.args[0] - level})
+                return _times_power(shifted, weight.attr.growth(level - shift), degree)
     return total
 
 
-def _online(peak: Partial, total: Node, partials: dict[Node, Partial]) -> None:
+def _add_online_sum(peak: Partial, total: Node, partials: dict[Node, Partial]) -> None:
     """Add `total` to the partials, if it can be taken in the same reading as `peak`."""
     (logits,), nodes = peak.chunk.args, walk(total.args, lambda node: () if node.op in REDUCTIONS else node.args)
     level = next((node for node in nodes if _is_level(node, peak.chunk)), None)
@@ -101,7 +104,7 @@ def _online(peak: Partial, total: Node, partials: dict[Node, Partial]) -> None:
         rescaled = slot = partials[low].slot if low in partials else placeholder("partial")
         if degree:
             own, common = (substitute([level], {peak.chunk: top})[0] for top in (peak.slot, peak.merged))
-            rescaled = _scaled(slot, next(iter(weights)).attr.growth(where(is_highest, 0, own - common)), degree)
+            rescaled = _times_power(slot, next(iter(weights)).attr.growth(where(is_highest, 0, own - common)), degree)
         partials[low] = Partial(low, slot, row_sum(rescaled))
     if total not in partials:
         slot = placeholder("partial")
@@ -109,16 +112,17 @@ def _online(peak: Partial, total: Node, partials: dict[Node, Partial]) -> None:
 
 
 def divide(outputs: Sequence[Node], precision: Precision) -> Divided:
-    """For a graph with no loops, in which the row primitives are expanded and no others."""
-    first, second, *_ = [*_passes(outputs), list[Node](), list[Node]()]
+    """Divide a graph into stages. It must have no loops, and only its row primitives may be expanded."""
+    passes = iter(_passes(outputs))
+    first, second = next(passes, []), next(passes, [])
     partials = {node: plain(node) for node in first}
     sums = [node for node in second if node.op == "row_sum"]
     for peak in (node for node in first if node.op == "row_max"):
-        levelled = {total: _levelled(total, peak, precision) for total in sums}
-        outputs = substitute(outputs, levelled)
-        sums = [node for group in _passes(list(levelled.values()))[1:] for node in group]
+        shifted = {total: _shifted_by_level(total, peak, precision) for total in sums}
+        outputs = substitute(outputs, shifted)
+        sums = [node for group in _passes(list(shifted.values()))[1:] for node in group]
         for total in sums:
-            _online(partials[peak], total, partials)
+            _add_online_sum(partials[peak], total, partials)
     later = levels(outputs, {node for node in walk(outputs) if node.op in REDUCTIONS and node not in partials})
     stages = [list(partials.values()), *(list(map(plain, group)) for group in later)]
     return Divided([stage for stage in stages if stage], list(outputs))

@@ -1,6 +1,7 @@
-"""Python's arithmetic follows the thread's floating-point mode, and the constants that it computes are kept for good.
+"""Run Python code in the default floating-point mode: round to nearest, keep subnormals, trap nothing.
 
-So whatever builds a graph or prints one does it in the default mode: round to nearest, keep subnormals, trap nothing.
+Python's arithmetic follows the thread's mode, and the constants that it computes are cached. So whatever builds a graph
+or prints one does it in the default mode.
 """
 
 import ctypes
@@ -22,7 +23,7 @@ _Environment = ctypes.c_uint64 * 8  # room for any fenv_t
 
 @contextmanager
 def default_float_mode() -> Iterator[None]:
-    """A context or a decorator. It costs about 2 µs, so it belongs where a cache is filled."""
+    """Set that mode, as a context or a decorator. It costs about 2 µs, so it belongs where a cache is filled."""
     C_LIBRARY.fegetenv(callers := _Environment())
     try:
         C_LIBRARY.fesetenv(_DEFAULT)

@@ -14,11 +14,12 @@ from nonlin.graph.ops import at_least, rarely, twin, where
 from nonlin.graph.primitive import Machine, Primitive
 
 _MOST_NODES = 200  # of a formula, from its result down; the rest is computed as usual
-_FORGIVEN = 4096  # the smallest subnormals by which a result may be off
+_DEEPEST_SELECT = 8  # of the nested selections in a slope whose branches are guarded one by one
+_ALLOWED_ERROR = 4096  # the smallest subnormals by which a result may be off
 
 
 class _Parts(NamedTuple):
-    """a·b·2ⁿ. The factors of the last product stay apart until each has its half of the power."""
+    """The value a·b·2ⁿ. The factors of the last product stay apart until each has its half of the power."""
 
     a: Node
     b: Node
@@ -30,11 +31,13 @@ class _Parts(NamedTuple):
 
 
 class _Splitter:
+    """Rewrites nodes as a mantissa and an exponent."""
+
     def __init__(self) -> None:
         self._known: dict[Node, _Parts | None] = {}
 
     def find(self, node: Node) -> _Parts | None:
-        """None if a float holds the node well enough."""
+        """The parts of a node, or None if a float holds it well enough."""
         if node not in self._known and len(self._known) < _MOST_NODES:
             self._known[node] = None  # which is what a primitive's own call means inside its unfolded form
             self._known[node] = self._split(node, *node.args) if node.args else None
@@ -94,7 +97,7 @@ def _unclamped(node: Node, args: list[Node]) -> Node | None:
 
 
 def _guarded(value: Node, outer: Node, inner: Node) -> Node:
-    """`value`, in its parts where both tests hold."""
+    """`value`, computed again from its parts where both tests hold."""
     parts = _Splitter().find(*rewrite([value], _unclamped))
     return value if parts is None else twin(rarely(outer, rarely(inner, scaled(*parts), value), value), value)
 
@@ -107,7 +110,7 @@ def faintest(machine: Machine) -> Node:
 
 @Primitive
 def branching(machine: Machine) -> Node:
-    """How many tests in a row are worth a branch. By block a second costs too many registers, or another pass."""
+    """How many nested tests are worth a branch. By block, a second costs too many registers, or another pass."""
     return const(("never", "by block", "by vector").index(machine.branches))
 
 
@@ -126,11 +129,17 @@ def amplified(value: Node, gain: Operand) -> Node:
     return _guarded(value, amplification(gain) > 32, (abs(value) < faintest() * abs(gain)) | (branching() == 0))
 
 
-def _live(factor: Node) -> Node:
+def _nonzero_branch(factor: Node) -> Node:
     """The factor, without the selections that make it zero by design."""
-    while factor.op in ("twin", "stated") or (factor.op == "where" and any(x.equals(0) for x in factor.args[1:])):
-        factor = factor.args[0 if factor.op != "where" else 2 if factor.args[1].equals(0) else 1]
-    return factor
+    while True:
+        if factor.op in ("twin", "stated"):
+            factor = factor.args[0]
+        elif factor.op == "where" and factor.args[1].equals(0):
+            factor = factor.args[2]
+        elif factor.op == "where" and factor.args[2].equals(0):
+            factor = factor.args[1]
+        else:
+            return factor
 
 
 def gated_product(activated: Node, gate: Node, up: Node, *, may_overflow: bool = True) -> Node:
@@ -139,17 +148,17 @@ def gated_product(activated: Node, gate: Node, up: Node, *, may_overflow: bool =
     def guarded(factor: Node, product: Node) -> Node:
         if not _Splitter().find(factor):
             return product
-        size = abs(_live(factor))
-        is_faint = (size < faintest()) | (branching() < 2)
+        size = abs(_nonzero_branch(factor))
+        is_tiny = (size < faintest()) | (branching() < 2)
         # An activation multiplies an exponential that has underflowed, and so its error, by no more than about |gate|.
-        matters = amplification(up * (abs(gate) + 16)) > _FORGIVEN
+        matters = amplification(up * (abs(gate) + 16)) > _ALLOWED_ERROR
         if may_overflow:
-            is_faint, matters = is_faint | (size == math.inf), matters | (size == math.inf)
-        return _guarded(product, is_faint, matters)
+            is_tiny, matters = is_tiny | (size == math.inf), matters | (size == math.inf)
+        return _guarded(product, is_tiny, matters)
 
-    def times_up(slope: Node) -> Node:
-        if slope.op == "where" and chain(slope, up).op == "where":  # a slope that is zero by design stays so
-            return where(slope.args[0], *map(times_up, slope.args[1:]))
+    def times_up(slope: Node, depth: int = _DEEPEST_SELECT) -> Node:
+        if depth and slope.op == "where" and chain(slope, up).op == "where":  # a slope that is zero by design stays so
+            return where(slope.args[0], *(times_up(branch, depth - 1) for branch in slope.args[1:]))
         return guarded(slope, chain(slope, up))
 
     return with_slopes(guarded(activated, activated * up), {gate: times_up(derivative(activated, gate))})

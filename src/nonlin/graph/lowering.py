@@ -13,13 +13,13 @@ _ANNOTATIONS = frozenset({"stated", "twin", "frozen", "named", "kept"})
 
 @default_float_mode()
 def expand_rows(roots: Sequence[Node], machine: Machine, *, keep: Collection[str] = ()) -> list[Node]:
-    """The roots with only the row primitives expanded."""
+    """Expand only the row primitives under the roots."""
     elementwise = frozenset(name for name, entry in Primitive.by_name.items() if not isinstance(entry, RowPrimitive))
     return lower(roots, replace(machine, native=elementwise), keep=keep)
 
 
 def lower(roots: Sequence[Node], machine: Machine, *, keep: Collection[str] = ()) -> list[Node]:
-    """The roots with every primitive expanded, except those in `machine.native`, and no annotation but `keep`."""
+    """Expand every primitive under the roots, except those in `machine.native`, and drop annotations not in `keep`."""
     dropped = _ANNOTATIONS.difference(keep)
     lowered: dict[Node, Node] = {}
 

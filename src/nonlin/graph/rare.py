@@ -1,4 +1,4 @@
-"""What a target that branches needs to know about a graph with `rarely` in it."""
+"""Analyses of `rarely`, the selection whose slow side a target may skip when no lane needs it."""
 
 import operator
 from collections.abc import Callable, Sequence

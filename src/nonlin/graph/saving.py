@@ -12,7 +12,7 @@ _MOST_SAVED = 64  # each is an operand of both kernels, and a deep formula has t
 
 
 class Saving(NamedTuple):
-    """`forward` gives the outputs, and then `extra` more. `backward` takes those after the inputs of the vjp.
+    """A forward pass that gives `extra` saved values after its outputs, and a vjp that takes them after its inputs.
 
     Neither can be differentiated again: that is what the programs they came from are for.
     """
@@ -23,6 +23,8 @@ class Saving(NamedTuple):
 
 
 def saving(program: Program, by: tuple[int, ...], precision: Precision) -> Saving:
+    """Pair a program with its gradient by the inputs in `by`, so that they share their common reductions."""
+
     def build() -> Saving:
         vjp = program.vjp(by)
         outputs, gradients = (expand_rows(each.outputs, Machine(precision), keep=("kept",)) for each in (program, vjp))

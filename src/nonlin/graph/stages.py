@@ -14,23 +14,25 @@ _MOST_REDUCTIONS = 64  # each stage starts from the inputs again, so many stages
 
 
 class Stage(NamedTuple):
-    reduce: Program  # from all that is known, the partial results of one chunk
-    merge: Program  # from a row of each of those, more that is known
+    """One reading of the row."""
+
+    reduce: Program  # gives the partial results of one chunk, from all the values so far
+    merge: Program  # gives further values, from the partial results of a row's chunks
 
 
-class Ending(NamedTuple):
-    """An elementwise program for some of the outputs."""
+class Epilogue(NamedTuple):
+    """An elementwise program that runs after the stages, for some of the outputs."""
 
     program: Program
-    reads: list[int]  # among what is known
+    reads: list[int]  # indices into the values so far
     outputs: list[int]
 
 
 class Stages(NamedTuple):
-    """What is known begins as the inputs and the row's length, and grows with each stage."""
+    """The stages work on a list of values. It begins as the inputs and the row's length, and each stage appends."""
 
     stages: list[Stage]
-    endings: list[Ending]
+    epilogues: list[Epilogue]
 
 
 def needs_whole_rows(program: Program) -> bool:
@@ -63,10 +65,10 @@ def _build(program: Program, precision: Precision) -> Stages:
         stages.append(Stage(part(inputs, chunks, per_row=True), part(slots, merged, per_row=True)))
         known |= {node: placeholder(node.op, "parameter", "row") for node in chunks}
         inputs += [known[node] for node in chunks]
-    endings = []
+    epilogues = []
     for per_row in sorted(set(program.per_row)):
         outputs = [index for index, flag in enumerate(program.per_row) if flag == per_row]
         reads = [index for index, node in enumerate(inputs) if not (per_row and node.per_element)]
-        ending = part([inputs[index] for index in reads], [divided.outputs[i] for i in outputs], per_row=False)
-        endings.append(Ending(ending, reads, outputs))
-    return Stages(stages, endings)
+        epilogue = part([inputs[index] for index in reads], [divided.outputs[i] for i in outputs], per_row=False)
+        epilogues.append(Epilogue(epilogue, reads, outputs))
+    return Stages(stages, epilogues)

@@ -12,24 +12,28 @@ A = TypeVar("A")
 
 
 class Chunks(ABC, Generic[A]):
+    """The three operations that the stages of `graph.stages` need, on arrays of type A."""
+
     @abstractmethod
     def reduce(self, program: Program, operands: Sequence[A]) -> Sequence[A]:
-        """The outputs in the working type, with one entry along the row for each chunk."""
+        """Run a program on each chunk. The outputs have the working type, and one entry for each chunk."""
 
     @abstractmethod
     def merge(self, program: Program, partials: Sequence[A]) -> Sequence[A]:
-        """The outputs in the working type, on whole rows."""
+        """Run a program on whole rows of partial results. The outputs have the working type."""
 
     @abstractmethod
     def finish(self, program: Program, operands: Sequence[A], outputs: Sequence[int]) -> Sequence[A]:
-        """Those outputs of the call, from an elementwise program."""
+        """Compute those outputs of the call, by an elementwise program."""
 
     def run(self, program: Program, precision: Precision, inputs: Sequence[A], length: A) -> list[A]:
-        stages, endings = stages_of(program, precision)
-        known = [*inputs, length]
+        stages, epilogues = stages_of(program, precision)
+        values = [*inputs, length]
         for stage in stages:
-            known += self.merge(stage.merge, self.reduce(stage.reduce, known))
+            values += self.merge(stage.merge, self.reduce(stage.reduce, values))
         results: dict[int, A] = {}
-        for ending, reads, outputs in endings:
-            results.update(zip(outputs, self.finish(ending, [known[index] for index in reads], outputs), strict=True))
+        for epilogue, reads, outputs in epilogues:
+            results.update(
+                zip(outputs, self.finish(epilogue, [values[index] for index in reads], outputs), strict=True)
+            )
         return [results[index] for index in sorted(results)]

@@ -1,4 +1,4 @@
-"""The one walk that every target makes over a lowered graph, and the operations as an array library spells them."""
+"""What the targets share: the walk over a lowered graph, and an evaluator built on an array library."""
 
 import operator
 from abc import ABC, abstractmethod
@@ -16,6 +16,7 @@ BIT_STEPS = {"<<": operator.lshift, ">>": operator.rshift, "&": operator.and_, "
 
 
 def lowered(program: Program, machine: Machine) -> list[Node]:
+    """The outputs of a program, lowered for a machine."""
     return program.cached(("lowered", machine), lambda: lower(program.outputs, machine))
 
 
@@ -27,7 +28,7 @@ def pending(
 
 
 def array_operations(library: Any) -> dict[str, Callable[..., Any]]:
-    """For NumPy, jax.numpy or torch. `bits` is left out."""
+    """The function for each operation but `bits`, in NumPy, jax.numpy or torch."""
     return {
         **COMPARISONS,
         **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},
@@ -53,14 +54,14 @@ class ArrayEmitter(ABC):
 
     @abstractmethod
     def leaf(self, node: Node) -> Any:
-        """A constant, a truth value, `position` or `length`."""
+        """Make a constant, a truth value, `position` or `length`."""
 
     @abstractmethod
     def edit_bits(self, x: Any, steps: Sequence[tuple[str, int]]) -> Any: ...
 
     @abstractmethod
     def reduce(self, op: str, terms: Any) -> Any:
-        """The row's axes stay, with length 1."""
+        """Reduce along the row. Its axes stay, with length 1."""
 
     @abstractmethod
     def repeat(self, test: Callable[..., Any], step: Callable[..., list[Any]], states: list[Any]) -> Sequence[Any]:

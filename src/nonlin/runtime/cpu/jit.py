@@ -19,7 +19,7 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the midd
 
 
 def _llvm() -> Any:
-    """llvmlite, which loads only when something is compiled for the CPU."""
+    """Import llvmlite, which is loaded only when something is compiled for the CPU."""
     return importlib.import_module("llvmlite.binding")
 
 
@@ -33,7 +33,7 @@ def _host() -> tuple[str, str, dict[str, bool]]:
 
 
 def usable_instruction_sets() -> dict[str, InstructionSet]:
-    """By name, the best first."""
+    """The instruction sets that this processor can run, by name, the best first."""
     triple, cpu, known = _host()
     features = {name for name, present in known.items() if present}
     family = triple.split("-")[0].replace("arm64", "aarch64")
@@ -49,7 +49,7 @@ def usable_instruction_sets() -> dict[str, InstructionSet]:
 
 @cache
 def instruction_set() -> InstructionSet:
-    """The one named by NONLIN_ISA, else the best that this processor has."""
+    """The instruction set named by NONLIN_ISA, else the best that this processor has."""
     usable = usable_instruction_sets()
     name = os.environ.get("NONLIN_ISA") or next(iter(usable))
     if name not in usable:

@@ -9,6 +9,8 @@ from nonlin.targets.llvm.printer import print_kernel
 
 
 class Compiled(NamedTuple):
+    """A kernel's machine code."""
+
     code: Code
     address: int
     cost: float  # a rough time for each element, in ns, which decides when threads pay
@@ -18,8 +20,9 @@ def compiled(program: Program, variant: Variant) -> Compiled:
     def build() -> Compiled:
         text, operations = print_kernel(program, variant)
         code = Code(text, KERNEL_NAME)
+        # The cost is modelled on 256-bit vectors. A contiguous operand counts as 3 operations, and a gather 2 a lane.
         lanes = min(variant.isa.lanes(variant.precision), 256 // variant.precision.width)
-        moves = sum(3 if access.step == 1 else 0 if access.step == 0 else 2 * lanes for access in variant.operands)
+        moves = sum({0: 0, 1: 3}.get(access.step, 2 * lanes) for access in variant.operands)
         return Compiled(code, code.addresses[0], 0.11 * max(operations + moves, 1) / lanes)
 
     return program.cached(variant, build)

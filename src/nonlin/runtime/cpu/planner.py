@@ -22,13 +22,13 @@ from nonlin.runtime.cpu.tiling import Tiler, Tiling
 from nonlin.runtime.layout import Dimension, Layout, View, dimensions_of, layout_of
 from nonlin.targets.emitter import NUMBER
 from nonlin.targets.llvm.formats import item_size
+from nonlin.targets.llvm.memory import CACHE_LINE
 from nonlin.targets.llvm.pieces import partitioned
 
 _SLAB = 1 << 17  # elements in a copy of scattered rows
 _LONGEST_WHOLE_ROW = 1 << 19  # a longer one is cut into segments, which threads share
 _SEGMENT = 1 << 14
-_HALVES = ("float16", "bfloat16")
-_LINE = 64  # bytes
+_HALF_TYPES = ("float16", "bfloat16")
 # A plan holds only the addresses of its kernels, so any program but the caller's must live for good.
 _ZERO, _LENGTH = Program("zero", [], [const(0)]), Program("length", [], [ops.length()])
 _X = placeholder("x")
@@ -36,6 +36,8 @@ _COPY, _SUM = Program("copy", [_X], [_X]), Program("sum", [_X], [ops.row_sum(_X)
 
 
 class Planner:
+    """Collects the steps of a plan, and lays out the workspace that they share."""
+
     def __init__(self, precision: Precision, flags: int = 0) -> None:
         self.precision, self.working, self.flags = precision, f"float{precision.width}", flags
         self.steps: list[list[int]] = []
@@ -45,17 +47,21 @@ class Planner:
         return encode(self.steps, self.size, self.cleared, self.flags)
 
     def allocate(self, shape: Sequence[int], format: str, order: Sequence[int] = ()) -> Buffer:
-        """In the workspace. `order` lists the axes from the slowest."""
+        """Allocate an array in the workspace. `order` lists its axes from the slowest."""
         strides, size = [0] * len(shape), item_size(format)
         for axis in reversed(order or range(len(shape))):
-            strides[axis], size = size * (shape[axis] != 1), size * shape[axis]
-        offset = -(-self.used // _LINE) * _LINE
+            strides[axis] = 0 if shape[axis] == 1 else size
+            size *= shape[axis]
+        offset = -(-self.used // CACHE_LINE) * CACHE_LINE
         self.used = offset + size
         self.size = max(self.size, self.used)
         return Buffer(format, tuple(strides), 0, offset)
 
     def add(self, program: Program, shape: Shape, operands: Sequence[Buffer], axes: tuple[int, ...] = ()) -> None:
-        """Only the row may be empty. An output with a stride of zero gets the sum over that axis."""
+        """Add the steps that run a program. Only the row may be empty.
+
+        An output with a stride of zero gets the sum over that axis.
+        """
         formats, strides = tuple([x.format for x in operands]), tuple([x.strides for x in operands])
         axes = axes if program.spans_rows else ()
         outside, row = dimensions_of(Layout(shape, formats, strides, axes))
@@ -75,12 +81,12 @@ class Planner:
             self._add_tiles(tiling, operands)
 
     def _may_cut_rows(self, program: Program) -> bool:
-        """Each stage over segments starts from the inputs again, which is too slow for a program in pieces."""
+        """Whether long rows may be cut into segments. A large program would repeat too much work in each stage."""
         is_large = partitioned(program, instruction_set().machine(self.precision)) is not None
         return not is_large and not needs_whole_rows(program)
 
     def length_of_row(self, entries: int, rank: int) -> Buffer:
-        """That number, in the workspace. One kernel writes it for every length, and reads no entry."""
+        """Put that number in the workspace. One kernel writes it for every length, and reads no entry."""
         holder = self.allocate((1,) * rank, self.working)
         self._add_tiles(
             Tiler(_LENGTH, self.precision, [self.working], [], 1).rows([], Dimension(entries, (0,))), [holder]
@@ -99,7 +105,7 @@ class Planner:
                 merges.append((shape, (partials, x), axes))
                 moves = [s if axis in axes else s * tiled[axis].tile for axis, s in enumerate(partials.strides)]
                 x = partials._replace(
-                    strides=tuple([s * (axis not in axes) for axis, s in enumerate(partials.strides)])
+                    strides=tuple([0 if axis in axes else s for axis, s in enumerate(partials.strides)])
                 )
             placed.append(x)
             jumps.append(moves)
@@ -110,7 +116,7 @@ class Planner:
             self.add(_SUM, *merge)
 
     def _partial_sums(self, shape: Shape, axes: tuple[int, ...], lane_axis: int | None) -> Buffer:
-        """Zeros for each tile. If lanes run along an axis, it is contiguous and has room for whole vectors."""
+        """Allocate zeroed partial sums for each tile. An axis along which lanes run is contiguous and padded."""
         kept = [axis for axis in range(len(shape)) if axis not in axes and axis != lane_axis]
         padded = [-(-size // 16) * 16 if axis == lane_axis else size for axis, size in enumerate(shape)]
         partials = self.allocate(padded, self.working, [*kept, *axes, *([] if lane_axis is None else [lane_axis])])
@@ -118,15 +124,16 @@ class Planner:
         return partials
 
     def _add_gathered(self, program: Program, shape: Shape, operands: Sequence[Buffer], axes: tuple[int, ...]) -> None:
-        """The row's axes do not merge, so a few rows at a time are copied, with those axes last."""
+        """Add steps for rows whose axes do not merge. A few rows at a time are copied, with those axes last."""
         others, first = [axis for axis in range(len(shape)) if axis not in axes], len(program.inputs)
         # A copy keeps a half type, so that a result is rounded as it would be in place; but terms of a sum are wide.
-        formats = [x.format if x.format in _HALVES else self.working for x in operands]
+        formats = [x.format if x.format in _HALF_TYPES else self.working for x in operands]
         varies = [any(x.strides[axis] for axis in axes) for x in operands[:first]]
         slabs = _slabs(shape, axes)
         for index, per_row in enumerate(program.per_row, first):
             varies.append(not per_row)
-            if any(shape[axis] > 1 and not operands[index].strides[axis] for axis in others + [*axes] * (not per_row)):
+            output_axes = others if per_row else [*others, *axes]
+            if any(shape[axis] > 1 and not operands[index].strides[axis] for axis in output_axes):  # it is summed
                 formats[index], slabs = self.working, iter([((0,) * len(shape), shape)])
         start = self.used
         for corner, slab in slabs:
@@ -159,16 +166,16 @@ def _slabs(shape: Shape, whole_axes: tuple[int, ...]) -> Iterator[tuple[Shape, S
 
 
 class _Segments(Chunks[Buffer]):
-    """A segment is the row's last axes, and a stretch of the one before them."""
+    """Plans long rows in segments. A segment spans the row's last axes, and a range of the axis before them."""
 
     def __init__(self, planner: Planner, shape: Shape, axes: tuple[int, ...], outputs: Sequence[Buffer]) -> None:
         self.planner, self.shape, self.axes, self.outputs, self.whole = planner, shape, axes, outputs, list(axes)
         while (inner := math.prod(shape[axis] for axis in self.whole[1:])) > _SEGMENT:
             self.whole.pop(0)
         self.cut = self.whole.pop(0)
-        self.stretch = 1 if inner >= 1024 else min(_SEGMENT // inner, shape[self.cut])
+        self.extent = 1 if inner >= 1024 else min(_SEGMENT // inner, shape[self.cut])
         self.counts = tuple(
-            -(-size // self.stretch) if axis == self.cut else 1 if axis in self.whole else size
+            -(-size // self.extent) if axis == self.cut else 1 if axis in self.whole else size
             for axis, size in enumerate(shape)
         )
         self.rows = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
@@ -178,19 +185,19 @@ class _Segments(Chunks[Buffer]):
         length = self.planner.length_of_row(math.prod(self.shape[axis] for axis in self.axes), len(self.shape))
         self.run(program, self.planner.precision, inputs, length)
 
-    def _split(self, x: Buffer, first: int, stretch: int) -> Buffer:
+    def _split(self, x: Buffer, first: int, extent: int) -> Buffer:
         stride = x.strides[self.cut]
-        strides = (*x.strides[: self.cut], stride * stretch, *x.strides[self.cut :])
-        return x._replace(strides=strides, offset=x.offset + first * stretch * stride)
+        strides = (*x.strides[: self.cut], stride * extent, *x.strides[self.cut :])
+        return x._replace(strides=strides, offset=x.offset + first * extent * stride)
 
     def reduce(self, program: Program, operands: Sequence[Buffer]) -> list[Buffer]:
         partials = [self.planner.allocate(self.counts, self.planner.working) for _ in program.outputs]
-        (count, rest), cut = divmod(self.shape[self.cut], self.stretch), self.cut
+        (count, rest), cut = divmod(self.shape[self.cut], self.extent), self.cut
         axes = tuple(axis + 1 for axis in (cut, *self.whole))
-        for first, segments, length in ((0, count, self.stretch), (count, 1, rest)):
+        for first, segments, length in ((0, count, self.extent), (count, 1, rest)):
             if length:
                 shape = (*self.shape[:cut], segments, length, *self.shape[cut + 1 :])
-                sources = [self._split(x, first, self.stretch) for x in operands]
+                sources = [self._split(x, first, self.extent) for x in operands]
                 targets = [self._split(y, first, 1) for y in partials]
                 targets = [y._replace(strides=(*y.strides[: cut + 1], 0, *y.strides[cut + 2 :])) for y in targets]
                 self.planner.add(program, shape, (*sources, *targets), axes)
@@ -212,7 +219,7 @@ def _operands(layout: Layout, sources: Sequence[int]) -> list[Buffer]:
 
 
 def plan(program: Program, spec: OutputSpec, views: Sequence[View]) -> bytes:
-    """For the inputs and then the outputs. It is valid for as long as the program lives."""
+    """Plan a call on these inputs and then outputs. The plan is valid for as long as the program lives."""
     layout, planner = layout_of(views, spec.axes), Planner(spec.precision(program))
     operands, first = _operands(layout, range(1, len(views) + 1)), len(program.inputs)
     empty = {axis for axis, size in enumerate(layout.shape) if not size}

@@ -23,8 +23,8 @@ from nonlin.targets.llvm.pieces import partitioned, scratch_values
 from nonlin.targets.llvm.rows import rows_at_once
 
 _GATHER, _PASS = 2.2, 15  # operations that fetch one element into its lane, and that start a pass
-_TURNS = 4  # of a typical loop
-_FEWEST_ABREAST, _LONGEST_ABREAST = 3, 280
+_ITERATIONS = 4  # of a typical search
+_FEWEST_GROUPED, _LONGEST_GROUPED = 3, 280
 _TILE_MULTIPLE = 64
 _LONGEST_TILE = 25_000  # ns; a thread that loses its core holds up the call by no more than its tile
 _BEYOND_CACHE = 36 << 20  # bytes that a call reads and writes
@@ -35,7 +35,7 @@ _LONGEST_SUM = 256  # the plain additions into one element of a tile's partial s
 
 
 class Tiling(NamedTuple):
-    """The last two dimensions are the kernel's rows and length."""
+    """A kernel and its tiles. The last two dimensions are the kernel's rows and length."""
 
     kernel: Compiled
     accesses: tuple[Access, ...]
@@ -43,7 +43,7 @@ class Tiling(NamedTuple):
     tile: tuple[int, int]
     elements: int  # that a thread should claim at once
     lane_axis: int  # the dimension along which lanes run
-    scratch: int = 0
+    scratch: int = 0  # bytes for each entry of a row
 
     @property
     def tiled(self) -> list[Tiled]:
@@ -52,7 +52,7 @@ class Tiling(NamedTuple):
 
 
 def _gathers(accesses: Sequence[Access]) -> int:
-    return sum(access.step is None for access in accesses)
+    return len([access for access in accesses if access.step is None])
 
 
 def _round_up(count: int, multiple: int = _TILE_MULTIPLE) -> int:
@@ -68,19 +68,20 @@ def _longest_across(program: Program, machine: Machine) -> float:
 
     def estimate() -> float:
         schedule, outputs = scheduled(program, machine), lowered(program, machine)
-        looping, for_row, moves = changing(outputs), _PASS * len(schedule.passes), 0
+        in_loops, for_row, moves = changing(outputs), _PASS * len(schedule.passes), 0
         for node in walk(outputs, usual_args):
-            for_row += (_TURNS if node in looping else 1) * (bool(node.args) and not node.per_element)
+            if node.args and not node.per_element:
+                for_row += _ITERATIONS if node in in_loops else 1
         for each in schedule.passes:
-            own = len(each.writes) + sum(node.op == "input" for node in each.work)
-            moves += own * (1 if each in schedule.steps else _TURNS)
+            loads = [node for node in each.work if node.op == "input"]
+            moves += (len(loads) + len(each.writes)) * (1 if each in schedule.steps else _ITERATIONS)
         return for_row / (_GATHER * max(moves, 1))
 
     return program.cached(("longest across", machine), estimate)
 
 
 class Tiler:
-    """`summed` are the outputs that are broadcast. Each tile adds into partial sums of its own."""
+    """Tiles one step. `summed` lists the broadcast outputs, for which each tile has partial sums of its own."""
 
     def __init__(
         self, program: Program, precision: Precision, formats: Sequence[str], summed: Sequence[int], total: int
@@ -105,12 +106,12 @@ class Tiler:
         return inner.size >= _SHORTEST_STREAM and moved >= _BEYOND_CACHE
 
     def _elements(self, kernel: Compiled) -> int:
-        """In a tile: a long job needs tiles for balance, and a short one a few for each thread."""
+        """The elements in a tile. A long job needs tiles for balance, and a short one a few for each thread."""
         fewest = _SUMMING_TILES if self.summed else settings[FEWEST_TILES]
         return max(int(min(_LONGEST_TILE, max(self.total * kernel.cost / fewest, 800)) / kernel.cost), 1)
 
     def _summed_rows(self, wanted: int, inner: Dimension, rows: int) -> int:
-        """Rows in a tile: enough that its column sums take at most a sixteenth of the memory of the operands."""
+        """The rows in a tile: enough that its column sums take at most a sixteenth of the operands' memory."""
         columns = sum(inner.strides[index] != 0 for index in self.summed) * self.precision.width // 8
         fewest = 8 * columns // item_size(self.formats[0])
         return min(max(wanted, fewest, min(8 * fewest, -(-rows // _SUMMING_TILES))), _LONGEST_SUM)
@@ -139,7 +140,7 @@ class Tiler:
         return Tiling(kernel, variant.operands, [*outer, rows, inner], tile, elements, len(outer) + 1, scratch)
 
     def _with_sums(self, accesses: Sequence[Access]) -> Program:
-        """An output that is summed along the lanes is added up in registers."""
+        """The program, with a reduction for each output that is summed along the lanes, so that registers hold it."""
         program, flags = self.program, tuple([x.summed and x.step == 0 for x in accesses[self.first_output :]])
 
         def build() -> Program:
@@ -173,7 +174,7 @@ class Tiler:
             prefers_across = gathers_less_across or length <= _longest_across(self.program, self.machine)
         if prefers_across and count >= self.lanes:
             return "across"
-        return "abreast" if length <= _LONGEST_ABREAST and count >= _FEWEST_ABREAST else "along"
+        return "grouped" if length <= _LONGEST_GROUPED and count >= _FEWEST_GROUPED else "along"
 
     def rows(self, dimensions: list[Dimension], row: Dimension) -> Tiling:
         dimensions = dimensions or [Dimension(1, row.strides)]
@@ -207,5 +208,6 @@ class Tiler:
 
 
 def _is_nearer(candidate: Dimension, inner: Dimension, accesses: Sequence[Access]) -> bool:
+    """Whether a gathered operand stays in a cache line along `candidate`, but leaves it along `inner`."""
     strides = zip(candidate.strides, inner.strides, accesses, strict=True)
     return any(access.step is None and 0 < abs(near) < 64 <= abs(far) for near, far, access in strides)

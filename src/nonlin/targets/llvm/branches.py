@@ -1,83 +1,57 @@
-"""Print `rarely`. Its slow side is behind a branch, yet selected lane by lane: no element feels its neighbours."""
-
-from __future__ import annotations
+"""Print `rarely`. Its slow side is behind a branch, but is selected lane by lane, so no element affects another."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
-from typing import TYPE_CHECKING
 
 from nonlin.graph.node import Node, walk
 from nonlin.graph.rare import usual_args
-from nonlin.targets.llvm.builder import Slot, Word
+from nonlin.targets.emitter import pending
+from nonlin.targets.llvm.builder import Slot, assign
+from nonlin.targets.llvm.vectors import Registers, Vectors, for_each_copy, repeated
 
-if TYPE_CHECKING:
-    from nonlin.targets.llvm.vectors import Known, Vectors
-
-COLD = 'call void asm sideeffect "", ""() cold'  # LLVM then gives the registers to the usual path
-_LONGEST_UNROLLED = 36  # operations
+_LONGEST_UNROLLED = 36  # operations in a slow side
 
 
-def each(operation: Callable[..., str], *args: list[str]) -> list[str]:
-    """Apply an operation to each vector of an unrolled step."""
-    return [operation(*(arg[copy % len(arg)] for arg in args)) for copy in range(max(map(len, args), default=1))]
-
-
-def assign(slots: Sequence[Slot], values: Sequence[str]) -> None:
-    for slot, value in zip(slots, values, strict=True):
-        slot.set(value)
-
-
-def in_any_lane(vectors: Vectors, tests: Sequence[str]) -> Word:
-    lanes = vectors.emit(f"bitcast {vectors.truths} {reduce(partial(vectors.apply, 'or'), tests)} to i{vectors.lanes}")
-    return vectors.function.word(f"zext i{vectors.lanes} {lanes} to i64")
-
-
-def least(vectors: Vectors, patterns: Sequence[str]) -> str:
-    """Of unsigned integers."""
-    name, kind = f"umin.{vectors.suffix(vectors.integer)}", vectors.integers
-    return reduce(lambda a, b: vectors.function.intrinsic(name, kind, (kind, a), (kind, b)), patterns)
-
-
-def _merged(vectors: Vectors, test: Node, known: Known) -> list[str]:
-    """Tests that hold in the same lanes. To find a small size among several vectors, only the least is compared."""
+def _merged_tests(vectors: Vectors, test: Node, known: Registers) -> list[str]:
+    """Vectors that are true in some lane if any copy of `test` is. For |x| < c, only the least |x| is compared."""
     if test.op != "lt" or test.args[0].op != "abs" or test.args[1].op != "const" or test.args[0] not in known:
         return known[test]
-    size = least(vectors, list(map(vectors.to_bits, known[test.args[0]])))
+    size = vectors.unsigned_minimum(list(map(vectors.to_bits, known[test.args[0]])))
     return [vectors.apply("lt", vectors.from_bits(size), vectors.constant(test.args[1].attr))]
 
 
-def print_rarely(vectors: Vectors, nodes: Sequence[Node], known: Known) -> None:
-    """Add nodes that share a test to `known`, which holds that, their fast sides, and the leaves of the slow ones."""
-    test, slow = nodes[0].args[0], [node.args[1] for node in nodes]
-    given = {found: known[found] for found in walk(nodes, lambda n: () if n in known else n.args) if found in known}
+def print_rarely(
+    vectors: Vectors, nodes: Sequence[Node], known: Registers, evaluate: Callable[[Sequence[Node], Registers], None]
+) -> None:
+    """Add nodes that share a test to `known`, which holds that test, their fast sides and their slow sides' leaves."""
+    function, test, slow_sides = vectors.function, nodes[0].args[0], [node.args[1] for node in nodes]
+    under = walk(nodes, lambda node: () if node in known else node.args)
+    given = {node: known[node] for node in under if node in known}
     copies = max(map(len, given.values()))
 
-    def spread(values: list[str]) -> list[str]:
-        return values * (copies // len(values))
+    def select_sides(inner: Registers) -> list[list[str]]:
+        evaluate(slow_sides, inner)
+        return [for_each_copy(vectors.select, *(inner[arg] for arg in node.args)) for node in nodes]
 
-    def selected(inner: Known) -> list[list[str]]:
-        vectors.evaluate(slow, inner)
-        return [each(vectors.select, *(inner[arg] for arg in node.args)) for node in nodes]
-
-    results = [[Slot(vectors.function, vectors.floats, x) for x in spread(known[node.args[2]])] for node in nodes]
-    work = [found for found in walk(slow, lambda n: () if n in known else usual_args(n)) if found not in known]
-    is_long = any(found.op == "call" for found in work) or sum(bool(n.args) for n in work) > _LONGEST_UNROLLED
-    with vectors.function.when(in_any_lane(vectors, _merged(vectors, test, known))):
-        vectors.function.do(COLD)
+    results = [[Slot(function, vectors.floats, x) for x in repeated(known[node.args[2]], copies)] for node in nodes]
+    work = [node for node in pending(slow_sides, known, usual_args) if node.args]
+    is_long = len(work) > _LONGEST_UNROLLED or any(node.op == "call" for node in work)
+    with function.when(vectors.in_any_lane(_merged_tests(vectors, test, known))):
+        function.mark_cold()
         if is_long and copies > 1:
-            _in_turn(vectors, given, results, selected)
+            _loop_over_copies(vectors, given, results, select_sides)
         else:
-            for slots, values in zip(results, selected(given), strict=True):
-                assign(slots, spread(values))
-    known.update({node: [slot.get() for slot in slots] for node, slots in zip(nodes, results, strict=True)})
+            for slots, values in zip(results, select_sides(given), strict=True):
+                assign(slots, repeated(values, copies))
+    for node, slots in zip(nodes, results, strict=True):
+        known[node] = [slot.get() for slot in slots]
 
 
-def _in_turn(
-    vectors: Vectors, given: Known, results: list[list[Slot]], compute: Callable[..., list[list[str]]]
+def _loop_over_copies(
+    vectors: Vectors, given: Registers, results: list[list[Slot]], compute: Callable[[Registers], list[list[str]]]
 ) -> None:
-    """Loop over the vectors of an unrolled step, which compiles sooner than printing each."""
+    """Loop over the vectors of an unrolled step, rotating their registers. That compiles sooner than printing each."""
 
-    def advance(queue: list[Slot], last: str) -> None:
+    def rotate(queue: list[Slot], last: str) -> None:
         assign(queue, [*(slot.get() for slot in queue[1:]), last])
 
     queues = {
@@ -87,7 +61,7 @@ def _in_turn(
     }
     with vectors.function.loop(0, len(results[0])):
         values = compute(given | {node: [queue[0].get()] for node, queue in queues.items()})
-        for queue, value in zip(results, values, strict=True):
-            advance(queue, *value)
+        for queue, (value,) in zip(results, values, strict=True):
+            rotate(queue, value)
         for queue in queues.values():
-            advance(queue, "poison")
+            rotate(queue, "poison")

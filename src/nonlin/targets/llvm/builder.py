@@ -81,7 +81,14 @@ class Slot:
         return Word(self.function, self.get())
 
 
+def assign(slots: Sequence[Slot], values: Sequence[str]) -> None:
+    for slot, value in zip(slots, values, strict=True):
+        slot.set(value)
+
+
 class _Path(NamedTuple):
+    """An edge that leaves a block, with the register that holds each variable there."""
+
     block: str
     values: dict[Slot, str]
 
@@ -91,7 +98,7 @@ def _phi(name: str, slot: Slot, paths: Sequence[_Path]) -> str:
 
 
 class Function:
-    """A function from words to a word."""
+    """An LLVM function from words to a word, which is written one instruction at a time."""
 
     def __init__(self, name: str, argument_count: int) -> None:
         self.name = name
@@ -108,9 +115,11 @@ class Function:
         return f"{prefix}{self._count}"
 
     def do(self, instruction: str) -> None:
+        """Append an instruction that has no result."""
         self._body.append(instruction)
 
     def emit(self, instruction: str) -> str:
+        """Append an instruction, and give the register of its result."""
         name = self._fresh("%v")
         self._body.append(f"{name} = {instruction}")
         if self._count % _LONGEST_BLOCK == 0:  # the optimising back end joins these blocks again
@@ -124,6 +133,7 @@ class Function:
         return Word(self, str(value))
 
     def reserve(self, kind: str) -> str:
+        """A pointer to stack memory for one value of this type."""
         name = self._fresh("%slot")
         self._entry.append(f"{name} = alloca {kind}")
         return name
@@ -165,17 +175,21 @@ class Function:
         callee = f"@{target.name}" if isinstance(target, Function) else self.emit(f"inttoptr i64 {target} to ptr")
         return self.word(f"call i64 {callee}({', '.join(f'i64 {argument}' for argument in arguments)})")
 
+    def mark_cold(self) -> None:
+        """Tell LLVM that this block seldom runs, so that it gives the registers to the usual path."""
+        self.do('call void asm sideeffect "", ""() cold')
+
     def address_of(self, function: Function) -> Word:
         return self.word(f"ptrtoint ptr @{function.name} to i64")
 
     def _jump(self, instruction: str, next_block: str | None = None) -> _Path:
-        """End this block and start another. Gives the path that leaves it."""
+        """End this block, start another, and give the path that leaves the first."""
         path, self._block = _Path(self._block, dict(self.values)), next_block or self._fresh("block")
         self._body += [instruction, f"{self._block}:"]
         return path
 
     def _join(self, paths: Sequence[_Path]) -> None:
-        """At the start of a block. A variable that only some of the paths know goes out of scope."""
+        """Start a block with the phis for these paths. A variable that only some of them know goes out of scope."""
         self.values = {}
         for slot, value in paths[0].values.items() if paths else ():
             if all(slot in path.values for path in paths):
@@ -185,16 +199,19 @@ class Function:
                     self._body.append(_phi(self.values[slot], slot, paths))
 
     def give(self, value: WordLike = 0) -> None:
+        """Return this value from the function."""
         self._jump(f"ret i64 {value}")
 
     @contextmanager
     def when(self, test: Word) -> Iterator[None]:
+        """Run the code inside only if the word is not zero."""
         then, after = self._fresh("then"), self._fresh("after")
         skipped = self._jump(f"br i1 {self.truth(test)}, label %{then}, label %{after}", then)
         yield
         self._join([skipped, self._jump(f"br label %{after}", after)])
 
     def either(self, test: Word, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
+        """An if with an else. Each callable prints one side."""
         first, second, after = self._fresh("then"), self._fresh("else"), self._fresh("after")
         before = self._jump(f"br i1 {self.truth(test)}, label %{first}, label %{second}", first)
         then()
@@ -223,6 +240,7 @@ class Function:
 
     @contextmanager
     def loop(self, start: WordLike, stop: WordLike, step: WordLike = 1) -> Iterator[Word]:
+        """Loop over range(start, stop, step)."""
         counter = self.variable(start)
         with self.when(counter.word < stop), self.repeat() as leave_if:
             index = counter.word
@@ -238,6 +256,6 @@ class Function:
 
 
 def module(*functions: Function) -> str:
-    """The attributes, #0, depend on the system, so whoever compiles this text adds them."""
+    """The text of a module. Its attributes, #0, depend on the system, so whoever compiles it adds them."""
     declarations = {declaration: None for function in functions for declaration in function.declarations}
     return "\n".join([*declarations, *(function.text() for function in functions), "!0 = !{i32 1}"])

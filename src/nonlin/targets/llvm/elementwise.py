@@ -1,6 +1,7 @@
 """The kernel of an elementwise program. Its only reductions are the sums of gradients."""
 
 from nonlin.targets.llvm.builder import Word
+from nonlin.targets.llvm.evaluation import evaluate
 from nonlin.targets.llvm.formats import item_size
 from nonlin.targets.llvm.kernel import Kernel
 from nonlin.targets.llvm.rows import Along
@@ -28,7 +29,7 @@ def print_elementwise(kernel: Kernel, unroll: int) -> None:
     function = kernel.function
     with function.loop(0, kernel.rows) as row:
         shared = kernel.shared_inputs(kernel.row_streams(row), lambda access: access.step == 0)
-        kernel.vectors.evaluate([root for each in kernel.schedule.passes for root in each.roots], shared)
+        evaluate(kernel.vectors, [root for each in kernel.schedule.passes for root in each.roots], shared)
         head = _head(kernel, row)
         with function.loop(head == 0, 2) as is_body:
             start = is_body * head

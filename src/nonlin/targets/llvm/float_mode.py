@@ -40,7 +40,7 @@ _REGISTERS = {
 
 @contextmanager
 def in_default_mode(function: Function, family: str) -> Iterator[None]:
-    """The code inside must not return. Writing the register is slow, so the usual caller pays only for a read."""
+    """Print the code inside, which must not return, in that mode. Writing the register is slow, so it is read first."""
     if (register := _REGISTERS.get(family)) is None:
         yield
         return

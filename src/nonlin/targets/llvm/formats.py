@@ -13,7 +13,7 @@ _SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, NUMBER: 8, "b
 
 
 class Rounding(NamedTuple):
-    """How much of rounding to bfloat16, which is done by hand, a value needs."""
+    """The parts of rounding to bfloat16, which is done in integers, that a value needs."""
 
     ties: Literal["even", "away", "exact"]
     any_nan: bool  # false if no NaN can have low bits set, as after bfloat16 inputs

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from nonlin.graph.ops import OPTIONAL
 from nonlin.graph.primitive import Machine, Precision
 
-_LATE = frozenset({"far_angle"})  # expanded only as they are printed, so that their size decides nothing about a loop
+_LATE = frozenset({"far_angle"})  # expanded only as they are printed, so their size does not limit unrolling
 
 
 class InstructionSet(NamedTuple):
@@ -19,7 +19,9 @@ class InstructionSet(NamedTuple):
     stalls: bool = False  # the processor is slow to multiply subnormals
 
     def machine(self, precision: Precision) -> Machine:
-        is_single = precision.width == 32  # tables for float64 would not fit in the registers, and it has no detour
+        is_single = (
+            precision.width == 32
+        )  # tables for float64 would not fit in the registers, and no wider type avoids its stalls
         return Machine(
             precision,
             self.fused,

@@ -16,13 +16,14 @@ from nonlin.graph.schedule import Schedule, schedule_of
 from nonlin.targets.emitter import lowered, pending
 from nonlin.targets.llvm import formats
 from nonlin.targets.llvm.builder import Function, Word, WordLike
+from nonlin.targets.llvm.evaluation import computed_from, evaluate
 from nonlin.targets.llvm.isa import InstructionSet
 from nonlin.targets.llvm.memory import Access, Span, Stream
-from nonlin.targets.llvm.vectors import Known, Vectors, needs
+from nonlin.targets.llvm.vectors import Registers, Vectors, repeated
 
 KERNEL_NAME = "kernel"
-# How rows are walked: in one pass that may be cut anywhere, one at a time, a few side by side, or one in each lane.
-Traversal: TypeAlias = Literal["flat", "along", "abreast", "across"]
+# How a kernel loops: elementwise, or over rows in one of the three ways of `rows.py`.
+Traversal: TypeAlias = Literal["flat", "along", "grouped", "across"]
 Stash: TypeAlias = Literal["scratch", "output", "nowhere"]
 MOST_STASHED = 3
 
@@ -62,19 +63,19 @@ class Arguments(NamedTuple):
 
 
 def scheduled(program: Program, machine: Machine) -> Schedule:
-    """With all that is worth stashing."""
+    """The schedule of a program, with all that is worth stashing."""
     outputs = lowered(program, machine)
     return program.cached(("scheduled", machine), lambda: schedule_of(outputs, program.per_row, MOST_STASHED))
 
 
 def _rounded_to_odd(y: Node) -> Node:
-    """float64 cut to float32's digits, with a last bit that recalls any others. Rounding that again rounds once."""
+    """Round float64 to float32's digits by round-to-odd, so that rounding it again to 16 bits rounds only once."""
     cut = bits(y, ("&", 2**64 - 2**29))
     return where(cut == y, y, bits(cut, ("|", 2**29)))
 
 
 class Kernel:
-    """A kernel as it is printed."""
+    """The state of a kernel while it is printed: its graph, its schedule and its operands."""
 
     def __init__(self, function: Function, arguments: Arguments, program: Program, variant: Variant) -> None:
         self.variant, self.inputs, self.per_row = variant, program.inputs, program.per_row
@@ -92,13 +93,14 @@ class Kernel:
         self.strides = [operand.stride for operand in arguments.operands]
         self.position = {node: index for index, node in enumerate(self.inputs)}
         self.roundings = [self._rounding(output) for output in self.outputs]
+        # A vector of 32-bit words holds two vectors of bfloat16, which are split and joined with no shuffle.
         moving = {access for access in variant.operands if access.step != 0}
-        self.moves_pairs = (
+        self.uses_bfloat16_pairs = (
             moving == {Access("bfloat16", 1)} and variant.precision.width == 32 and variant.traversal == "flat"
         )
 
     def _rounding(self, output: Node) -> formats.Rounding:
-        """Its result must not depend on the layout, since an element's bits do not."""
+        """The cheapest rounding to bfloat16 that suits an output. It must not depend on the layout."""
         is_narrow = {
             node: self.variant.operands[index].format in ("bfloat16", "bool") for node, index in self.position.items()
         }
@@ -110,10 +112,13 @@ class Kernel:
         return formats.Rounding("away" if is_approximate else "even", any_nan=not all(is_narrow.values()))
 
     def streams(self, offsets: Sequence[WordLike], lane_strides: Sequence[Word]) -> list[Stream]:
+        """A stream for each operand, from these byte offsets on."""
         operands = zip(self.variant.operands, self.addresses, offsets, lane_strides, self.row_strides, strict=True)
         streams = [Stream(self.vectors, access, base + offset, *strides) for access, base, offset, *strides in operands]
+        if not self.variant.bypasses_cache:
+            return streams
         # Bypassing the cache saves reading each line before it is written, so it gains nothing in place.
-        for output in streams[len(self.inputs) :] if self.variant.bypasses_cache else ():
+        for output in streams[len(self.inputs) :]:
             output.bypasses_cache = (output.base & 15) == 0
             for source in streams[: len(self.inputs)]:
                 output.bypasses_cache &= source.base != output.base
@@ -123,6 +128,7 @@ class Kernel:
         return self.streams([row * stride for stride in self.row_strides], self.strides)
 
     def _operand(self, node: Node) -> int | None:
+        """The index of the operand from which this node is loaded, if it is."""
         return self.position.get(node.args[0] if node.op == "leftover" else node)
 
     def _decode(self, node: Node, raw: str, format: str) -> str:
@@ -139,26 +145,28 @@ class Kernel:
         lost = vectors.emit(f"fsub {vectors.of('double')} {raw}, {vectors.cast('fpext', value, 'float', 'double')}")
         return formats.decode(vectors, lost, format)
 
-    def shared_inputs(self, streams: Sequence[Stream], is_shared: Callable[[Access], bool]) -> Known:
-        """The inputs that do not change in the loop to come."""
-        known: Known = {}
+    def shared_inputs(self, streams: Sequence[Stream], is_shared: Callable[[Access], bool]) -> Registers:
+        """Load the inputs that do not change in the loop to come."""
+        known: Registers = {}
         for node in self.nodes:
             if (index := self._operand(node)) is not None and is_shared(access := self.variant.operands[index]):
                 known[node] = [self._decode(node, streams[index].shared(), access.format)]
         return known
 
-    def compute(self, roots: Sequence[Node], known: Known, streams: Sequence[Stream], spans: Sequence[Span]) -> Known:
-        """`known`, with `roots` and the nodes under them at `spans`."""
+    def compute(
+        self, roots: Sequence[Node], known: Registers, streams: Sequence[Stream], spans: Sequence[Span]
+    ) -> Registers:
+        """Load inputs at `spans` and compute `roots`. The result is a copy of `known` with those nodes added."""
         known = dict(known)
-        for node in pending(roots, known, needs):
+        for node in pending(roots, known, computed_from):
             if (index := self._operand(node)) is not None:
                 known[node] = self._load(node, streams[index], self.variant.operands[index].format, spans)
-        self.vectors.evaluate(roots, known)
+        evaluate(self.vectors, roots, known)
         return known
 
     def _load(self, node: Node, stream: Stream, format: str, spans: Sequence[Span]) -> list[str]:
         vectors = self.vectors
-        if not self.moves_pairs or len(spans) % 2 or node.op != "input":
+        if not self.uses_bfloat16_pairs or len(spans) % 2 or node.op != "input":
             return [self._decode(node, stream.load(span), format) for span in spans]
         words = [vectors.emit(f"load {vectors.integers}, ptr {stream.at(span)}, align 1") for span in spans[::2]]
         return [half for pairs in words for half in formats.decode_pairs(vectors, pairs)]
@@ -168,27 +176,31 @@ class Kernel:
         if vectors.precision is not DOUBLE or formats.item_size(format) > 2:
             return formats.encode(vectors, value, format, rounding)
         known = {(y := placeholder("y")): [value]}
-        vectors.evaluate([odd := _rounded_to_odd(y)], known)
+        evaluate(vectors, [odd := _rounded_to_odd(y)], known)
         singles = Vectors(self.function, vectors.isa._replace(vector_bytes=vectors.isa.vector_bytes // 2), SINGLE)
         return formats.encode(singles, vectors.cast("fptrunc", known[odd][0], "double", "float"), format, rounding)
 
-    def write(self, known: Known, streams: Sequence[Stream], spans: Sequence[Span], *, per_row: bool = False) -> None:
-        """The outputs that have a value for each entry, or else those that have one for each row."""
+    def write(
+        self, known: Registers, streams: Sequence[Stream], spans: Sequence[Span], *, per_row: bool = False
+    ) -> None:
+        """Store the outputs that have a value for each entry, or else those that have one for each row."""
         outputs = zip(self.outputs, self.roundings, self.per_row, strict=True)
         for index, (output, rounding, is_per_row) in enumerate(outputs, len(self.inputs)):
             if is_per_row != per_row:
                 continue
-            stream, values = streams[index], known[output] * (len(spans) // len(known[output]))
+            stream, values = streams[index], repeated(known[output], len(spans))
             if (access := self.variant.operands[index]).summed:
                 stream.accumulate(spans, values)
-            elif self.moves_pairs and len(spans) % 2 == 0:
+            elif self.uses_bfloat16_pairs and len(spans) % 2 == 0:
                 for span, even, odd in zip(spans[::2], values[::2], values[1::2], strict=True):
                     stream.write(self.vectors.integers, formats.encode_pairs(self.vectors, even, odd, rounding), span)
             else:
                 for span, value in zip(spans, values, strict=True):
                     stream.store(span, self._encode(value, access.format, rounding))
 
-    def sweep(self, count: Word, unroll: int, step: Callable[[list[Span]], object], first: WordLike = 0) -> None:
+    def loop_over_vectors(
+        self, count: Word, unroll: int, step: Callable[[list[Span]], object], first: WordLike = 0
+    ) -> None:
         """Cover the elements up to `count`: `unroll` whole vectors at a time, then one, perhaps partial, at a time.
 
         `first` is where to begin: a multiple of `unroll` vectors, up to `count`.

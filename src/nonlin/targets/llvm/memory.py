@@ -7,7 +7,8 @@ from nonlin.targets.llvm.builder import Slot, Word, WordLike
 from nonlin.targets.llvm.formats import item_size, raw_type
 from nonlin.targets.llvm.vectors import Vectors
 
-KNOWN_STEPS = (0, 1, 2, -1)
+KNOWN_STEPS = (0, 1, 2, -1)  # the steps for which a load needs no gather
+CACHE_LINE = 64  # bytes
 WIDEST_VECTOR = 16  # elements
 
 
@@ -24,28 +25,12 @@ class Span(NamedTuple):
 
     start: Word
     room: Word | None = None
-    row: Word | None = None  # rows on from the stream's own
-    is_spare: Word | None = None  # it repeats another, so it must not be added again
-
-
-def live_lanes(vectors: Vectors, count: Word) -> str:
-    """`count` must fit in 32 bits."""
-    integer = f"i{vectors.precision.width}"
-    limit = vectors.splat(integer, count if integer == "i64" else vectors.emit(f"trunc i64 {count} to i32"))
-    return vectors.emit(f"icmp slt {vectors.integers} {vectors.sequence(integer, range(vectors.lanes))}, {limit}")
-
-
-def fold_lanes(vectors: Vectors, op: str, value: str, group: int = 0) -> str:
-    """All lanes, or those of each group, combined in halves, in every lane."""
-    distance = group or vectors.lanes
-    while distance := distance // 2:
-        partners = [lane ^ distance for lane in range(vectors.lanes)]
-        value = vectors.apply(op, value, vectors.shuffle(vectors.element, value, "poison", partners))
-    return value
+    row: Word | None = None  # an offset from the stream's row
+    is_repeat: Word | None = None  # it repeats another span, so it must not be added again
 
 
 class Stream:
-    """The raw elements of an operand, along the direction in which lanes run."""
+    """Loads and stores the raw elements of an operand, along the direction in which lanes run."""
 
     def __init__(
         self, vectors: Vectors, access: Access, base: Word, stride: WordLike = 0, row_stride: WordLike = 0
@@ -73,7 +58,7 @@ class Stream:
         return self.function.emit(f"load {kind}, ptr {pointer}, align 1")
 
     def shared(self, span: Span | None = None) -> str:
-        """The first element, in every lane."""
+        """Load one element into every lane."""
         return self.vectors.splat(
             self.element, self._read(self.element, self.at(span) if span else self.base.pointer())
         )
@@ -104,21 +89,22 @@ class Stream:
             )
 
     def accumulate(self, spans: Sequence[Span], values: Sequence[str]) -> None:
-        """Add to what is there. With a step of 0, all lanes add to one element."""
-        vectors, function, totals = self.vectors, self.function, dict[int, tuple[Span, str]]()
+        """Add the values to the operand. With a step of 0, all lanes add to one element."""
+        vectors, function = self.vectors, self.function
+        totals: dict[int, tuple[Span, str]] = {}  # values that go to the same place are added in registers first
         for span, value in zip(spans, values, strict=True):
             room = span.room
-            if span.is_spare is not None:
-                room = function.choose(span.is_spare, 0, vectors.lanes if room is None else room)
+            if span.is_repeat is not None:
+                room = function.choose(span.is_repeat, 0, vectors.lanes if room is None else room)
             if room is not None:
-                value = vectors.select(live_lanes(vectors, room), value, vectors.constant(0))
+                value = vectors.select(vectors.lanes_below(room), value, vectors.constant(0))
             if (place := id(span if self.step else span.row)) in totals:
                 value = vectors.apply("add", totals[place][1], value)
             totals[place] = span, value
         for span, value in totals.values():
             kind, pointer = self.kind if self.step else self.element, self.at(span)
             if not self.step:
-                value = function.emit(f"extractelement {self.kind} {fold_lanes(vectors, 'add', value)}, i32 0")
+                value = function.emit(f"extractelement {self.kind} {vectors.fold_lanes('add', value)}, i32 0")
             total = function.emit(f"fadd {kind} {self._read(kind, pointer)}, {value}")
             function.do(f"store {kind} {total}, ptr {pointer}, align 1")
 
@@ -168,7 +154,7 @@ class Stream:
 
     def _load_part(self, span: Span, count: Word) -> str:
         if self._has_masked_load:
-            mask = self.vectors.truths, live_lanes(self.vectors, count)
+            mask = self.vectors.truths, self.vectors.lanes_below(count)
             name = f"masked.load.{self.vectors.suffix(self.element)}.p0"
             return self.function.intrinsic(
                 name, self.kind, ("ptr", self.at(span)), mask, (self.kind, "zeroinitializer")
@@ -176,16 +162,16 @@ class Stream:
         if self.step == 1 and self.size == 2 and self.vectors.lanes == 8 and self.vectors.isa.vector_bytes == 32:
             return self._load_part_by_pairs(span, count)
         vector = "poison"
-        for lane in range(self.vectors.lanes):  # spare lanes read the last element again
+        for lane in range(self.vectors.lanes):  # unused lanes read the last element again
             element = self._read(self.element, self.at(span, self.function.min(count - 1, lane)))
             vector = self.function.emit(f"insertelement {self.kind} {vector}, {self.element} {element}, i32 {lane}")
         return vector
 
     def _load_part_by_pairs(self, span: Span, count: Word) -> str:
-        """AVX2 masks only 32-bit lanes. The rest of the vector, and so an odd element, is the last element."""
+        """Load 16-bit elements in pairs, since AVX2 masks only 32-bit lanes. The last element fills the other lanes."""
         emit, words = self.function.emit, "<4 x i32>"
         last = self.vectors.splat(self.element, self._read(self.element, self.at(span, count - 1)))
-        live = live_lanes(self.vectors, count)
+        live = self.vectors.lanes_below(count)
         truths, seconds = self.vectors.truths, self.vectors.sequence("i32", (1, 3, 5, 7))
         mask = emit(f"shufflevector {truths} {live}, {truths} poison, {words} {seconds}")
         rest = emit(f"bitcast {self.kind} {last} to {words}")
@@ -198,7 +184,7 @@ class Stream:
         """AVX2's masked store is microcoded on AMD, so only AVX-512 uses one. The others store halves and quarters."""
         function, lanes = self.function, self.vectors.lanes
         if self.step == 1 and self.vectors.isa.vector_bytes == 64:
-            mask = self.vectors.truths, live_lanes(self.vectors, count)
+            mask = self.vectors.truths, self.vectors.lanes_below(count)
             name = f"masked.store.{self.vectors.suffix(self.element)}.p0"
             function.intrinsic(name, "void", (self.kind, value), ("ptr", self.at(span)), mask)
             return

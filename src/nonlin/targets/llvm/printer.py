@@ -10,9 +10,9 @@ from nonlin.targets.llvm.elementwise import print_elementwise, unroll_for
 from nonlin.targets.llvm.float_mode import in_default_mode
 from nonlin.targets.llvm.kernel import KERNEL_NAME, Arguments, Kernel, Variant
 from nonlin.targets.llvm.pieces import partitioned, piece_kernel, print_calls
-from nonlin.targets.llvm.rows import print_abreast, print_across, print_along
+from nonlin.targets.llvm.rows import print_across, print_along, print_grouped
 
-_ROW_PRINTERS = {"along": print_along, "abreast": print_abreast, "across": print_across}
+_ROW_PRINTERS = {"along": print_along, "grouped": print_grouped, "across": print_across}
 _USUAL_ITERATIONS = 6  # of a search along a row
 
 

@@ -12,8 +12,9 @@ from nonlin.graph.primitive import Machine, Precision
 from nonlin.graph.program import Program
 from nonlin.graph.rare import is_rare
 from nonlin.targets.llvm.builder import Function, module
+from nonlin.targets.llvm.evaluation import evaluate
 from nonlin.targets.llvm.isa import AVX2, BASELINE
-from nonlin.targets.llvm.vectors import Known, Vectors
+from nonlin.targets.llvm.vectors import Registers, Vectors
 
 
 class _Scalars(Vectors):
@@ -42,10 +43,10 @@ def scalar_module(name: str, program: Program, precision: Precision, *, fused: b
     (root,) = rewrite(lower(program.outputs, machine), lambda node, args: where(*args) if is_rare(node) else None)
     function = Function(name, len(program.inputs))
     scalars = _Scalars(function, isa, precision)
-    known: Known = {}
+    known: Registers = {}
     for node, word in zip(program.inputs, function.arguments, strict=True):
         wide = scalars.cast("bitcast", str(word), "i64", "double")
         known |= {node: [scalars.narrowed(wide)], make("leftover", node): [scalars.leftover(wide)]}
-    scalars.evaluate([root], known)
+    evaluate(scalars, [root], known)
     function.give(function.word(f"bitcast double {scalars.widened(*known[root])} to i64"))
     return re.sub(r"splat \(\w+ ([^()]+)\)", r"\1", module(function))

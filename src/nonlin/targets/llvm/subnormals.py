@@ -1,61 +1,60 @@
-"""Steer products and quotients round subnormals, each of which stalls Intel's processors for 150 cycles.
+"""Guard products and quotients against subnormals, each of which stalls Intel's processors for 150 cycles.
 
 Their conversions have no such stall, and a float32 result that is rounded from float64 has the very same bits. So it
-is enough to look at a sample of the operands, and to take that detour if one is tiny.
+is enough to test a sample of the operands, and to compute in float64 if one is tiny.
 """
-
-from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from nonlin.graph.node import Node, walk
 from nonlin.graph.rare import usual_args
-from nonlin.targets.llvm.branches import COLD, assign, each, in_any_lane, least
-from nonlin.targets.llvm.builder import Slot
+from nonlin.targets.llvm.builder import Slot, assign
+from nonlin.targets.llvm.vectors import Registers, Vectors, for_each_copy
 
-if TYPE_CHECKING:
-    from nonlin.targets.llvm.vectors import Known, Vectors
-
-_TINY = 127 - 80 << 23  # the bits of 2⁻⁸⁰
-_MOST_WATCHED = 8  # a longer formula would pay more for the looking than it is likely to gain
-_KEEPING = ("mul", "div", "neg", "abs", "min", "max", "copysign", "where")
+_TINY = (127 - 80) << 23  # the bits of 2⁻⁸⁰
+_MOST_GUARDED = 8  # a longer formula would pay more for the tests than it is likely to gain
+_KEEPS_TINY = ("mul", "div", "neg", "abs", "min", "max", "copysign", "where")  # one tiny operand is enough
 
 
-def _may_be_tiny(node: Node, operands: list[bool]) -> bool:
+def _may_be_tiny(node: Node, tiny_operands: list[bool]) -> bool:
     if node.op in ("add", "sub"):
-        return all(operands)
+        return all(tiny_operands)
     if node.op == "bits":
-        return len(node.attr) == 1 and node.attr[0][0] == "<<"  # a power of two
-    return (node.op == "input" and not node.is_logical) or (node.op in _KEEPING and any(operands))
+        return [operator for operator, _ in node.attr] == ["<<"]  # a power of two
+    return (node.op == "input" and not node.is_logical) or (node.op in _KEEPS_TINY and any(tiny_operands))
 
 
-def watched(roots: Sequence[Node], work: Sequence[Node]) -> dict[Node, list[Node]]:
+def guarded_products(roots: Sequence[Node], work: Sequence[Node]) -> dict[Node, list[Node]]:
     """The products and quotients in `work` that have operands which may be tiny, with those operands."""
     tiny: set[Node] = set()
     for node in walk(roots):
         if _may_be_tiny(node, [arg in tiny for arg in usual_args(node)]):
             tiny.add(node)
     products = [node for node in work if node.op in ("mul", "div") and node in tiny]
-    return {node: [arg for arg in node.args if arg in tiny] for node in products if len(products) <= _MOST_WATCHED}
+    if len(products) > _MOST_GUARDED:
+        return {}
+    return {node: [arg for arg in node.args if arg in tiny] for node in products}
 
 
-def print_watched(vectors: Vectors, node: Node, suspects: Sequence[Node], known: Known) -> list[str]:
-    sizes = [vectors.integer_steps(vectors.to_bits(known[arg][0]), "i32", ("<<", 1)) for arg in suspects]
-    nonzero = vectors.integer_steps(least(vectors, sizes), "i32", ("+", -1))  # a zero wraps round, and is harmless
+def print_guarded_product(vectors: Vectors, node: Node, tested: Sequence[Node], known: Registers) -> list[str]:
+    """Print a product or a quotient, in float64 if the first vector of a tested operand holds a tiny value."""
+    sizes = [vectors.integer_steps(vectors.to_bits(known[arg][0]), "i32", ("<<", 1)) for arg in tested]
+    nonzero = vectors.integer_steps(vectors.unsigned_minimum(sizes), "i32", ("+", -1))  # a harmless zero wraps round
     is_tiny = vectors.emit(f"icmp ult {vectors.integers} {nonzero}, splat (i32 {_TINY << 1})")
     operands = [known[arg] for arg in node.args]
     results = [Slot(vectors.function, vectors.floats) for _ in max(operands, key=len)]
 
-    def widened(*args: str) -> str:
+    def in_float64(*args: str) -> str:
         a, b = (vectors.cast("fpext", arg, "float", "double") for arg in args)
         return vectors.cast("fptrunc", vectors.emit(f"f{node.op} {vectors.of('double')} {a}, {b}"), "double", "float")
 
-    def detour() -> None:
-        vectors.function.do(COLD)
-        assign(results, each(widened, *operands))
+    def print_wide() -> None:
+        vectors.function.mark_cold()
+        assign(results, for_each_copy(in_float64, *operands))
 
-    usual = partial(vectors.apply, node.op)
-    vectors.function.either(in_any_lane(vectors, [is_tiny]), detour, lambda: assign(results, each(usual, *operands)))
+    def print_plain() -> None:
+        assign(results, for_each_copy(partial(vectors.apply, node.op), *operands))
+
+    vectors.function.either(vectors.in_any_lane([is_tiny]), print_wide, print_plain)
     return [result.get() for result in results]

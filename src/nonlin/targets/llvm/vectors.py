@@ -1,23 +1,17 @@
-"""Print the operations of a lowered graph on vectors."""
+"""Vector instructions for each operation of a lowered graph, and across the lanes of a vector."""
 
 import struct
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
 from typing import TypeAlias
 
-from nonlin.graph.lowering import lower
-from nonlin.graph.node import REDUCTIONS, Node, placeholder
+from nonlin.graph.node import Node
 from nonlin.graph.primitive import Precision
-from nonlin.graph.rare import is_rare, usual_work
-from nonlin.targets.emitter import pending
-from nonlin.targets.llvm.branches import each, print_rarely
-from nonlin.targets.llvm.builder import Function
+from nonlin.targets.llvm.builder import Function, Word
 from nonlin.targets.llvm.isa import InstructionSet
-from nonlin.targets.llvm.subnormals import print_watched, watched
 
-# The registers that hold each node: one for each vector of an unrolled step, or a single one that they all share.
-Known: TypeAlias = dict[Node, list[str]]
+# The registers that hold each node: one for each vector, or *copy*, of an unrolled step; or one that they all share.
+Registers: TypeAlias = dict[Node, list[str]]
 
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
@@ -26,13 +20,15 @@ _BIT_OPERATORS = {"<<": "shl", ">>": "lshr", "&": "and", "|": "or", "+": "add"}
 _SUFFIXES = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 
 
-def is_loaded(node: Node) -> bool:
-    """Whether a kernel's loop, and not the printer, supplies this node."""
-    return node.op in ("input", "leftover", "position", "length", "state", "result") or node.op in REDUCTIONS
+def repeated(registers: list[str], copies: int) -> list[str]:
+    """One register for each copy, from a list that may hold a single shared one."""
+    return registers * (copies // len(registers))
 
 
-def needs(node: Node) -> Sequence[Node]:
-    return () if is_loaded(node) else node.args
+def for_each_copy(operation: Callable[..., str], *args: list[str]) -> list[str]:
+    """Apply an operation to each vector of an unrolled step."""
+    copies = max(map(len, args), default=1)
+    return [operation(*(arg[copy % len(arg)] for arg in args)) for copy in range(copies)]
 
 
 class Vectors:
@@ -64,7 +60,7 @@ class Vectors:
         first = self.emit(f"insertelement {self.of(element)} poison, {element} {scalar}, i32 0")
         return self.shuffle(element, first, "poison", [0] * self.lanes)
 
-    def sequence(self, element: str, values: Iterable[int]) -> str:
+    def sequence(self, element: str, values: Iterable[float]) -> str:
         return f"<{', '.join(f'{element} {value}' for value in values)}>"
 
     def shuffle(self, element: str, a: str, b: str, picks: Iterable[int]) -> str:
@@ -94,7 +90,7 @@ class Vectors:
         return value
 
     def apply(self, op: str, *args: str) -> str:
-        """One operation that has no attribute."""
+        """Print an operation that has no attribute."""
         if op in _ARITHMETIC:
             return self.emit(f"{_ARITHMETIC[op]} {self.floats} {args[0]}, {args[1]}")
         if op in _COMPARISONS:
@@ -119,7 +115,8 @@ class Vectors:
                 return self.emit(f"xor {self.truths} {args[0]}, splat (i1 true)")
         raise NotImplementedError(f"the LLVM target cannot print {op}")
 
-    def _print(self, node: Node, *args: str) -> str:
+    def print_node(self, node: Node, *args: str) -> str:
+        """Print one node, given a register for each of its arguments."""
         match node.op:
             case "const":
                 return self.constant(node.attr)
@@ -152,35 +149,29 @@ class Vectors:
         arguments = (self.floats, x), (self.floats, "poison"), ("i16", -1)
         return self.function.intrinsic("x86.avx512.rsqrt14.ps.512", self.floats, *arguments)
 
-    def evaluate(self, roots: Sequence[Node], known: Known) -> None:
-        """Add to `known` every node on the way to `roots` whose leaves it has.
+    def lanes_below(self, count: Word) -> str:
+        """A mask of the first `count` lanes. The count must fit in 32 bits."""
+        limit = self.splat(self.integer, count if self.integer == "i64" else self.emit(f"trunc i64 {count} to i32"))
+        return self.emit(f"icmp slt {self.integers} {self.sequence(self.integer, range(self.lanes))}, {limit}")
 
-        The vectors of an unrolled step take turns, operation by operation, so that their latencies overlap.
-        """
-        steps = usual_work(roots, lambda node: node in known or is_loaded(node))
-        suspects = watched(roots, [step[0] for step in steps]) if self.machine.stalls else {}
-        for step in steps:
-            if is_rare(node := step[0]):
-                if ready := [rare for rare in step if not any(map(is_loaded, pending(rare.args, known, needs)))]:
-                    print_rarely(self, ready, known)
-            elif not all(arg in known for arg in node.args):
-                continue
-            elif node in suspects:
-                known[node] = print_watched(self, node, suspects[node], known)
-            elif node.op == "call":
-                known[node] = self._expanded(node, known)
-            else:
-                values = each(partial(self._print, node), *(known[arg] for arg in node.args))
-                known[node] = self._in_step(values) if node.op == "fma" and len(values) > 1 else values
+    def in_any_lane(self, tests: Sequence[str]) -> Word:
+        """A word that is not zero if any of the masks holds in any lane."""
+        lanes = self.emit(f"bitcast {self.truths} {reduce(partial(self.apply, 'or'), tests)} to i{self.lanes}")
+        return self.function.word(f"zext i{self.lanes} {lanes} to i64")
 
-    def _expanded(self, call: Node, known: Known) -> list[str]:
-        inputs = [placeholder("x") for _ in call.args]
-        (recipe,) = lower([call.attr(*inputs)], replace(self.machine, native=frozenset()))
-        inner = {x: known[arg] for x, arg in zip(inputs, call.args, strict=True)}
-        self.evaluate([recipe], inner)
-        return inner[recipe]
+    def fold_lanes(self, op: str, value: str, group: int = 0) -> str:
+        """Combine all lanes in halves, or those of each group of this size. Every lane gets the result."""
+        distance = group or self.lanes
+        while distance := distance // 2:
+            partners = [lane ^ distance for lane in range(self.lanes)]
+            value = self.apply(op, value, self.shuffle(self.element, value, "poison", partners))
+        return value
 
-    def _in_step(self, values: list[str]) -> list[str]:
+    def unsigned_minimum(self, patterns: Sequence[str]) -> str:
+        name, kind = f"umin.{self.suffix(self.integer)}", self.integers
+        return reduce(lambda a, b: self.function.intrinsic(name, kind, (kind, a), (kind, b)), patterns)
+
+    def scheduling_barrier(self, values: list[str]) -> list[str]:
         """An empty instruction that needs all the values, or LLVM would finish one polynomial before the next."""
         if not self.isa.register_class:
             return values
