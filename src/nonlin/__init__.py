@@ -10,8 +10,8 @@ from nonlin.graph.float_mode import default_float_mode as _default_float_mode
 with _default_float_mode():  # the catalogue computes its constants as it loads
     from nonlin import webgpu as webgpu
     from nonlin.api.base import Activation
-    from nonlin.api.config import register_with_keras as _register_with_keras
     from nonlin.api.gated import GatedActivation, gated
+    from nonlin.api.keras_config import register_with_keras as _register_with_keras
     from nonlin.api.rows import RowActivation
     from nonlin.catalogue import torch_functions as _torch_functions  # noqa: F401 (gives them their meaning)
     from nonlin.catalogue.along_axis import (

@@ -2,6 +2,6 @@
 
 import keras  # noqa: F401
 
-from nonlin.api.config import register_with_keras
+from nonlin.api.keras_config import register_with_keras
 
 register_with_keras()

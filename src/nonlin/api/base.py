@@ -10,13 +10,13 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 from numpy import ndarray
 
-from nonlin.api import config
+from nonlin.api import keras_config
 from nonlin.api.binding import Purpose, check_bound, check_names
 from nonlin.api.definition import Definition, keyword
 from nonlin.api.dynamo import capture, is_capturing, is_traced, one_node, proxy_in
+from nonlin.api.graph_references import KINDS
 from nonlin.api.jacobian import assemble, check_size
 from nonlin.api.method import Method
-from nonlin.api.names import KINDS
 from nonlin.frontends import frontend_for
 from nonlin.runtime.call import Mode, Request
 
@@ -56,11 +56,11 @@ class Activation:
 
     def get_config(self) -> dict[str, Any]:
         """What Keras saves of it."""
-        return config.to_config(self.definition, self.bound)
+        return keras_config.to_config(self.definition, self.bound)
 
     @classmethod
     def from_config(cls, saved: Mapping[str, Any]) -> Activation:
-        definition, bound = config.from_config(saved)
+        definition, bound = keras_config.from_config(saved)
         activation = restore_activation(cls, definition, {})
         return activation.bind(**bound) if bound else activation
 

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from nonlin.api.names import FUNCTIONS, text_of
+from nonlin.api.graph_references import FUNCTIONS, text_of
 from nonlin.frontends.capture import is_capturing as is_capturing
 from nonlin.frontends.capture import proxy_in as proxy_in
 from nonlin.frontends.capture import run_while_capturing as run_while_capturing

@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from nonlin.api.names import FUNCTIONS, KINDS, definition_of
+from nonlin.api.graph_references import FUNCTIONS, KINDS, definition_of
 from nonlin.frontends.capture import graph_function
 
 _SOURCE_FILES = sorted(Path(__file__).parents[1].rglob("*.py"))

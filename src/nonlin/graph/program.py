@@ -269,12 +269,18 @@ class Program(Memo):
         derived._formula = self._formula or self.outputs
         return derived
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def flattened(self) -> tuple[Any, ...]:
+        """The arguments, after the name, from which `restore_program` builds this program again.
+
+        This is a stored format, in pickles and through `graph.storage`: a new field goes last, and has a default.
+        """
         position = {node: index for index, node in enumerate(walk([*self.inputs, *self.outputs]))}
         nodes = [(node.op, node.attr, [position[arg] for arg in node.args]) for node in position]
         outputs = [position[y] for y in self.outputs]
-        fields = len(self.inputs), outputs, self.short, self._stated_per_row, tuple(self.returns)
-        return restore_program, (self.name, nodes, *fields)
+        return nodes, len(self.inputs), outputs, self.short, self._stated_per_row, tuple(self.returns)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore_program, (self.name, *self.flattened())
 
 
 class Deferred(Program):
@@ -303,6 +309,7 @@ def restore_program(
     per_row: Sequence[bool] | None = None,
     returns: Sequence[Any] = (),
 ) -> Program:
+    """The inverse of `Program.flattened`. Pickles name this function, so it cannot move."""
     built: list[Node] = []
     for op, attr, args in nodes:
         built.append(make(op, *(built[index] for index in args), attr=attr))

@@ -5,7 +5,6 @@ A call names its plan by a hash, and not by an address, so JAX's compilation cac
 
 import ctypes
 import hashlib
-import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ import jax
 
 from nonlin.frontends.jax import internals
 from nonlin.graph.program import Program
+from nonlin.graph.storage import digest
 from nonlin.probes import probe
 from nonlin.runtime.call import OutputSpec
 from nonlin.runtime.cpu import plan as plans
@@ -73,8 +73,7 @@ def lowering_rule() -> Any:
 
 def register_plan(program: Program, spec: OutputSpec, views: Sequence[View]) -> int:
     """Plan a call on these inputs and outputs, and return the key by which the handler finds it."""
-    graph = program.cached("pickled", lambda: pickle.dumps(program))
-    key = int.from_bytes(hashlib.sha256(graph + repr((spec, views)).encode()).digest()[:8]) >> 1
+    key = int.from_bytes(hashlib.sha256(repr((digest(program), spec, views)).encode()).digest()[:8]) >> 1
     prepare(MAX_THREADS)
     with setup_lock:
         if key not in _registered:

@@ -16,7 +16,7 @@ from torch.autograd import Function
 from nonlin.frontends.pytorch import internals
 from nonlin.frontends.pytorch.backward import Apply, BackwardPlan
 from nonlin.frontends.pytorch.compile import decompose, operator
-from nonlin.frontends.pytorch.compile.encoding import decode_call, decode_program, encode_call, encode_program
+from nonlin.frontends.pytorch.compile.encoding import decode_call, encode_call
 from nonlin.frontends.pytorch.compile.operator import LIBRARY, OPERATOR, batch_first
 from nonlin.frontends.pytorch.fast_path.table import run_kernel
 from nonlin.frontends.pytorch.fast_path.task import Operands
@@ -24,6 +24,7 @@ from nonlin.frontends.pytorch.operands import shape_of, tensors_in
 from nonlin.frontends.pytorch.saved_values import saving_that_pays
 from nonlin.frontends.pytorch.state import can_run_directly, is_recording_to_store
 from nonlin.graph.program import Program
+from nonlin.graph.storage import decode_program, encode_program
 from nonlin.runtime.call import FLOATS, OutputSpec, common_shape
 
 

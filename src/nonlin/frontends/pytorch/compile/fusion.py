@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor, fx
 
-from nonlin.frontends.pytorch.compile.encoding import encode_call, encode_program
+from nonlin.frontends.pytorch.compile.encoding import encode_call
 from nonlin.frontends.pytorch.compile.joining import can_join, joined
 from nonlin.frontends.pytorch.compile.operator import OPERATOR
 from nonlin.frontends.pytorch.compile.steps import Step, are_known_equal, aten, fake_value, operator_calls, step_of
 from nonlin.frontends.pytorch.outputs import OutputLayout
+from nonlin.graph.storage import encode_program
 
 
 class Fusion:

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nonlin.frontends.pytorch.compile.encoding import decode_call, decode_program, parse_call
+from nonlin.frontends.pytorch.compile.encoding import decode_call, parse_call
 from nonlin.frontends.pytorch.fast_path.table import run_kernel
 from nonlin.frontends.pytorch.operands import TensorOrFloat, require_memory, shape_of
 from nonlin.frontends.pytorch.outputs import OutputLayout
 from nonlin.frontends.pytorch.saved_values import with_saved_values
 from nonlin.graph.program import Program
+from nonlin.graph.storage import decode_program
 from nonlin.runtime.call import OutputSpec
 
 LIBRARY: Any = torch.library.Library("nonlin", "DEF")  # type: ignore[no-untyped-call]
