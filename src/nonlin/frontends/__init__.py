@@ -9,6 +9,7 @@ import numpy as np
 from nonlin.frontends import formula
 from nonlin.frontends import numpy as numpy_frontend
 from nonlin.frontends.base import Frontend
+from nonlin.frontends.lazy import LazyArray
 from nonlin.graph.node import Node
 from nonlin.graph.program import Program
 from nonlin.runtime.call import request_for
@@ -46,6 +47,9 @@ def frontend_for(operands: Sequence[Any]) -> Frontend:
         return numpy_frontend.FRONTEND
     if Node in [type(operand) for operand in foreign]:
         return formula.FRONTEND
+    for operand in foreign:
+        if isinstance(operand, LazyArray):
+            return operand.frontend
     if _holds(foreign, "torch", "Tensor"):
         from nonlin.frontends.pytorch import FRONTEND as TORCH
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from nonlin.api.dynamo import run_while_capturing
+from nonlin.frontends.capture import run_while_capturing
 from nonlin.frontends.pytorch.internals import children_of
 from nonlin.torch.checkpointing import same_in_both_passes
 from nonlin.torch.overrides import Override, attach, detach, has_foreign_method, overrides_of
