@@ -17,16 +17,17 @@ from nonlin.runtime.call import OutputSpec, common_shape
 
 
 def adapter_info() -> dict[str, Any]:
-    """What wgpu says of the adapter in use."""
+    """Return what wgpu says of the adapter in use."""
     from nonlin.runtime import webgpu as runtime
 
     return runtime.adapter_info()
 
 
-def apply(f: Activation | str, /, *arrays: Any, order: int = 0, **params: Any) -> NDArray:
-    """`f(*arrays, **params)` computed by a shader, or with `order` 1 or 2 that derivative of a function of one input.
+def apply(f: Activation | str, /, *arrays: Any, order: int = 0, **params: Any) -> Any:
+    """Compute `f(*arrays, **params)` in a shader, or with `order` 1 or 2 that derivative of a function of one input.
 
-    WGSL computes in float32, so that is the dtype of the result, unless the inputs are of a 16-bit type.
+    WGSL computes in float32, so that is the dtype of a real result, unless the inputs are of a 16-bit type. A formula
+    with several results gives a tuple of arrays, from one shader for each.
     """
     activation = get(f)
     request, values = activation.resolve(arrays, params)
@@ -36,27 +37,30 @@ def apply(f: Activation | str, /, *arrays: Any, order: int = 0, **params: Any) -
         raise TypeError(f"{activation.__name__} is not an elementwise function of one input, so it takes no order")
     if request.dtype == "float64":
         raise TypeError("WGSL has no float64: ask for float32 or a 16-bit type")
-    return np.asarray(
-        _WebGpu().evaluate(request.on(request.program.derivative(order)) if order else request, values)[0]
-    )
+    results = _WebGpu().evaluate(request.on(request.program.derivative(order)) if order else request, values)
+    return tuple(map(np.asarray, results)) if request.program.returns.is_tuple else np.asarray(results[0])
 
 
 class _WebGpu(NumPyFrontend):
     evaluate = Frontend.evaluate  # a result with no axes stays an array
 
     def run(self, program: Program, spec: OutputSpec, operands: Sequence[ArrayOrFloat]) -> list[NDArray]:
+        each = [(index,) for index in range(len(program.outputs))]
+        return [self._run_one(program.select(output), spec.of_outputs(output), operands) for output in each]
+
+    def _run_one(self, program: Program, spec: OutputSpec, operands: Sequence[ArrayOrFloat]) -> NDArray:
         from nonlin.runtime.webgpu import run
 
         shape, axes = common_shape(program, list(map(np.shape, operands))), spec.axes
         dtype = "float32" if spec.dtypes == ("float64",) else spec.dtypes[0]
         if 0 in shape:
-            return super().run(program, spec._replace(dtypes=(dtype,)), operands)
+            return super().run(program, spec._replace(dtypes=(dtype,)), operands)[0]
         program, operands = _with_leftovers(program, operands)
         last, (result,) = tuple(range(-len(axes), 0)), spec.shapes(program, shape)
         per_row = tuple(1 if axis in axes else size for axis, size in enumerate(shape, -len(shape)))
 
         def flat(x: NDArray) -> NDArray:
-            """With the row on the last axis."""
+            """Move the row to the last axis."""
             moved = np.moveaxis(x, axes, last)
             return moved.reshape(*moved.shape[: x.ndim - len(axes)], -1) if program.spans_rows else moved
 
@@ -69,11 +73,11 @@ class _WebGpu(NumPyFrontend):
         y = run(program, arranged, flat(np.broadcast_to(0, shape)).shape)
         with np.errstate(all="ignore"):
             y = y.reshape(np.moveaxis(np.broadcast_to(0, result), axes, last).shape)
-            return [np.moveaxis(y, last, axes).astype(numpy_dtype(dtype), copy=False)]
+            return np.moveaxis(y, last, axes).astype(numpy_dtype(dtype), copy=False)
 
 
 def _with_leftovers(program: Program, operands: Sequence[ArrayOrFloat]) -> tuple[Program, tuple[ArrayOrFloat, ...]]:
-    """What a parameter loses in float32 goes along as one more parameter, for the formulas that ask for it."""
+    """Pass what a parameter loses in float32 as one more parameter, to the formulas that ask for it."""
     numbers = {node: x for node, x in zip(program.inputs, operands, strict=True) if isinstance(x, float)}
     leftovers = program.cached("leftovers", lambda: [node for node in walk(program.outputs) if node.op == "leftover"])
     wanted = tuple(node for node in leftovers if math.isfinite(to_single(numbers.get(node.args[0], math.nan))))

@@ -173,6 +173,14 @@ def test_export_under_another_name(run):
     assert run("export swish steep=swish(beta=2) --to c") == wanted
 
 
+def test_export_with_arguments(run):
+    spans = {"weight": "column", "eps": "scalar", "beta": "row"}
+    wanted = nl.export([nl.rms_norm, nl.swiglu.packed], "c", arguments=spans)
+    assert run("export rms_norm swiglu.packed --to c -a weight=column,eps=scalar --argument beta=row") == wanted
+    assert "NAME=SPAN" in run("export rms_norm --to c -a weight", 2)
+    assert "both row and column" in run("export rms_norm --to c -a weight=row -a weight=column", 2)
+
+
 def test_export_a_table(run):
     codes = nl.Quantization(input_scale=1 / 16, input_zero_point=3, output_scale=0.004, output_zero_point=-128)
     flags = "--input-scale 1/16 --input-zero-point 3 --output-scale 4e-3 --output-zero-point -128"

@@ -4,8 +4,9 @@ import re
 
 import numpy as np
 import pytest
-from export import cases
+from export import cases, cortex_m
 from export.c_kernels import write_kernels
+from export.cortex_m import CortexM4
 from export.tools import EXAMPLES, STRICT, ZIG, driver, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,31 +17,80 @@ CORTEX_M = {
     "cortex_m4": ["-target", "thumb-freestanding-eabihf", "-mcpu=cortex_m4+vfp4d16sp"],
     "cortex_m0": ["-target", "thumb-freestanding-eabi", "-mcpu=cortex_m0"],
 }
+slow = pytest.mark.slow
+PLAIN = ["gcc", "-O0", "-std=c99", "-ffp-contract=off"]
+ONE_LANE = "-DNL_ONE_LANE"
+AARCH64 = "aarch64-linux-gnu-gcc"
+BUILDS = {
+    "float-plain": (cases.ALL, "float32", PLAIN),
+    "float-fma": (cases.FEW_AND_OWN, "float32", ["gcc", "-O2", "-std=c99", "-march=native"]),
+    "double-fma": (cases.FEW, "float64", ["gcc", "-O1", "-march=native"]),
+    "clang": (cases.FEW_AND_OWN, "float32", [*ZIG, "cc", "-O3", "-march=native", "-g0"]),
+    "one-lane": (cases.FEW_AND_OWN, "float32", [*PLAIN, ONE_LANE]),
+    "aarch64-float": (cases.FEW, "float32", [AARCH64, "-O2"]),
+    "aarch64-double": (cases.FEW, "float64", [AARCH64, "-Os"]),
+}
+SLOW_BUILDS = {
+    "all-float-fma": (cases.BUILT_INS, "float32", ["gcc", "-O3", "-march=native"]),  # it fuses of its own accord too
+    "all-double-fma": (cases.BUILT_INS, "float64", ["gcc", "-O1", "-march=native"]),
+    "all-double-plain": (cases.ALL, "float64", PLAIN),
+    "all-one-lane": (cases.ALL, "float32", [*PLAIN, ONE_LANE]),
+    "clang-double": (cases.FEW_AND_OWN, "float64", ["clang", "-O2"]),
+    "aarch64-clang": (cases.FEW, "float32", ["clang", "--target=aarch64-linux-gnu", "-O2"]),
+    "aarch64-one-lane": (cases.FEW, "float64", [AARCH64, "-O2", ONE_LANE]),
+    "riscv64": (cases.FEW, "float32", [*ZIG, "cc", "--target=riscv64-linux-musl", "-O2", "-g0"]),
+}
 
 
-@pytest.mark.parametrize(
-    ("functions", "dtype", "compiler"),
-    [
-        (cases.BUILT_INS, "float32", ["gcc", "-O3", "-march=native"]),  # which also fuses operations of its own accord
-        (cases.ALL, "float32", ["gcc", "-O0", "-std=c99", "-ffp-contract=off"]),
-        (cases.BUILT_INS, "float64", ["gcc", "-O1", "-march=native"]),
-        (cases.ALL, "float64", ["gcc", "-O0", "-std=c99", "-ffp-contract=off"]),
-        (cases.FEW_AND_OWN, "float32", [*ZIG, "cc", "-O3", "-march=native", "-g0"]),
-        (cases.FEW, "float32", ["aarch64-linux-gnu-gcc", "-O2"]),
-        (cases.FEW, "float64", ["aarch64-linux-gnu-gcc", "-Os"]),
-    ],
-    ids=["float-fma", "float-plain", "double-fma", "double-plain", "clang", "aarch64-float", "aarch64-double"],
-)
-def test_holds_its_bounds(tmp_path, functions, dtype, compiler):
+@pytest.mark.parametrize("build", [*BUILDS, *(pytest.param(build, marks=slow) for build in SLOW_BUILDS)])
+def test_holds_its_bounds(tmp_path, build):
+    functions, dtype, compiler = (BUILDS | SLOW_BUILDS)[build]
     names = write_kernels(tmp_path, functions, dtype)
     run(*compiler, *STRICT, "-c", "kernels.c", "-o", "kernels.o", cwd=tmp_path)
     assert set(re.findall(r"U (\w+)", run("nm", "-u", "kernels.o", cwd=tmp_path))) <= {"memset", "memcpy", "memmove"}
-    with driver(tmp_path, names, ["kernels.o"], processor="aarch64" if "aarch64" in compiler[0] else None) as call:
+    processor = next((name for name in ("aarch64", "riscv64") if build.startswith(name)), None)
+    with driver(tmp_path, names, ["kernels.o"], processor=processor) as call:
         cases.check(call, functions, dtype)
 
 
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=slow)])
+def test_functions_of_numbers_hold_their_bounds(tmp_path, dtype):
+    functions = {name: f for name, f in cases.ALL.items() if name not in cases.ROWS}
+    with driver(tmp_path, write_kernels(tmp_path, functions, dtype, own_loops=True), ["kernels.c"]) as call:
+        cases.check(call, functions, dtype)
+
+
+@pytest.mark.parametrize("level", ["-Os", pytest.param("-O2", marks=slow)])
+def test_holds_its_bounds_on_cortex_m4(tmp_path, level):
+    functions = {name: cases.ALL[name] for name in ("gelu", "squareplus", "swiglu", "softmax", "rms_norm", "top_five")}
+    names = write_kernels(tmp_path, functions, "float32")
+    chip = CortexM4(tmp_path, ["kernels.c"], [level, *STRICT])
+
+    def call(name, *inputs, out=None, shape=None, in_place=None):
+        out = np.zeros_like(inputs[0]) if out is None else out
+        return chip.call(f"kernel{names.index(name)}", [*inputs, out], *(shape or np.atleast_2d(inputs[0]).shape))[-1]
+
+    cases.check(call, functions, "float32")
+
+
 @pytest.mark.parametrize(
-    "compiler", [["g++", "-std=c++11"], ["g++", "-std=c++20", "-Ofast"], [*ZIG, "c++", "-nostdlib++"]]
+    ("dtype", "flags", "instruction"),
+    [("float32", [], "vsqrt.f32"), ("float64", ["-mcpu=cortex-m7", "-mfpu=fpv5-d16"], "vsqrt.f64")],
+)
+def test_takes_the_square_root_instruction_of_a_small_chip(tmp_path, dtype, flags, instruction):
+    write_kernels(tmp_path, {"squareplus": nl.squareplus}, dtype)
+    run(*cortex_m.COMPILER, *flags, "-Os", *STRICT, "-c", "kernels.c", cwd=tmp_path)
+    assert instruction in run("arm-none-eabi-objdump", "-d", "kernels.o", cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "compiler",
+    [
+        ["g++", "-std=c++11"],
+        pytest.param(["g++", "-std=c++20", "-Ofast", "-march=native"], marks=slow),
+        pytest.param([*ZIG, "c++", "-nostdlib++"], marks=slow),
+        pytest.param(["clang++", "-std=c++11", ONE_LANE], marks=slow),
+    ],
 )
 def test_is_valid_cpp_beside_the_standard_headers(tmp_path, compiler):
     (tmp_path / "f.h").write_text(nl.export({**cases.ALL, "prelu": nl.prelu}, "c"))
@@ -78,7 +128,7 @@ def test_float_needs_no_doubles_and_no_libm(tmp_path):
     write_kernels(tmp_path, cases.FEW_AND_OWN, "float32")
     _, needs = build_for_cortex_m(tmp_path, "cortex_m0", (tmp_path / "kernels.c").read_text())
     assert "__aeabi_fmul" in needs
-    assert all(re.fullmatch(r"__aeabi_(f(add|sub|mul|div|cmp\w+)|ui2f|mem\w+)", symbol) for symbol in needs), needs
+    assert all(re.fullmatch(r"__aeabi_(f(add|sub|mul|div|cmp\w+)|i2f|mem\w+)", symbol) for symbol in needs), needs
 
 
 def test_int8_table_runs_with_no_floating_point(tmp_path):

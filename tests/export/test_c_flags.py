@@ -40,6 +40,9 @@ def refusal(folder, *compiler):
     [
         (["gcc"], "-O3 -march=native -ffast-math", "float32", False),
         (["gcc"], "-Ofast", "float32", True),
+        (["gcc"], "-Ofast", "float64", False),
+        (["gcc"], "-Ofast -DNL_ONE_LANE", "float32", False),
+        (["aarch64-linux-gnu-gcc"], "-Ofast", "float32", False),
         (["gcc"], f"-O2 {GCC_PARTS}", "float64", True),
         (["gcc"], "-Os -funsafe-math-optimizations", "float32", True),
         (["aarch64-linux-gnu-gcc"], "-Ofast", "float32", True),
@@ -105,26 +108,29 @@ def test_tails_hold_in_a_program_that_flushes_subnormals(tmp_path):
             assert accuracy.measure(f, large, got=call(name, large)).passes, name
 
 
-@pytest.mark.parametrize(
-    ("compiler", "names", "own_loops"),
-    [
-        (["gcc", "-O3"], [name for name in cases.BUILT_INS if name not in (*cases.ROWS, "identity")], False),
-        (["gcc", "-Ofast"], ["gelu", "swiglu"], False),
-        (["gcc", "-Ofast"], ["gelu", "swiglu"], True),
-        ([*NEW_CLANG, "-O3", "-ffp-model=fast"], ["gelu", "swiglu"], True),
-    ],
-    ids=["gcc", "gcc-fast", "gcc-fast-own-loops", "clang-fast-own-loops"],
-)
-def test_loops_vectorise(tmp_path, compiler, names, own_loops):
-    functions = {name: cases.ALL[name] for name in names}
-    if own_loops:
-        write_kernels(tmp_path, functions, "float32", own_loops=True)
-    else:
-        header = nl.export(functions, "c", derivatives=False)
-        (tmp_path / "kernels.c").write_text(header.replace("NL_INLINE void", "NL_INLINE __attribute__((used)) void"))
+@pytest.mark.parametrize("compiler", [["gcc", "-Ofast"], [*NEW_CLANG, "-O3", "-ffp-model=fast"]], ids=["gcc", "clang"])
+def test_the_callers_own_loops_vectorise(tmp_path, compiler):
+    write_kernels(tmp_path, {"gelu": nl.gelu, "swiglu": nl.swiglu}, "float32", own_loops=True)
     asks = ["-fopt-info-vec-optimized", "-fno-ipa-icf"] if compiler[0] == "gcc" else ["-Rpass=loop-vectorize"]
     report = run(*compiler, *asks, "-c", "kernels.c", "-o", "kernels.o", cwd=tmp_path)
     lines = (tmp_path / "kernels.c").read_text().splitlines()
     loops = {number for number, line in enumerate(lines, 1) if "i++) y[i] =" in line}
-    assert len(loops) >= len(functions)
+    assert len(loops) == 5
     assert loops <= set(map(int, re.findall(r"kernels\.c:(\d+):\d+: .*(?:loop vectorized|vectorized loop)", report)))
+
+
+@pytest.mark.parametrize(
+    ("compiler", "vector_product", "scalar_product"),
+    [
+        (["gcc", "-fno-tree-vectorize"], "mulps", "mulss"),
+        (["clang", "-fno-vectorize", "-fno-slp-vectorize"], "mulps", "mulss"),
+        (["aarch64-linux-gnu-gcc", "-fno-tree-vectorize"], r"fmul\s+v", r"fmul\s+s"),
+    ],
+    ids=["gcc", "clang", "aarch64"],
+)
+def test_arrays_need_no_vectoriser(tmp_path, compiler, vector_product, scalar_product):
+    write_kernels(tmp_path, {name: cases.ALL[name] for name in ("gelu", "softmax")}, "float32")
+    run(*compiler, "-O2", "-S", "kernels.c", cwd=tmp_path)
+    assembly = (tmp_path / "kernels.s").read_text()
+    assert re.search(vector_product, assembly)
+    assert len(re.findall(scalar_product, assembly)) <= 1  # by the row's length

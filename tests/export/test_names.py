@@ -61,7 +61,9 @@ def test_arguments_named_like_anything_in_the_file(tmp_path, to):
     assert_compiles(tmp_path, nl.export(functions, to, shader=to == "wgsl", derivatives=False), to)
 
 
-@pytest.mark.parametrize(("to", "prefix"), [("c", "nl_"), ("c", ""), ("zig", ""), ("wgsl", "nl_"), ("wgsl", "")])
+@pytest.mark.slow
+@pytest.mark.parametrize("prefix", ["nl_", ""])
+@pytest.mark.parametrize("to", TARGETS)
 def test_functions_named_like_anything_in_the_file(tmp_path, to, prefix):
     words = {word.removeprefix(prefix).removeprefix(prefix.upper()) for word in words_of(source_of(USES_ALL, to, ""))}
     public = re.compile("everything|softmax|logsumexp", re.IGNORECASE)
@@ -72,7 +74,9 @@ def test_functions_named_like_anything_in_the_file(tmp_path, to, prefix):
     assert_compiles(tmp_path, source_of({**USES_ALL, **dict.fromkeys(names, "identity")}, to, prefix), to)
 
 
-@pytest.mark.parametrize("prefix", ["f", "c", "r", "fp_", "mask_"])
+@pytest.mark.parametrize(
+    "prefix", ["f", "mask_", *(pytest.param(x, marks=pytest.mark.slow) for x in ("c", "l", "a", "r", "i", "fp_"))]
+)
 @pytest.mark.parametrize("to", ["c", "wgsl"])
 def test_prefixes_that_would_spell_standard_names(tmp_path, to, prefix):
     awkward = nl.activation(lambda n, ow, start, d: n + ow + start + d)

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from export import cases
 from export.tools import STRICT, ZIG, run
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -36,7 +37,7 @@ def test_holds_only_what_was_asked_for(to):
     assert "max(x, 0)" in source
     assert ("Error: at most 4 ULP" in source) == (to != "wgsl")
     assert ("Relative error: under 1e-4" in source) == (to == "wgsl")
-    assert not re.search("exp|fma|erivative|@compute", source.replace("expected", ""))
+    assert not re.search("exp|fma|erivative|@compute", source.replace("expect", ""))
     both = nl.export(["sigmoid", "silu", "swiglu", nl.silu], to)
     assert len(re.findall(r"(?:fn|float) (?:nl_)?logistic\(", both)) == 1
 
@@ -72,6 +73,13 @@ def test_a_docstring_stays_a_comment(tmp_path, to, doc):
         return re.sub(r"/\*.*?\*/|//[^\n]*|ACTIVATIONS_\w+", "", source, flags=re.DOTALL).split()
 
     assert code_of(doc) == code_of("Plain.")
+
+
+@pytest.mark.parametrize("to", TARGETS)
+def test_no_variable_is_numbered(to):
+    functions = [*cases.ROWS, "geglu", "mish", "laplace"]
+    source = nl.export({name: cases.ALL[name] for name in functions}, to)
+    assert re.findall(r"\b[a-z]\w*_\d+\b(?= =)", source) == []
 
 
 @pytest.mark.parametrize("to", TARGETS)

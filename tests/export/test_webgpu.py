@@ -52,6 +52,17 @@ def test_an_input_that_only_a_derivative_reads_is_not_bound():
     assert apply(f, [1.0, 3.0], [5.0, 7.0]).tolist() == [-2, 0]
 
 
+def test_several_results_and_labels():
+    @nl.activation
+    def scores(z, labels):
+        return z - z.mean(-1, keepdims=True), np.take_along_axis(z, labels[..., None], -1), z.argmax(-1), 2 * z
+
+    z, labels = normal(4, 300), np.array([0, 299, 7, 7])
+    for got, want in zip(apply(scores, z, labels), scores(z, labels), strict=True):
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        cases.assert_close(got, want, 1e-5, 1e-6)
+
+
 def test_whole_export_compiles():
     runtime._device().create_shader_module(code=nl.export(cases.ALL, "wgsl", shader=True))
 

@@ -61,6 +61,7 @@ def test_passes_zig_fmt_and_states_the_version(tmp_path):
     assert f"Zig {ZIG_VERSION}" in source
 
 
+@pytest.mark.slow
 def test_example(tmp_path):
     (tmp_path / "activations.zig").write_text(nl.export(["gelu", "softmax"], "zig"))
     (tmp_path / "classify.zig").write_text((EXAMPLES / "zig" / "classify.zig").read_text())

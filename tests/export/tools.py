@@ -12,7 +12,11 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 ZIG = [sys.executable, "-m", "ziglang"]
 _WARNINGS = "all extra pedantic conversion double-promotion shadow float-equal undef error"
 STRICT = [f"-W{warning}" for warning in _WARNINGS.split()]
-_LINKERS = {None: ["gcc"], "aarch64": ["aarch64-linux-gnu-gcc", "-static"]}
+_LINKERS = {
+    None: ["gcc"],
+    "aarch64": ["aarch64-linux-gnu-gcc", "-static"],
+    "riscv64": [*ZIG, "cc", "--target=riscv64-linux-musl", "-std=c99"],
+}
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all", "-DSANITIZED"]
 _MOST_OPERANDS = 16  # as in driver.c
 _FENCE = b"\xa5" * 64

@@ -113,6 +113,18 @@ def plot(
     write_file(output, render(draw(functions, span, order, overlay=overlay), output.suffix))
 
 
+def _spans(options: Sequence[str]) -> dict[str, str]:
+    """Read each value of --argument, such as "weight=column,eps=scalar"."""
+    spans: dict[str, str] = {}
+    for pair in (pair for option in options for pair in option.split(",")):
+        name, equals, span = map(str.strip, pair.partition("="))
+        if not equals:
+            raise ValueError(f"--argument takes NAME=SPAN, such as weight=column, not {pair!r}")
+        if spans.setdefault(name, span) != span:
+            raise ValueError(f"--argument gives {name} as both {spans[name]} and {span}")
+    return spans
+
+
 @app.command()
 def export(
     names: Names,
@@ -120,6 +132,17 @@ def export(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="By default, standard output.")] = None,
     dtype: Annotated[str, typer.Option(help="float32; in C also float64 or int8; in WGSL float16.")] = "float32",
     prefix: Annotated[str, typer.Option(help="The start of each exported name.")] = "nl_",
+    arguments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--argument",
+            "--arguments",
+            "-a",
+            metavar="NAME=SPAN",
+            help="Let the caller pass an input or parameter as a scalar, or for each column, row or element: "
+            "weight=column. Repeat it, or join several with commas.",
+        ),
+    ] = None,
     derivatives: Annotated[bool, typer.Option(help="Export derivatives too.")] = True,
     shader: Annotated[bool, typer.Option("--shader", help="Add compute entry points to WGSL.")] = False,
     source: SourceLibrary = None,
@@ -128,7 +151,10 @@ def export(
     output_scale: Scale = None,
     output_zero_point: ZeroPoint = 0,
 ) -> None:
-    """Write activations as one self-contained C, Zig or WGSL file. ALIAS=NAME renames one."""
+    """Write activations as one self-contained C, Zig or WGSL file.
+
+    ALIAS=NAME renames one, and NAME.packed is the packed form of a gated one.
+    """
     functions, codes = find_named(names, source), None
     if output is not None:
         refuse_to_overwrite_code(output, names)
@@ -144,7 +170,14 @@ def export(
     elif dtype == "int8" or (input_scale, output_scale, input_zero_point, output_zero_point) != (None, None, 0, 0):
         raise ValueError("a lookup table needs all of --dtype int8, --input-scale and --output-scale")
     text = nonlin.export(
-        functions, target, dtype=dtype, prefix=prefix, derivatives=derivatives, shader=shader, quantization=codes
+        functions,
+        target,
+        dtype=dtype,
+        prefix=prefix,
+        arguments=_spans(arguments or []),
+        derivatives=derivatives,
+        shader=shader,
+        quantization=codes,
     )
     if output is None:
         sys.stdout.write(text)

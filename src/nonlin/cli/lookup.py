@@ -16,8 +16,10 @@ import numpy as np
 
 from nonlin.api.base import Activation
 from nonlin.api.binding import suggestion
+from nonlin.api.gated import Packed
 from nonlin.catalogue.registry import activation
 from nonlin.catalogue.spellings import UnknownNameError, get
+from nonlin.exporting import default_name, packed_form
 
 _CALL = re.compile(r"(?P<name>.+?)(?:(?:\.bind)?(?P<arguments>\([^()]*\)))?", re.DOTALL)
 _ALIAS = re.compile(r"^(\w+)=")
@@ -53,13 +55,15 @@ def find(text: str, source: str | None = None) -> Activation:
     return found.bind(**_parameters(match["arguments"])) if match["arguments"] else found
 
 
-def find_named(texts: Iterable[str], source: str | None = None) -> dict[str, Activation]:
+def find_named(texts: Iterable[str], source: str | None = None) -> dict[str, Activation | Packed]:
     """Map each activation to its own name, or to the one that stands before it: `steep=swish(beta=2)`."""
-    found: dict[str, Activation] = {}
+    found: dict[str, Activation | Packed] = {}
     for text in dict.fromkeys(texts):
         alias = _ALIAS.match(text)
-        f = find(text[alias.end() :] if alias else text, source)
-        if found.setdefault(name := alias[1] if alias else f.__name__, f) is not f:
+        spelled = text[alias.end() :] if alias else text
+        unpacked = find(spelled.removesuffix(".packed"), source)
+        f = packed_form(unpacked) if spelled.endswith(".packed") else unpacked
+        if found.setdefault(name := alias[1] if alias else default_name(f), f) is not f:
             raise ValueError(f"two functions would be named {name}: rename one, as in 'other={text}'")
     return found
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from nonlin.api.base import Activation
 from nonlin.api.binding import suggestion
+from nonlin.api.gated import GatedActivation, Packed
 from nonlin.catalogue.spellings import get
 from nonlin.exporting.int8 import Quantization, int8_table
 from nonlin.graph.float_mode import default_float_mode
@@ -14,7 +15,8 @@ from nonlin.graph.primitive import DOUBLE, SINGLE
 
 __all__ = ["TARGETS", "Quantization", "export", "int8_table"]
 
-Functions: TypeAlias = str | Activation | Iterable[str | Activation] | Mapping[str, str | Activation]
+Function: TypeAlias = str | Activation | Packed
+Functions: TypeAlias = Function | Iterable[Function] | Mapping[str, Function]
 
 TARGETS = {
     "c": ("float32", "float64", "int8"),
@@ -31,22 +33,29 @@ def export(
     *,
     dtype: Any = "float32",
     prefix: str = "nl_",
+    arguments: Mapping[str, str] | None = None,
     derivatives: bool = True,
     shader: bool = False,
     quantization: Quantization | None = None,
 ) -> str:
-    """The source of one self-contained file for `to`: "c", "zig" or "wgsl".
+    """Return the source of one self-contained file for `to`: "c", "zig" or "wgsl".
 
-    `functions` lists activations or their names. A dict gives each a name of your own. Parameters are fixed at their
-    bound values. C takes `dtype` "float32" or "float64", or "int8" with a `quantization` for lookup tables. Zig is
-    generic over the dtype and needs no prefix. WGSL takes "float32" or "float16", and `shader=True` adds compute
-    entry points to it.
+    `functions` lists activations, their names, or packed forms such as `nl.swiglu.packed`. A dict gives each a name of
+    your own. Parameters are fixed at their bound values, but for those that `arguments` names. It maps an input or a
+    parameter to "scalar", "column", "row" or "element", which says how many values the caller passes.
+
+    C takes `dtype` "float32" or "float64", or "int8" with a `quantization` for lookup tables. Zig is generic over the
+    dtype and needs no prefix. WGSL takes "float32" or "float16", and `shader=True` adds compute entry points to it.
 
     >>> import nonlin as nl
     >>> "float nl_gelu(float x)" in nl.export(["gelu"], "c")
     True
+    >>> header = nl.export(["rms_norm"], "c", arguments={"weight": "column", "eps": "scalar"})
+    >>> "nl_rms_norm(const float *x, const float *weight, float eps, float *y, size_t rows, size_t cols)" in header
+    True
     """
-    from nonlin.exporting.routines import routines_of, table_of
+    from nonlin.exporting.arguments import spans_by_function
+    from nonlin.exporting.routines import packed_routines_of, routines_of, table_of
     from nonlin.targets.source.c.printer import CPrinter
     from nonlin.targets.source.c.tables import print_tables
     from nonlin.targets.source.wgsl.printer import WgslPrinter
@@ -55,9 +64,16 @@ def export(
     dtype = dtype if isinstance(dtype, str) else np.dtype(dtype).name
     _check_options(to, dtype, prefix, shader, quantization)
     named = _named(functions)
+    activations = [(name, f.activation if isinstance(f, Packed) else f) for name, f in named]
     if quantization is not None:
-        return print_tables([table_of(name, f, quantization) for name, f in named], prefix, _PREAMBLE)
-    routines = [routine for name, f in named for routine in routines_of(name, f, to, derivatives)]
+        if arguments:
+            raise ValueError("a lookup table has every parameter fixed, so it takes no arguments: bind their values")
+        return print_tables([table_of(name, f, quantization) for name, f in activations], prefix, _PREAMBLE)
+    chosen = spans_by_function({} if arguments is None else arguments, activations)
+    routines = []
+    for (name, f), (_, activation), spans in zip(named, activations, chosen, strict=True):
+        build = packed_routines_of if isinstance(f, Packed) else routines_of
+        routines += build(name, activation, spans, to, dtype, derivatives=derivatives)
     if to == "c":
         return CPrinter(DOUBLE if dtype == "float64" else SINGLE, prefix).file(routines, _PREAMBLE)
     if to == "zig":
@@ -78,12 +94,28 @@ def _check_options(to: str, dtype: str, prefix: str, shader: bool, quantization:
         raise ValueError('a lookup table needs both dtype="int8" and quantization=nl.Quantization(...)')
 
 
-def _named(functions: Functions) -> list[tuple[str, Activation]]:
+def _find(function: Function) -> Activation | Packed:
+    if isinstance(function, str) and function.endswith(".packed"):
+        return packed_form(get(function.removesuffix(".packed")))
+    return function if isinstance(function, Packed) else get(function)
+
+
+def packed_form(activation: Activation) -> Packed:
+    if not isinstance(activation, GatedActivation):
+        raise ValueError(f"{activation.__name__} is not a gated activation, so it has no packed form")
+    return activation.packed
+
+
+def default_name(function: Activation | Packed) -> str:
+    return f"{function.activation.__name__}_packed" if isinstance(function, Packed) else function.__name__
+
+
+def _named(functions: Functions) -> list[tuple[str, Activation | Packed]]:
     if isinstance(functions, Mapping):
-        named = [(str(name), get(function)) for name, function in functions.items()]
+        named = [(str(name), _find(function)) for name, function in functions.items()]
     else:
         listed = functions if isinstance(functions, Iterable) and not isinstance(functions, str) else [functions]
-        named = [(function.__name__, function) for function in dict.fromkeys(map(get, listed))]
+        named = [(default_name(function), function) for function in dict.fromkeys(map(_find, listed))]
     if not named:
         raise ValueError("there is nothing to export: give at least one activation")
     return named

@@ -32,17 +32,20 @@ class Quantization:
 
 @default_float_mode()
 def int8_table(function: str | Activation, quantization: Quantization) -> NDArray:
-    """The output code for each input code from -128 to 127: computed in float64, rounded to even, and saturated.
+    """Return the output code for each input code from -128 to 127: computed in float64, rounded and saturated.
 
     >>> import nonlin as nl
     >>> nl.int8_table("relu", nl.Quantization(input_scale=0.1, output_scale=0.05))[126:132]
     array([0, 0, 0, 2, 4, 6], dtype=int8)
     """
     activation = get(function)
+    program = activation.definition.program
     if not isinstance(quantization, Quantization):
         raise TypeError(f"quantization must be an nl.Quantization, not {type(quantization).__name__}")
-    if len(activation.inputs) != 1 or activation.definition.program.spans_rows:
-        raise ValueError(f"a table needs an elementwise activation of one input, which {activation.__name__} is not")
+    if len(activation.inputs) != 1 or program.spans_rows or program.returns.is_tuple:
+        raise ValueError(
+            f"a table needs an elementwise activation of one input and one result, which {activation.__name__} is not"
+        )
     if arrays := [name for name, value in activation.bound.items() if np.size(value) != 1]:
         raise ValueError(f"a table needs one number for {arrays[0]} of {activation.__name__}, not an array")
     with np.errstate(over="ignore"):

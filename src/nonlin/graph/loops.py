@@ -5,6 +5,7 @@ for as long as the test holds in any row that it is working on. `result` picks o
 and have no derivative.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -31,12 +32,17 @@ def iterate(
 ) -> list[Node]:
     """Apply `step` to some values of the row while they pass `test`, at most `limit` times.
 
-    A row that has finished keeps its values, so its result does not depend on the rows beside it.
+    A row that has finished keeps its values, so its result does not depend on the rows beside it. Generated
+    source calls each value as `step` does, or as `test` does where `step` ignores it.
     """
     *states, taken = _states(len(first) + 1)
     goes_on = test(*states) & (taken < limit)
+    names = zip(inspect.signature(step).parameters, inspect.signature(test).parameters, strict=False)
     following = [where(goes_on, new, old) for new, old in zip(step(*states), states, strict=True)]
-    return parts_of(make("iterate", *map(number, (*first, 0)), *following, taken + 1, goes_on)).results[:-1]
+    for index, (in_step, in_test) in enumerate(names):
+        following[index] = following[index].named(f"next_{in_test if in_step == '_' else in_step}")
+    counted = (taken + 1).named("next_turns")
+    return parts_of(make("iterate", *map(number, (*first, 0)), *following, counted, goes_on)).results[:-1]
 
 
 def parts_of(loop: Node) -> Iteration:

@@ -14,7 +14,7 @@ from nonlin.graph.primitive import SINGLE
 from nonlin.graph.program import Program
 from nonlin.graph.stages import needs_whole_rows
 from nonlin.runtime.chunks import Chunks
-from nonlin.targets.source.printer import Routine
+from nonlin.targets.source.routine import Argument, Routine, Span
 from nonlin.targets.source.wgsl.functions import MACHINE
 from nonlin.targets.source.wgsl.printer import ROW_LANES, WORKGROUP_SIZE, WgslPrinter
 
@@ -25,7 +25,7 @@ HostValues: TypeAlias = NDArray | float  # the arrays of a call have one shape, 
 BINDING_ELEMENTS = (128 << 20) // 4
 WORKGROUPS_PER_DIMENSION = 65_535
 LONGEST_ROW = 1 << 20  # for one workgroup; drivers end a shader that loops for too long
-LONGEST_SEARCHED_ROW = 1 << 18  # which is never cut, and is read many times
+LONGEST_SEARCHED_ROW = 1 << 18  # a search reads its row many times, and one workgroup does it all
 _SHORT_ROW, _SHORT_ROW_LANES = 512, 32
 
 _lock = threading.Lock()
@@ -54,20 +54,20 @@ def adapter_info() -> dict[str, Any]:
         return dict(_device().adapter.info)
 
 
-def _as_read(program: Program) -> tuple[Program, list[int]]:
-    """A shader binds only what it reads, and it reads nothing that serves only a derivative."""
+def _without_unread_inputs(program: Program) -> tuple[Program, list[int]]:
+    """Drop the inputs that serve only a derivative, which need no upload. Also return the positions of the others."""
     nodes = set(walk(expand_rows(program.outputs, MACHINE)))
     read = [index for index, x in enumerate(program.inputs) if x in nodes]
     return Program(program.name, [program.inputs[i] for i in read], program.outputs, per_row=program.per_row), read
 
 
 def run(program: Program, operands: Sequence[HostValues], shape: tuple[int, ...]) -> NDArray:
-    """The float32 output, of this shape, not empty. Rows lie on the last axis, which a reduction leaves at 1."""
+    """Return the float32 output for a shape that is not empty. Rows lie on the last axis, which a reduction keeps."""
     if needs_whole_rows(program) and shape[-1] > LONGEST_SEARCHED_ROW:
         raise ValueError(f"on WebGPU, {program.name} takes rows of up to {LONGEST_SEARCHED_ROW:,}, not {shape[-1]:,}")
     if program.spans_rows and shape[-1] > LONGEST_ROW and not needs_whole_rows(program):
         return _run_in_chunks(program, operands, shape)
-    program, read = program.cached("as read", lambda: _as_read(program))
+    program, read = program.cached("without unread inputs", lambda: _without_unread_inputs(program))
     operands = [operands[index] for index in read]
     cols = shape[-1] if program.spans_rows else 1
     out = np.empty((*shape[:-1], 1) if program.reduces else shape, np.float32)
@@ -75,9 +75,9 @@ def run(program: Program, operands: Sequence[HostValues], shape: tuple[int, ...]
     step = max(BINDING_ELEMENTS // cols, 1)
     for start in range(0, len(rows), step):
         piece = rows[start : start + step]
-        spans = slice(start, start + len(piece)), slice(start * cols, (start + len(piece)) * cols)
+        stop = start + len(piece)
         pieces = [
-            x if isinstance(x, float) else (x.reshape(-1) if x.flags.c_contiguous else x.flat)[spans[node.per_element]]
+            _flat_slice(x, start * cols, stop * cols) if node.per_element else _flat_slice(x, start, stop)
             for x, node in zip(operands, program.inputs, strict=True)
         ]
         with _lock:
@@ -85,10 +85,26 @@ def run(program: Program, operands: Sequence[HostValues], shape: tuple[int, ...]
     return out
 
 
+def _flat_slice(x: HostValues, start: int, stop: int) -> HostValues:
+    """Return a range of an array's values in row-major order. Only that range is ever copied."""
+    if isinstance(x, float):
+        return x
+    return x.reshape(-1)[start:stop] if x.flags.c_contiguous else x.flat[start:stop]
+
+
+def _routine(program: Program, is_scalar: Sequence[bool]) -> Routine:
+    """Describe a program of one output to the printer. Indices travel as floats, in both directions."""
+    inputs = []
+    for x, flag in zip(program.inputs, is_scalar, strict=True):
+        span: Span = "scalar" if flag else "element" if x.per_element else "row"
+        inputs.append(Argument(x.attr.name, (x,), span, "mask" if x.is_logical else "real"))
+    output = Argument("y", program.outputs, "row" if program.reduces else "element")
+    return Routine("run", tuple(inputs), (output,), has_rows=program.spans_rows, is_elementwise=not program.spans_rows)
+
+
 def _pipeline(program: Program, is_scalar: tuple[bool, ...], row_lanes: int) -> Any:
     def build() -> Any:
-        scalars = {node for node, flag in zip(program.inputs, is_scalar, strict=True) if flag}
-        code = WgslPrinter("nl_", shader=True, scalars=scalars, row_lanes=row_lanes).file([Routine("run", program)], ())
+        code = WgslPrinter("nl_", shader=True, row_lanes=row_lanes).file([_routine(program, is_scalar)], ())
         stage = {"module": _device().create_shader_module(code=code), "entry_point": "nl_run_main"}
         return _device().create_compute_pipeline(layout="auto", compute=stage)
 
@@ -128,8 +144,8 @@ def _dispatch(program: Program, operands: Sequence[HostValues], out: NDArray, co
         buffer.destroy()
 
 
-def _outputs(program: Program) -> list[Program]:
-    """A shader has one output."""
+def _split_outputs(program: Program) -> list[Program]:
+    """Return a program for each output, since a shader here has one."""
 
     def alone(y: Node, flag: bool) -> Program:
         return Program(program.name, program.inputs, [y], per_row=[flag])
@@ -137,7 +153,7 @@ def _outputs(program: Program) -> list[Program]:
     return program.cached("each output", lambda: list(map(alone, program.outputs, program.per_row)))
 
 
-class _Pieces(Chunks[HostValues]):
+class _LongRow(Chunks[HostValues]):
     """One long row, cut among several workgroups."""
 
     def __init__(self, length: int) -> None:
@@ -157,11 +173,11 @@ class _Pieces(Chunks[HostValues]):
                     if shape[1]
                 ]
             )
-            for each in _outputs(program)
+            for each in _split_outputs(program)
         ]
 
     def merge(self, program: Program, partials: Sequence[HostValues]) -> list[HostValues]:
-        return [self._run(each, partials, (1, np.size(partials[0]))).item() for each in _outputs(program)]
+        return [self._run(each, partials, (1, np.size(partials[0]))).item() for each in _split_outputs(program)]
 
     def finish(self, program: Program, operands: Sequence[HostValues], outputs: Sequence[int]) -> list[HostValues]:
         return [self._run(program, operands, (max(map(np.size, operands)),))]
@@ -171,5 +187,5 @@ def _run_in_chunks(program: Program, operands: Sequence[HostValues], shape: tupl
     out = np.empty((*shape[:-1], 1) if program.reduces else shape, np.float32)
     for row in np.ndindex(shape[:-1]):
         own = [x if isinstance(x, float) else x[row] if x.shape[-1] > 1 else float(x[row][0]) for x in operands]
-        (out[row],) = _Pieces(shape[-1]).run(program, SINGLE, own, float(shape[-1]))
+        (out[row],) = _LongRow(shape[-1]).run(program, SINGLE, own, float(shape[-1]))
     return out

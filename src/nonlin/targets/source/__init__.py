@@ -1,1 +1,1 @@
-"""What the printers of source text share. Each primitive becomes one helper function, printed from its recipe."""
+"""The code that the C, Zig and WGSL printers share. Each primitive is printed from its recipe as a helper function."""

@@ -1,4 +1,4 @@
-"""Spell one operation. The base class spells plain mathematics, and each language overrides what it must."""
+"""The syntax of single operations. The base class prints plain mathematics, and each language overrides parts."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -7,8 +7,8 @@ from typing import NamedTuple
 from nonlin.graph.node import Node
 
 
-class Binding(IntEnum):
-    """How tightly an expression holds together."""
+class Precedence(IntEnum):
+    """How tightly an operator binds."""
 
     BITWISE = 0
     COMPARISON = 1
@@ -20,20 +20,20 @@ class Binding(IntEnum):
 
 class Expression(NamedTuple):
     text: str
-    binding: Binding = Binding.ATOM
+    precedence: Precedence = Precedence.ATOM
 
-    def within(self, binding: int) -> str:
-        """The text, in parentheses unless it binds at least this tightly."""
-        return self.text if self.binding >= binding else f"({self.text})"
+    def within(self, precedence: int) -> str:
+        """Return the text, in parentheses unless it binds at least this tightly."""
+        return self.text if self.precedence >= precedence else f"({self.text})"
 
 
 _ARITHMETIC = {
-    "add": ("+", Binding.SUM),
-    "sub": ("-", Binding.SUM),
-    "mul": ("*", Binding.PRODUCT),
-    "div": ("/", Binding.PRODUCT),
+    "add": ("+", Precedence.SUM),
+    "sub": ("-", Precedence.SUM),
+    "mul": ("*", Precedence.PRODUCT),
+    "div": ("/", Precedence.PRODUCT),
 }
-_COMPARISONS = {"lt": ("<", ">"), "le": ("<=", ">="), "eq": ("==", "=="), "ne": ("!=", "!=")}  # and turned around
+_COMPARISONS = {"lt": ("<", ">"), "le": ("<=", ">="), "eq": ("==", "=="), "ne": ("!=", "!=")}  # and mirrored
 _UNARY = {"neg": "-", "not": "!"}
 _LOGIC = {"and": "&", "or": "|"}  # these never branch, which keeps loops fit for vectors
 
@@ -43,20 +43,20 @@ def call(function: str, *args: Expression | str) -> Expression:
 
 
 def signed(text: str) -> Expression:
-    return Expression(text, Binding.UNARY if text.startswith("-") else Binding.ATOM)
+    return Expression(text, Precedence.UNARY if text.startswith("-") else Precedence.ATOM)
 
 
 def bitwise(left: Expression, symbol: str, right: Expression) -> Expression:
-    return Expression(f"{left.within(Binding.UNARY)} {symbol} {right.within(Binding.UNARY)}", Binding.BITWISE)
+    return Expression(f"{left.within(Precedence.UNARY)} {symbol} {right.within(Precedence.UNARY)}", Precedence.BITWISE)
 
 
 def integer_operand(symbol: str, operand: int) -> str:
-    """The right side of a step of a `bits` node."""
+    """Return the right side of a step of a `bits` node."""
     return str(operand) if symbol in ("<<", ">>") else hex(operand)
 
 
 class Dialect:
-    """Parentheses follow the graph exactly, since floating-point arithmetic is not associative."""
+    """The syntax of one language. Parentheses follow the graph, since floating-point arithmetic is not associative."""
 
     def literal(self, value: float) -> Expression:
         return signed(f"{value:.10g}")
@@ -65,18 +65,22 @@ class Dialect:
         return Expression(str(value).lower())
 
     def function(self, node: Node, args: Sequence[Expression]) -> Expression:
-        """An operation that has no operator."""
+        """Print an operation that has no operator."""
         return call(node.attr.name if node.op == "call" else node.op, *args)
 
     def polynomial(self, name: str, variable: Expression, coefficients: Sequence[float]) -> list[str]:
-        """The statements that declare `name` as a polynomial. The highest power comes first."""
+        """Return the statements that declare `name` as a polynomial. The highest power comes first."""
         return [self.declare(name, call("polyval", str(list(coefficients)), variable).text)]
 
     def declare(self, name: str, value: str, *, logical: bool = False) -> str:
         return f"{name} = {value};"
 
+    def variable(self, name: str, value: str) -> str:
+        """Declare a number that will change."""
+        return self.declare(name, value)
+
     def rarely(self, name: str, test: str, lines: list[str], slow: str, fast: str) -> list[str]:
-        """Declare `name`. Only if the test holds do `lines` run, which lead to `slow`. Mathematics needs no such."""
+        """Declare `name` as `fast`, or as `slow` where the test holds. `lines` compute what only `slow` needs."""
         return [self.declare(name, fast)]
 
     def operation(self, node: Node, args: Sequence[Expression]) -> Expression:
@@ -85,14 +89,15 @@ class Dialect:
         if node.op == "truth":
             return self.truth(node.attr)
         if node.op in _ARITHMETIC:
-            symbol, binding = _ARITHMETIC[node.op]
-            return Expression(f"{args[0].within(binding)} {symbol} {args[1].within(binding + 1)}", binding)
+            symbol, precedence = _ARITHMETIC[node.op]
+            return Expression(f"{args[0].within(precedence)} {symbol} {args[1].within(precedence + 1)}", precedence)
         if node.op in _COMPARISONS:
-            turned = node.args[0].op == "const"  # x > 0 reads better than 0 < x
-            left, right = (arg.within(Binding.SUM) for arg in (args[::-1] if turned else args))
-            return Expression(f"{left} {_COMPARISONS[node.op][turned]} {right}", Binding.COMPARISON)
+            mirrored = node.args[0].op == "const"  # x > 0 reads better than 0 < x
+            left, right = (arg.within(Precedence.SUM) for arg in (args[::-1] if mirrored else args))
+            symbol, mirror_image = _COMPARISONS[node.op]
+            return Expression(f"{left} {mirror_image if mirrored else symbol} {right}", Precedence.COMPARISON)
         if node.op in _UNARY:
-            return Expression(_UNARY[node.op] + args[0].within(Binding.ATOM), Binding.UNARY)
+            return Expression(_UNARY[node.op] + args[0].within(Precedence.ATOM), Precedence.UNARY)
         if node.op in _LOGIC:
             return bitwise(args[0], _LOGIC[node.op], args[1])
         return self.function(node, args)

@@ -1,133 +1,243 @@
-"""The passes over one row. A language supplies its loops, and how it reads and writes an entry."""
+"""Print the body of a function of arrays: the loop over its rows, and the passes over each row.
+
+A language supplies its loops, and says how it reads and writes the entries that one step of a loop visits.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
 
-from nonlin.graph.node import Node, walk
+from nonlin.graph.node import REDUCTIONS, Node, const, walk
 from nonlin.graph.ops import length, position
 from nonlin.graph.schedule import Loop, Pass, schedule_of
 from nonlin.targets.emitter import pending
 from nonlin.targets.source.dialect import Expression
-from nonlin.targets.source.printer import Printer, Routine
+from nonlin.targets.source.printer import Printer
+from nonlin.targets.source.routine import Argument, Routine, Slot, slots_of
 from nonlin.targets.source.scope import Scope
 from nonlin.targets.source.simplify import simplify
-from nonlin.targets.source.text import Names
-
-
-class Reduction(NamedTuple):
-    is_sum: bool  # or a maximum
-    name: str  # of its result
-    partial: str  # of its state during the pass
-    term: str
+from nonlin.targets.source.text import variable_name
 
 
 class RowPasses(ABC):
-    stashes: ClassVar[bool] = True  # whether the output row holds a costly value between passes
+    stashes: ClassVar[bool] = True  # whether an output holds a costly value from one pass to the next
+    own_names: ClassVar[tuple[str, ...]] = ()  # of other variables that the language's loops declare
 
-    def __init__(self, printer: Printer, routine: Routine, names: Names, constants: Mapping[Node, str]) -> None:
-        """`constants` spells the inputs that do not change along a row."""
-        self.printer, self.program = printer, routine.program
-        graph = simplify(self.program.outputs, printer.machine)
-        (self.output,), per_row = graph.roots, self.program.per_row
-        self.schedule = schedule_of(graph.roots, per_row, stash_room=self.stashes)
-        if not self.schedule.can_stash_in_output:
-            self.schedule = schedule_of(graph.roots, per_row)
-        known = {node: Expression(text) for node, text in constants.items()}
-        self.scope = Scope(printer, names, {length(): "entries", position(): "place"} | graph.names, known)
+    def __init__(self, printer: Printer, routine: Routine) -> None:
+        self.printer, self.routine, self.names = printer, routine, printer.local_names()
+        self.own = {name: self.names.claim(name) for name in ("n", "rows", "cols", "row", "i", *self.own_names)}
+        self.i, self.row, self.cols = self.own["i"], self.own["row"], self.own["cols" if routine.has_rows else "n"]
+        # Arguments hold nodes, which `==` does not compare, so they are looked up by identity.
+        self._spelled = {id(x): self.names.claim(variable_name(x.name)) for x in routine.arguments}
+        graph = simplify(routine.output_nodes, printer.machine)
+        self._inputs = {slot.node: slot for slot in slots_of(routine.inputs)}
+        self._outputs = list(zip(slots_of(routine.outputs), graph.roots, strict=True))
+        self._nodes = set(walk(graph.roots))
+        self._hints = {length(): "entries", position(): "place"} | graph.names
+        self.scope = Scope(printer, self.names, self._hints, {})
+        roomy = (slot for slot, _ in self._outputs if slot.argument.span == "element" and slot.argument.kind == "real")
+        self._stash = next(roomy, None) if self.stashes else None
+        per_row = [not slot.argument.varies_along_row for slot, _ in self._outputs]
+        self._schedule = schedule_of(graph.roots, per_row, stash_room=0 if self._stash is None else 1)
+        self._can_stash: str | None = None  # the variable that says whether the stash is used, if that is in doubt
+
+    def name(self, argument: Argument) -> str:
+        return self._spelled[id(argument)]
+
+    def is_read(self, argument: Argument) -> bool:
+        return not self._nodes.isdisjoint(argument.nodes)
 
     @abstractmethod
-    def as_real(self, op: str) -> str:
-        """The row's `length`, or the current `position`."""
+    def each_row(self, body: list[str]) -> list[str]:
+        """Run the statements for each row."""
 
     @abstractmethod
-    def variable(self, name: str, value: str) -> str:
-        """Declare a number that will change."""
+    def loop(self, body: list[str]) -> list[str]:
+        """Visit each entry of the row."""
+
+    @abstractmethod
+    def loop_by_blocks(self, opening: list[str], body: list[str], closing: list[str]) -> list[str]:
+        """Visit each entry of the row, with more statements before and after each block of entries."""
 
     @abstractmethod
     def repeat(self, before_test: list[str], test: str, body: list[str]) -> list[str]:
         """Loop until the test fails."""
 
     @abstractmethod
-    def read(self, node: Node | None) -> str:
-        """The current entry of an input, or of the output if `node` is None."""
+    def as_real(self, op: str) -> str:
+        """Return the row's `length`, or the current `position`."""
 
     @abstractmethod
-    def write(self, value: str) -> str:
-        """Store the current entry of the output."""
+    def read(self, slot: Slot) -> str:
+        """Return the current entries of an argument, or its one value for this row."""
 
     @abstractmethod
-    def write_row(self, value: str) -> list[str]:
-        """Store the one result of this row."""
+    def write(self, slot: Slot, value: str) -> list[str]:
+        """Store the current entries of an output, or its one value for this row."""
 
     @abstractmethod
-    def loop(self, body: list[str]) -> list[str]:
-        """Visit each entry."""
+    def accumulate(self, combine: str, running: str, term: str, identity: float) -> str:
+        """Return the statement that combines the current terms into a running sum or maximum."""
 
     @abstractmethod
-    def reduce(self, body: list[str], reductions: Sequence[Reduction]) -> list[str]:
-        """Visit each entry, and declare the result of each reduction."""
+    def across_lanes(self, combine: str, partial: str) -> str:
+        """Return the sum or maximum of a value over all lanes, in every lane."""
+
+    @abstractmethod
+    def start_sum(self, name: str) -> tuple[str, str]:
+        """Return the statement that declares a long sum, and the expression for its value."""
+
+    @abstractmethod
+    def add_to_sum(self, name: str, term: str) -> str:
+        """Return the statement that adds a term to a long sum."""
+
+    def skip_unless(self, test: str) -> list[str]:
+        """Go on to the next entries if the test holds for none of the current ones. A language may decline to."""
+        return []
+
+    def stash_test(self, output: Argument, inputs: Sequence[Argument]) -> tuple[str, str] | None:
+        """Claim a flag, and return it with its declaration, if the output may be unfit to hold a stash.
+
+        It is unfit if it is one of these inputs, which are still to be read.
+        """
+        raise NotImplementedError
+
+    def only_if(self, flag: str, statements: list[str]) -> list[str]:
+        raise NotImplementedError
+
+    def either(self, name: str, flag: str, value: str, lines: list[str], otherwise: str) -> list[str]:
+        """Declare `name` as `value` if the flag is set. If not, run `lines` and declare it as `otherwise`."""
+        raise NotImplementedError
 
     def statements(self) -> list[str]:
+        """Return the body of the function."""
+        before, after, sums = self._choose_stash(), [], {}
+        for slot, _ in self._outputs:
+            if slot.argument.span == "column":
+                before += self.loop(self.write(slot, self._literal(0)))
+            elif slot.argument.span == "scalar":
+                name = sums[id(slot)] = self.names.claim_variable(f"total_{self.name(slot.argument)}")
+                declaration, value = self.start_sum(name)
+                before.append(declaration)
+                after += self.write(slot, value)
+        shared = [node for node in (length(), *self._inputs) if node in self._nodes and not node.per_element]
+        row = self._declare_leaves(self.scope, shared)
+        for step in self._schedule.steps:
+            row += self._search(step) if isinstance(step, Loop) else self._pass(step)
+        results = [(slot, node) for slot, node in self._outputs if not slot.argument.varies_along_row]
+        lines, values = self.scope.evaluate([node for _, node in results])
+        row += lines
+        for (slot, _), value in zip(results, values, strict=True):
+            row += [self.add_to_sum(sums[id(slot)], value)] if id(slot) in sums else self.write(slot, value)
+        return [*before, *self.each_row(row), *after]
+
+    def _literal(self, value: float) -> str:
+        return self.printer.operation(const(value), []).text
+
+    def _choose_stash(self) -> list[str]:
+        """Declare the flag for a stash that is possible only in some calls, such as those that are not in place."""
+        if self._stash is None or not self._schedule.stash:
+            return []
+        arrays = [x for x in self.routine.inputs if x.varies_along_row and x.kind == "real" and self.is_read(x)]
+        test = self.stash_test(self._stash.argument, [] if self._schedule.can_stash_in_output else arrays)
+        if test is None:
+            return []
+        self._can_stash, declaration = test
+        return [declaration]
+
+    def _declare_leaves(self, scope: Scope, nodes: Iterable[Node]) -> list[str]:
         lines = []
-        if length() in set(walk([self.output])):
-            lines.append(self.printer.declare(self.scope.name(length()), self.as_real("length")))
-        for step in self.schedule.steps:
-            lines += self._loop(step) if isinstance(step, Loop) else self._pass(step)
-        if self.program.reduces:
-            body, (result,) = self.scope.evaluate([self.output])
-            lines += [*body, *self.write_row(result)]
+        for node in nodes:
+            value = self.read(self._inputs[node]) if node.op == "input" else self.as_real(node.op)
+            lines.append(self.printer.declare(scope.name(node), value, logical=node.is_logical))
         return lines
 
-    def stash(self, value: str) -> str:
-        return self.write(value)
-
-    def recall(self, node: Node, scope: Scope) -> list[str]:
-        """Declare the value that was stashed for this entry."""
-        return [self.printer.declare(scope.name(node), self.read(None))]
-
-    def _pass(self, each: Pass) -> list[str]:
-        lines = self._ahead_of_loop(each.roots)
-        scope, count = self.scope.inner(), len(each.reductions)
-        body = [line for node in each.recalled for line in self.recall(node, scope)]
-        computed, values = self.entry(scope, [*each.roots, *each.stashed], each.stashed)
-        body += [*computed, *map(self.write if each.writes else self.stash, values[count:])]
-        if not count:
-            return [*lines, *self.loop(body)]
-        names = [self.scope.name(node) for node in each.reductions]
-        reductions = [
-            Reduction(node.op == "row_sum", name, self.scope.names.claim(f"partial_{name}"), term)
-            for node, name, term in zip(each.reductions, names, values, strict=False)
-        ]
-        return [*lines, *self.reduce(body, reductions)]
-
-    def entry(self, scope: Scope, roots: Sequence[Node], stored: Sequence[Node] = ()) -> tuple[list[str], list[str]]:
-        """The statements for one entry, and an expression for each root."""
-        reads = []
-        for node in scope.pending(roots):
-            if node.op in ("input", "position"):
-                value = self.read(node) if node.op == "input" else self.as_real(node.op)
-                reads.append(self.printer.declare(scope.name(node), value, logical=node.is_logical))
+    def _entry(self, scope: Scope, roots: Sequence[Node], stored: Sequence[Node] = ()) -> tuple[list[str], list[str]]:
+        """Return the statements for the current entries, and an expression for each root."""
+        reads = self._declare_leaves(scope, [node for node in scope.pending(roots) if node.op in ("input", "position")])
         lines, values = scope.evaluate(roots, stored)
         return [*reads, *lines], values
 
-    def _loop(self, loop: Loop) -> list[str]:
-        (states, first, following, test, results), outer = loop.parts, self.scope
-        lines = self._ahead_of_loop([*following, test])
-        started, values = outer.evaluate(first)
-        names = [outer.name(result) for result in results]
-        lines += [*started, *map(self.variable, names, values)]
+    def _recall(self, scope: Scope, node: Node) -> list[str]:
+        """Declare a value that an earlier pass stashed, or compute it again if that pass could not."""
+        assert self._stash is not None
+        if self._can_stash is None:
+            return [self.printer.declare(scope.name(node), self.read(self._stash))]
+        afresh = scope.inner()
+        name = scope.name(node)
+        lines, (value,) = self._entry(afresh, [node])
+        return self.either(name, self._can_stash, self.read(self._stash), lines, value)
+
+    def _pass(self, each: Pass, *, is_search: bool = False) -> list[str]:
+        ahead = self._hoist(each.roots)
+        terms = [node.args[0] for node in each.reductions]
+        scope, body = self.scope.inner(), []
+        test = each.filter if is_search else None
+        if test is not None and set(walk([test])).isdisjoint(each.recalled):
+            body, (passes,) = self._entry(scope, [test], [test])
+            body += self.skip_unless(passes)
+        for node in each.recalled:
+            body += self._recall(scope, node)
+        lines, values = self._entry(scope, [*terms, *each.writes, *each.stashed], each.stashed)
+        body += lines
+        stored = values[len(terms) :]
+        if each.writes:
+            slots = [slot for slot, _ in self._outputs if slot.argument.varies_along_row]
+            for slot, value in zip(slots, stored, strict=False):
+                body += self.write(slot, f"{self.read(slot)} + ({value})" if slot.argument.span == "column" else value)
+        elif self._stash is not None and each.stashed:
+            store = self.write(self._stash, stored[0])
+            body += store if self._can_stash is None else self.only_if(self._can_stash, store)
+        loop = self._reduce(body, each.reductions, values[: len(terms)]) if each.reductions else self.loop(body)
+        return [*ahead, *loop]
+
+    def _reduce(self, body: list[str], reductions: Sequence[Node], terms: Sequence[str]) -> list[str]:
+        """Visit each entry, and declare the result of each reduction. Sums go by blocks, to keep errors small."""
+        before, opening, closing, after = [], [], [], []
+        claim, printer = self.scope.names.claim_variable, self.printer
+        for node, term in zip(reductions, terms, strict=True):
+            identity, combine = REDUCTIONS[node.op]
+            name = self.scope.name(node)
+            running = result = partial = claim(f"partial_{name}")
+            if combine == "add":
+                running = claim(f"block_{name}")
+                declaration, result = self.start_sum(partial)
+                before.append(declaration)
+                opening.append(printer.variable(running, self._literal(identity)))
+                closing.append(self.add_to_sum(partial, running))
+            else:
+                before.append(printer.variable(running, self._literal(identity)))
+            body = [*body, self.accumulate(combine, running, term, identity)]
+            after.append(printer.declare(name, self.across_lanes(combine, result)))
+        loop = self.loop_by_blocks(opening, body, closing) if opening else self.loop(body)
+        return [*before, *loop, *after]
+
+    def _search(self, loop: Loop) -> list[str]:
+        """Print an `iterate` node. Rows are searched one at a time, so a finished row need not be held still."""
+        parts, outer = loop.parts, self.scope
+        following = [_while_running(node, parts.test) for node in parts.following]
+        lines = self._hoist([*following, parts.test])
+        started, values = outer.evaluate(parts.first)
+        for state, result, node, new in zip(parts.states, parts.results, parts.following, following, strict=True):
+            name = self._hints.get(node, "state").removeprefix("next_")
+            self._hints[state] = name
+            self._hints.setdefault(result, name)
+            if new.args:
+                self._hints.setdefault(new, f"next_{name}")
+        self._hints.setdefault(parts.test, "goes_on")
+        names = [outer.name(result) for result in parts.results]
+        lines += [*started, *map(self.printer.variable, names, values)]
         self.scope = outer.inner()
-        self.scope.known |= dict(zip(states, map(Expression, names), strict=True))
-        tested, (goes_on,) = self.scope.evaluate([test], [test])
-        body = [line for each in loop.passes for line in self._pass(each)]
+        self.scope.known |= dict(zip(parts.states, map(Expression, names), strict=True))
+        tested, (goes_on,) = self.scope.evaluate([parts.test], [parts.test])
+        body = [line for each in loop.passes for line in self._pass(each, is_search=True)]
         stepped, values = self.scope.evaluate(following, following)
         self.scope = outer
         moves = [f"{name} = {value};" for name, value in zip(names, values, strict=True)]
         return [*lines, *self.repeat(tested, goes_on, [*body, *stepped, *moves])]
 
-    def _ahead_of_loop(self, roots: Sequence[Node]) -> list[str]:
-        """Declare what a loop needs that does not change within it."""
+    def _hoist(self, roots: Sequence[Node]) -> list[str]:
+        """Declare the values that a loop needs and that do not change within it."""
         nodes, varying = pending(roots, self.scope.known), set[Node]()
         for node in nodes:
             if node.per_element or node.op == "state" or not varying.isdisjoint(node.args):
@@ -135,3 +245,10 @@ class RowPasses(ABC):
         used = {*roots, *(arg for node in varying for arg in node.args)}
         fixed = [node for node in nodes if node in used and node not in varying and node.args]
         return self.scope.evaluate(fixed, stored=fixed)[0]
+
+
+def _while_running(following: Node, test: Node) -> Node:
+    """Return the next value of a loop's state, given that the loop's test holds."""
+    if following.op == "where" and following.args[0] is test and following.args[1].op != "state":
+        return following.args[1]
+    return following

@@ -8,35 +8,15 @@ from nonlin.graph.node import Node, walk
 from nonlin.graph.rare import is_rare, usual_args
 from nonlin.targets.emitter import pending
 from nonlin.targets.source.dialect import Dialect, Expression
+from nonlin.targets.source.naming import suggest_name
 from nonlin.targets.source.simplify import count_uses
 from nonlin.targets.source.text import Names, variable_name
 
 _LONGEST_EXPRESSION = 4  # operations and constants; a longer one is given a name before it is used
-_NOUNS = {
-    "add": "sum",
-    "sub": "difference",
-    "mul": "product",
-    "div": "quotient",
-    "fma": "sum",
-    "neg": "negated",
-    "abs": "magnitude",
-    "sqrt": "root",
-    "copysign": "with_sign",
-    "round": "whole",
-    "min": "capped",
-    "max": "floored",
-    "where": "chosen",
-    "bits": "pattern",
-    "polynomial": "series",
-    "row_sum": "total",
-    "row_max": "peak",
-    "eq": "is_equal",
-    "ne": "differs",
-}
 
 
 class Scope:
-    """The variables of one block. `known` spells the nodes that need no more statements."""
+    """The variables of one block. `known` holds the expression of each node that needs no more statements."""
 
     def __init__(
         self, dialect: Dialect, names: Names, hints: Mapping[Node, str], known: Mapping[Node, Expression]
@@ -48,7 +28,7 @@ class Scope:
 
     def name(self, node: Node) -> str:
         """Claim a name for `node`, by which it is known from now on."""
-        name = self.names.claim(variable_name(self.hints.get(node) or _noun(node)))
+        name = self.names.claim_variable(variable_name(suggest_name(node, self.hints)))
         self.known[node] = Expression(name)
         return name
 
@@ -56,13 +36,13 @@ class Scope:
         return pending(roots, self.known)
 
     def evaluate(self, roots: Sequence[Node], stored: Collection[Node] = ()) -> tuple[list[str], list[str]]:
-        """The statements that `roots` need, and then an expression for each. Nodes in `stored` get a variable."""
+        """Return the statements that `roots` need, and an expression for each. Nodes in `stored` get a variable."""
         nodes = self.pending(roots)
         uses, results = count_uses(roots, nodes), set(roots)
         usual = set(walk(roots, lambda node: () if node in self.known else usual_args(node)))
         # Horner's rule repeats its variable, and compilers warn of & and | between calls.
         stored = {*stored, *(node.args[0] for node in nodes if node.op == "polynomial")}
-        stored |= {arg for node in nodes if node.op in ("and", "or") for arg in node.args if _has_more(arg)}
+        stored |= {arg for node in nodes if node.op in ("and", "or") for arg in node.args if _has_computed_operand(arg)}
         spelled, sizes, lines = dict(self.known), dict[Node, int](), list[str]()
         stored |= {arg for node in nodes if is_rare(node) for arg in usual_args(node) if arg.args}
         for node in (node for node in nodes if node in usual):
@@ -90,19 +70,5 @@ class Scope:
         return self.dialect.rarely(name, spelled[node.args[0]].text, lines, slow, spelled[node.args[2]].text)
 
 
-def _has_more(comparison: Node) -> bool:
+def _has_computed_operand(comparison: Node) -> bool:
     return any(arg.args for arg in comparison.args)
-
-
-def _noun(node: Node) -> str:
-    if node.op == "call":
-        return f"{node.attr.name}_value"
-    if node.op == "input":
-        return f"{node.attr.name}_entry"
-    if node.op == "mul" and node.args[0] is node.args[1]:
-        return "square"
-    if node.op == "div" and node.args[0].equals(1):
-        return "reciprocal"
-    if node.op in ("lt", "le"):
-        return "is_above" if node.args[0].op == "const" else "is_below"
-    return "holds" if node.is_logical and node.op not in _NOUNS else _NOUNS.get(node.op, "value")

@@ -1,8 +1,9 @@
-"""Make a graph fit to be read: constants are folded in the working precision, and polynomials become one node.
+"""Prepare a graph for printing: constants are folded in the working precision, and polynomials become one node.
 
 The result has one operation of its own, `polynomial`, whose `attr` holds the coefficients, highest power first.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,13 +19,13 @@ _SHORTEST_POLYNOMIAL = 3  # multiply-adds; fewer read well as they are
 _ON_CONSTANTS = array_operations(np) | {"fma": lambda a, b, c: np.float64(a) * b + c}
 
 
-class Readable(NamedTuple):
+class NamedGraph(NamedTuple):
     roots: list[Node]
     names: dict[Node, str]  # what the recipes call their values
 
 
-def simplify(roots: Sequence[Node], machine: Machine) -> Readable:
-    """Row primitives are expanded. Elementwise ones stay as calls, unless all their arguments are constants."""
+def simplify(roots: Sequence[Node], machine: Machine) -> NamedGraph:
+    """Expand the row primitives. Elementwise ones stay as calls, unless all their arguments are constants."""
     lowered = expand_rows(roots, machine, keep=("named",))
     new: dict[Node, Node] = {}
     names: dict[Node, str] = {}
@@ -33,12 +34,14 @@ def simplify(roots: Sequence[Node], machine: Machine) -> Readable:
         new[node] = args[0] if node.op == "named" else _folded(node, args, machine)
         if node.op == "named" and args[0].args:
             names.setdefault(args[0], node.attr)
-    return _gather_polynomials(Readable([new[root] for root in lowered], names))
+    return _gather_polynomials(NamedGraph([new[root] for root in lowered], names))
 
 
 def _folded(node: Node, args: list[Node], machine: Machine) -> Node:
     if node.op == "const":
         return const(machine.precision.round(node.attr))
+    if node.op == "lt" and (args[0].equals(math.inf) or args[1].equals(-math.inf)):  # a limit that is turned off
+        return make("truth", attr=False)
     if any(arg.op != "const" for arg in args) or node.op not in (*_ON_CONSTANTS, "call", "bits"):
         return make(node.op, *args, attr=node.attr)
     if node.op == "call":
@@ -60,7 +63,7 @@ def count_uses(roots: Sequence[Node], nodes: Sequence[Node]) -> Counter[Node]:
     return Counter([*roots, *(arg for node in nodes for arg in node.args)])
 
 
-def _gather_polynomials(graph: Readable) -> Readable:
+def _gather_polynomials(graph: NamedGraph) -> NamedGraph:
     nodes = walk(graph.roots)
     uses = count_uses(graph.roots, nodes)
     chains: dict[Node, tuple[float, ...]] = {}  # the coefficients of each step of Horner's rule
@@ -77,4 +80,4 @@ def _gather_polynomials(graph: Readable) -> Readable:
         else:
             new[node] = make(node.op, *(new[arg] for arg in node.args), attr=node.attr)
     names = {new[node]: name for node, name in graph.names.items() if node in new}
-    return Readable([new[root] for root in graph.roots], names)
+    return NamedGraph([new[root] for root in graph.roots], names)

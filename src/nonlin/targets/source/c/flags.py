@@ -1,4 +1,4 @@
-"""The parts of a C header that keep it right under -ffast-math and its kin, or else stop the build.
+"""The parts of a C header that keep it right under -ffast-math and similar flags, or else stop the build.
 
 Such flags would undo the recipes: (x + c) - c would no longer round. Each compiler needs its own remedy.
 
@@ -17,6 +17,9 @@ OPENING = """
 #if defined(__GNUC__) || defined(__clang__)
 #  pragma GCC diagnostic push
 #  pragma GCC diagnostic ignored "-Wfloat-equal"
+#  ifdef __cplusplus
+#    pragma GCC diagnostic ignored "-Wold-style-cast"
+#  endif
 #endif
 
 /* These functions opt out of -ffast-math and its parts. The code around them keeps its flags. */
@@ -47,7 +50,7 @@ $STATIC int $needs_infinity_and_nan(float x) { return __builtin_isinf(x) || __bu
 #  define $IN_ORDER
 #endif
 
-/* A loop vectorises only if all that it calls is inlined, or has a vector form. */
+/* Loops are fast only if all that they call is inlined, or has a vector form. */
 #if defined($EXEMPT) && defined(__SSE2__)
 #  define $INLINE $STATIC __attribute__(($EXEMPT, target("ieee-fp"), flatten))
 #elif defined($EXEMPT) && !defined(__OPTIMIZE_SIZE__)

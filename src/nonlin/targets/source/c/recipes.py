@@ -1,11 +1,11 @@
-"""The operations that C has only in libm."""
+"""Recipes for the operations that C has only in libm, for processors that lack an instruction."""
 
 from nonlin.graph.node import Node
 from nonlin.graph.ops import bits, fma, where
 from nonlin.graph.primitive import Machine
 
 
-def square_root(machine: Machine, x: Node) -> Node:
+def heron_sqrt(machine: Machine, x: Node) -> Node:
     """sqrt(x) within 0.75 ULP, by Heron's method from a guess that halves the exponent."""
     fraction, bias = machine.precision.fraction_bits, machine.precision.exponent_bias
     tiny = x < 2.0 ** (1 - bias)
@@ -18,4 +18,4 @@ def square_root(machine: Machine, x: Node) -> Node:
     return where(is_ordinary, where(tiny, root * 2.0**-fraction, root), where(x < 0, float("nan"), x))
 
 
-RECIPES = {"sqrt": square_root}
+RECIPES = {"heron_sqrt": heron_sqrt}

@@ -1,4 +1,4 @@
-"""The fixed parts of a C header."""
+"""The fixed parts of a C header that work on single numbers."""
 
 from nonlin.targets.source.c.flags import DEFINED
 
@@ -38,10 +38,14 @@ $INLINE $real $from_bits($uint bits) {
     "INFINITY": "#define $INFINITY $from_bits($infinity_bits)",
     "NAN": "#define $NAN $from_bits($nan_bits)",
     "where": """
-/* test ? a : b, with no branch for the compiler to move arithmetic into. */
 $INLINE $real $where(int test, $real a, $real b) {
-    const $uint bit = test != 0, mask = 0 - bit;
-    return $from_bits(($to_bits(a) & mask) | ($to_bits(b) & ~mask));
+#if $VECTOR_BYTES
+    /* With no branch for the compiler to move arithmetic into, it can vectorise the caller's loop. */
+    const $uint bit = test != 0, all_bits = 0 - bit;
+    return $from_bits(($to_bits(a) & all_bits) | ($to_bits(b) & ~all_bits));
+#else
+    return test ? a : b;
+#endif
 }
 """,
     "max": """
@@ -52,7 +56,15 @@ $INLINE $real $max($real x, $real low) { return $where(x < low, low, x); }
 /* The smaller of the two. A NaN x stays NaN. */
 $INLINE $real $min($real x, $real high) { return $where(x > high, high, x); }
 """,
-    "abs": "$INLINE $real $abs($real x) { return $from_bits($to_bits(x) & ~$sign_bit); }",
+    "abs": """
+$INLINE $real $abs($real x) {
+#if defined(__GNUC__)
+    return $builtin_abs(x);
+#else
+    return $from_bits($to_bits(x) & ~$sign_bit);
+#endif
+}
+""",
     "copysign": """
 $INLINE $real $copysign($real x, $real sign) {
     return $from_bits(($to_bits(x) & ~$sign_bit) | ($to_bits(sign) & $sign_bit));
@@ -69,63 +81,21 @@ $INLINE $real $fma($real a, $real b, $real c) {
 #endif
 }
 """,
-    "to_real": """
-$INLINE $real $to_real(size_t count) {
-#ifdef __cplusplus
-    return static_cast<$real>(count);
+    "sqrt": """
+/* An instruction would keep a compiler from vectorising the caller's loop, so it serves only one lane. */
+$INLINE $real $sqrt($real x) {
+#if $VECTOR_BYTES == 0 && defined($SQRT)
+    $SQRT(x);
+    return x;
 #else
-    return ($real)count;
+    return $heron_sqrt(x);
 #endif
 }
 """,
-    "LANES": """
-/* A row is reduced in this many independent lanes, so that its loops vectorise. */
-#define $LANES 32
-""",
-    "lane_count": """
-/* How many lanes have work when this many entries remain. */
-$INLINE size_t $lane_count(size_t remaining) { return remaining < $LANES ? remaining : $LANES; }
-""",
-    "fill_lanes": """
-$INLINE void $fill_lanes($real *lanes, $real value) {
-    for (size_t lane = 0; lane < $LANES; lane++) lanes[lane] = value;
-}
-""",
-    "max_of_lanes": """
-$INLINE $real $max_of_lanes($real *lanes) {
-    for (size_t half = $LANES / 2; half > 0; half /= 2)
-        for (size_t lane = 0; lane < half; lane++) lanes[lane] = $max(lanes[lane], lanes[half + lane]);
-    return lanes[0];
-}
-""",
-    "lane_sums": """
-/* Kahan's summation in each lane, whose error does not grow with the length of the row. */
-typedef struct {
-    $real sum[$LANES], excess[$LANES];
-} $lane_sums;
-""",
-    "add_to_lane": """
-$INLINE void $add_to_lane($lane_sums *lanes, size_t lane, $real term) {
-    $IN_ORDER
-    const $real before = lanes->sum[lane], corrected = term - lanes->excess[lane];
-    const $real after = before + corrected;
-    const $real excess = (after - before) - corrected;
-    lanes->excess[lane] = $where($abs(excess) < $INFINITY, excess, 0); /* an infinite sum stays so */
-    lanes->sum[lane] = after;
-}
-""",
-    "clear_lanes": """
-$INLINE void $clear_lanes($lane_sums *lanes) {
-    $fill_lanes(lanes->sum, 0);
-    $fill_lanes(lanes->excess, 0);
-}
-""",
-    "sum_of_lanes": """
-$INLINE $real $sum_of_lanes($lane_sums *lanes) {
-    $IN_ORDER
-    for (size_t half = $LANES / 2; half > 0; half /= 2)
-        for (size_t lane = 0; lane < half; lane++) lanes->sum[lane] += lanes->sum[half + lane];
-    return lanes->sum[0];
+    "from_index": """
+/* An index beyond 32 bits is out of any range. Narrowing it first spares a small chip a library call. */
+$INLINE $real $from_index(int64_t index) {
+    return ($real)(int32_t)(index < -INT32_MAX ? -INT32_MAX : index > INT32_MAX ? INT32_MAX : index);
 }
 """,
 }

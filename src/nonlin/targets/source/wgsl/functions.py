@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from nonlin.graph.node import Node
 from nonlin.graph.primitive import SINGLE, Machine
-from nonlin.targets.source.dialect import Binding, Expression, bitwise, call, integer_operand, signed
+from nonlin.targets.source.dialect import Expression, Precedence, bitwise, call, integer_operand, signed
 from nonlin.targets.source.printer import Printer
 from nonlin.targets.source.text import braced, decimal
 from nonlin.targets.source.wgsl.snippets import KEYWORDS, RESERVED, SNIPPETS
@@ -21,7 +21,7 @@ class WgslFunctions(Printer):
     keywords, reserved, snippets = frozenset(KEYWORDS.split()), frozenset(RESERVED.split()), SNIPPETS
 
     def literal(self, value: float) -> Expression:
-        sign = "-" * (value < 0)
+        sign = "-" if value < 0 else ""
         if not math.isfinite(value):
             return signed(f"{sign}{self.use('nan' if math.isnan(value) else 'infinity')}()")
         return signed(sign + _LARGEST if abs(value) == SINGLE.largest else decimal(value, 32))
@@ -32,7 +32,7 @@ class WgslFunctions(Printer):
             return call(self.use("is_nan"), args[0])
         if node.op == "eq" and node.args[1].op == "const" and node.args[1].attr in _INFINITY_BITS:
             pattern = call("bitcast<u32>", args[0]).text
-            return Expression(f"{pattern} == {_INFINITY_BITS[node.args[1].attr]}", Binding.COMPARISON)
+            return Expression(f"{pattern} == {_INFINITY_BITS[node.args[1].attr]}", Precedence.COMPARISON)
         return super().operation(node, args)
 
     def function(self, node: Node, args: Sequence[Expression]) -> Expression:
@@ -53,6 +53,9 @@ class WgslFunctions(Printer):
 
     def declare(self, name: str, value: str, *, logical: bool = False) -> str:
         return f"let {name} = {value};"
+
+    def variable(self, name: str, value: str) -> str:
+        return f"var {name}: f32 = {value};"
 
     def rarely(self, name: str, test: str, lines: list[str], slow: str, fast: str) -> list[str]:
         return [f"var {name} = {fast};", *braced(f"if {test}", [*lines, f"{name} = {slow};"])]

@@ -18,7 +18,7 @@ reinterpret_cast require resource restrict self set shared sizeof smooth snorm s
 subroutine super target template this thread_local throw trait try type typedef typeid typename typeof union unless
 unorm unsafe unsized use using varying virtual volatile wgsl where with writeonly yield
 abs array arrayLength bitcast bool f16 f32 fma max min read read_write round select sqrt storage u32 uniform vec3
-workgroup workgroupBarrier workgroupUniformLoad groups id mask_start so_far
+workgroup workgroupBarrier workgroupUniformLoad groups id so_far index count
 """
 
 _ACROSS_WORKGROUP = """
@@ -81,6 +81,15 @@ fn $copysign(x: f32, signed: f32) -> f32 {
     return bitcast<f32>((bitcast<u32>(x) & 0x7fffffffu) | (bitcast<u32>(signed) & 0x80000000u));
 }
 """,
+    "wrapped": """
+// The index into an input of `count` values, which repeats if it is shorter than the output.
+fn $wrapped(index: u32, count: u32) -> u32 {
+    if index < count {
+        return index;
+    }
+    return index % max(count, 1u);
+}
+""",
     "ROW_LANES": """
 // The invocations that share one row.
 const $ROW_LANES = ${row_lanes}u;
@@ -90,8 +99,8 @@ const $ROW_LANES = ${row_lanes}u;
 const $ROW_BLOCK = 64u * $ROW_LANES;
 """,
     "scratch": "var<workgroup> $scratch: array<f32, $ROW_LANES>;",
-    "workgroup_sum": _ACROSS_WORKGROUP.format(
-        name="workgroup_sum", noun="sum", combined="$scratch[lane] + $scratch[lane + half]"
+    "workgroup_add": _ACROSS_WORKGROUP.format(
+        name="workgroup_add", noun="sum", combined="$scratch[lane] + $scratch[lane + half]"
     ),
     "workgroup_max": _ACROSS_WORKGROUP.format(
         name="workgroup_max", noun="largest", combined="max($scratch[lane], $scratch[lane + half])"

@@ -11,7 +11,7 @@ _STATEMENT = re.compile(r"( *)(const \w+ =|return) (.*);", re.DOTALL)
 
 
 def _rounded(line: str) -> str:
-    """A line as Zig reads it in f32. Literals that f32 cannot hold stay apart from all that it can."""
+    """Return a line as Zig reads it in f32. A literal that would underflow is left alone, so it differs from zero."""
     return _LITERAL.sub(lambda found: repr(to_single(float(found[0])) or float(found[0])), line)
 
 
@@ -29,7 +29,7 @@ def _merge_line(single: str, double: str, switch: Callable[[], str]) -> str | No
 
 
 def merge(single: Sequence[str], double: Sequence[str], switch: Callable[[], str]) -> list[str]:
-    """Only the statements that differ choose by type, if the two forms line up. `switch()` opens such a choice."""
+    """Return one body. If the two line up, only the statements that differ switch on the type, with `switch()`."""
     if len(single) == len(double):
         merged = [_merge_line(a, b, switch) for a, b in zip(single, double, strict=True)]
         if None not in merged:

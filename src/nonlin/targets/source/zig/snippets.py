@@ -14,6 +14,19 @@ anyerror anyopaque bool c_char c_int c_long c_longdouble c_longlong c_short c_ui
 comptime_float comptime_int f16 f32 f64 f80 f128 false isize noreturn null true type undefined usize void T F
 """
 
+_ACROSS_LANES = """
+/// The {noun} of all lanes, taken in pairs, in every lane.
+fn ${name}(x: anytype) @TypeOf(x) {{
+    var result = x;
+    comptime var distance = @typeInfo(@TypeOf(x)).vector.len / 2;
+    inline while (distance > 0) : (distance /= 2) {{
+        const other = $std.simd.rotateElementsLeft(result, distance);
+        result = {combined};
+    }}
+    return result;
+}}
+"""
+
 SNIPPETS = {
     "std": 'const $std = @import("std");',
     "Scalar": """
@@ -64,13 +77,13 @@ fn $from_bits(comptime T: type, x: $Bits(T)) T {
 }
 """,
     "where": """
-fn $where(condition: anytype, a: anytype, b: @TypeOf(a)) @TypeOf(a) {
+inline fn $where(condition: anytype, a: anytype, b: @TypeOf(a)) @TypeOf(a) {
     if (@TypeOf(condition) == bool) return if (condition) a else b;
     return @select($Scalar(@TypeOf(a)), condition, a, b);
 }
 """,
     "any": """
-fn $any(condition: anytype) bool {
+inline fn $any(condition: anytype) bool {
     return if (@TypeOf(condition) == bool) condition else @reduce(.Or, condition);
 }
 """,
@@ -120,20 +133,54 @@ fn $Native(comptime F: type) type {
     return @Vector($lanes(F), $Working(F));
 }
 """,
+    "to_float": """
+/// A float, an integer or a bool, in the type that arithmetic on F is done in.
+inline fn $to_float(comptime F: type, x: anytype) $Working(F) {
+    return switch (@TypeOf(x)) {
+        bool => @floatFromInt(@intFromBool(x)),
+        i64 => @floatFromInt(x),
+        else => x,
+    };
+}
+""",
+    "gather": """
+/// The first vector of every step-th entry of x, with zeros past its end.
+fn $gather(comptime F: type, comptime step: usize, x: anytype) $Native(F) {
+    var result: $Native(F) = @splat(0);
+    inline for (0..$lanes(F)) |lane| {
+        if (lane * step >= x.len) break;
+        result[lane] = $to_float(F, x[lane * step]);
+    }
+    return result;
+}
+""",
+    "scatter": """
+/// Write a vector to every step-th entry of y, as far as y has room.
+fn $scatter(comptime step: usize, y: anytype, x: anytype) void {
+    inline for (0..@typeInfo(@TypeOf(x)).vector.len) |lane| {
+        if (lane * step >= y.len) break;
+        y[lane * step] = if (@TypeOf(y[0]) == i64) @intFromFloat(x[lane]) else @floatCast(x[lane]);
+    }
+}
+""",
     "load": """
 /// The first vector of x, with zeros past its end.
 inline fn $load(comptime F: type, x: []const F) $Native(F) {
-    if (x.len >= $lanes(F)) return $widen(@as(@Vector($lanes(F), F), x[0..$lanes(F)].*));
-    var padded: [$lanes(F)]F = @splat(0);
-    @memcpy(padded[0..x.len], x);
-    return $widen(@as(@Vector($lanes(F), F), padded));
+    if (x.len < $lanes(F)) {
+        @branchHint(.unlikely);
+        return $gather(F, 1, x);
+    }
+    return $widen(@as(@Vector($lanes(F), F), x[0..$lanes(F)].*));
 }
 """,
     "store": """
 /// Write as much of a vector as y has room for.
 inline fn $store(comptime F: type, y: []F, x: $Native(F)) void {
-    const narrow: [$lanes(F)]F = @as(@Vector($lanes(F), F), @floatCast(x));
-    if (y.len >= $lanes(F)) y[0..$lanes(F)].* = narrow else @memcpy(y, narrow[0..y.len]);
+    if (y.len < $lanes(F)) {
+        @branchHint(.unlikely);
+        return $scatter(1, y, x);
+    }
+    y[0..$lanes(F)].* = @bitCast(@as(@Vector($lanes(F), F), @floatCast(x)));
 }
 """,
     "first_lanes": """
@@ -146,7 +193,7 @@ inline fn $first_lanes(x: anytype, count: usize, fill: $Scalar(@TypeOf(x))) @Typ
 }
 """,
     "Sum": """
-/// Kahan's summation in each lane, whose error does not grow with the length of the row.
+/// Kahan's summation in each lane, whose error does not grow with the number of terms.
 fn $Sum(comptime T: type) type {
     return struct { rounded: T = @splat(0), excess: T = @splat(0) };
 }
@@ -160,13 +207,6 @@ fn $add_term(comptime T: type, state: *$Sum(T), term: T) void {
     state.rounded = after;
 }
 """,
-    "sum_of_lanes": """
-/// The sum of all lanes, taken in pairs, in every lane.
-fn $sum_of_lanes(x: anytype) @TypeOf(x) {
-    var result = x;
-    comptime var distance = @typeInfo(@TypeOf(x)).vector.len / 2;
-    inline while (distance > 0) : (distance /= 2) result += $std.simd.rotateElementsLeft(result, distance);
-    return result;
-}
-""",
+    "add_lanes": _ACROSS_LANES.format(noun="sum", name="add_lanes", combined="result + other"),
+    "max_lanes": _ACROSS_LANES.format(noun="largest", name="max_lanes", combined="$max(result, other)"),
 }

@@ -1,0 +1,382 @@
+"""The fixed parts of a C header that work on vectors.
+
+A vector is a `vector_size` type under gcc and clang, on processors with a vector unit. Anywhere else it is one plain
+number, so the same loops and recipes serve both. The builtins are spelled out, since the headers of intrinsics are slow
+to compile and need a hosted library.
+"""
+
+from nonlin.graph.primitive import Precision
+
+_SPELLINGS = {
+    "int": ("int", "long long"),
+    "bytes": ("4", "8"),
+    "letter": ("s", "d"),
+    "neon": ("4s", "2d"),
+    "neon_mode": ("v4sf", "v2df"),
+    "vfp_sqrt": ('"vsqrt.f32 %0, %0" : "+t"', '"vsqrt.f64 %P0, %P0" : "+w"'),
+}
+
+VECTOR_SNIPPETS = {
+    "VECTOR_BYTES": """
+/* The width of the vectors, or 0 for one lane. Define $ONE_LANE to do without them. */
+#if defined($ONE_LANE) || defined(__INTEL_COMPILER) || defined(__NVCOMPILER) || defined(__CUDACC__)
+#  define $VECTOR_BYTES 0
+#elif !(defined(__clang__) && __clang_major__ >= 7) && !(defined(__GNUC__) && __GNUC__ >= 7)
+#  define $VECTOR_BYTES 0
+#elif defined(__AVX2__)
+#  define $VECTOR_BYTES 32
+#  define $X86(operation) __builtin_ia32_##operation##p${letter}256
+#elif defined(__SSE2__)
+#  define $VECTOR_BYTES 16
+#  define $X86(operation) __builtin_ia32_##operation##p$letter
+#elif defined(__aarch64__) && defined(__ARM_NEON)
+#  define $VECTOR_BYTES 16
+#else
+#  define $VECTOR_BYTES 0
+#endif
+""",
+    **dict.fromkeys(("ONE_LANE", "X86", "mask", "vector_bits", "LANES"), ""),
+    "vector": """
+#if $VECTOR_BYTES
+#  define $LANES ($VECTOR_BYTES / $bytes)
+typedef $real $vector __attribute__((vector_size($VECTOR_BYTES)));
+typedef $int $mask __attribute__((vector_size($VECTOR_BYTES))); /* all ones in the lanes where a test holds */
+typedef $uint $vector_bits __attribute__((vector_size($VECTOR_BYTES)));
+#else
+#  define $LANES 1
+typedef $real $vector;
+typedef int $mask;
+typedef $uint $vector_bits;
+#endif
+""",
+    "GATHER": """
+/* The vector of x[lane index] for each lane: an index of `* 2` takes every other entry. */
+#if $LANES == 8
+#  define $GATHER(x, index) {($real)x[0 index], ($real)x[1 index], ($real)x[2 index], ($real)x[3 index], \\
+                               ($real)x[4 index], ($real)x[5 index], ($real)x[6 index], ($real)x[7 index]}
+#elif $LANES == 4
+#  define $GATHER(x, index) {($real)x[0 index], ($real)x[1 index], ($real)x[2 index], ($real)x[3 index]}
+#elif $LANES == 2
+#  define $GATHER(x, index) {($real)x[0 index], ($real)x[1 index]}
+#endif
+""",
+    "RARELY": """
+#if defined(__GNUC__)
+#  define $RARELY(test) __builtin_expect((test), 0)
+#else
+#  define $RARELY(test) (test)
+#endif
+""",
+    "SQRT": """
+/* Replaces x by its square root, if the processor has an instruction. The builtin would call libm to set errno. */
+#if $VECTOR_BYTES && defined(__AVX__)
+#  define $SQRT(x) __asm__("vsqrtp$letter %0, %0" : "+x"(x))
+#elif $VECTOR_BYTES && defined(__SSE2__)
+#  define $SQRT(x) __asm__("sqrtp$letter %0, %0" : "+x"(x))
+#elif $VECTOR_BYTES
+#  define $SQRT(x) __asm__("fsqrt %0.$neon, %0.$neon" : "+w"(x))
+#elif defined(__GNUC__) && defined(__aarch64__) && defined(__ARM_FP)
+#  define $SQRT(x) __asm__("fsqrt %${letter}0, %${letter}0" : "+w"(x))
+#elif defined(__GNUC__) && defined(__arm__) && defined(__ARM_FP) && (__ARM_FP & $bytes)
+#  define $SQRT(x) __asm__($vfp_sqrt(x))
+#elif defined(__GNUC__) && defined(__riscv_fsqrt) && __riscv_flen >= 8 * $bytes
+#  define $SQRT(x) __asm__("fsqrt.$letter %0, %0" : "+f"(x))
+#endif
+""",
+    "splat": """
+$INLINE $vector $splat($real x) {
+#if $LANES > 1
+    const $real one[1] = {x};
+    const $vector all = $GATHER(one, * 0);
+    return all;
+#else
+    return x;
+#endif
+}
+""",
+    "first": """
+$INLINE $real $first($vector x) {
+#if $LANES > 1
+    return x[0];
+#else
+    return x;
+#endif
+}
+""",
+    "to_bits_v": """
+$INLINE $vector_bits $to_bits_v($vector x) {
+    $vector_bits bits;
+    $MEMCPY(&bits, &x, sizeof bits);
+    return bits;
+}
+""",
+    "from_bits_v": """
+$INLINE $vector $from_bits_v($vector_bits bits) {
+    $vector x;
+    $MEMCPY(&x, &bits, sizeof x);
+    return x;
+}
+""",
+    "not_v": "$INLINE $mask $not_v($mask test) { return test == 0; }",
+    "any": """
+/* Whether the test holds in any lane. */
+$INLINE int $any($mask test) {
+#if defined($X86)
+    return $X86(movmsk)(($vector)test) != 0;
+#elif $LANES > 1
+    uint64_t halves[2];
+    $MEMCPY(halves, &test, sizeof test);
+    return (halves[0] | halves[1]) != 0;
+#else
+    return test;
+#endif
+}
+""",
+    "where_v": """
+$INLINE $vector $where_v($mask test, $vector a, $vector b) {
+#if $LANES > 1
+    return ($vector)((($mask)a & test) | (($mask)b & ~test));
+#else
+    return test ? a : b;
+#endif
+}
+""",
+    "max_v": """
+/* The larger of the two. A NaN x stays NaN. */
+$INLINE $vector $max_v($vector x, $vector low) {
+#if defined($X86)
+    return $X86(max)(low, x);
+#else
+    return $where_v(x < low, low, x);
+#endif
+}
+""",
+    "min_v": """
+/* The smaller of the two. A NaN x stays NaN. */
+$INLINE $vector $min_v($vector x, $vector high) {
+#if defined($X86)
+    return $X86(min)(high, x);
+#else
+    return $where_v(x > high, high, x);
+#endif
+}
+""",
+    "add_v": """
+$INLINE $vector $add_v($vector a, $vector b) {
+    $IN_ORDER
+    return a + b;
+}
+""",
+    "abs_v": """
+$INLINE $vector $abs_v($vector x) {
+#if $LANES > 1
+    return $from_bits_v($to_bits_v(x) & ~$sign_bit);
+#else
+    return $abs(x);
+#endif
+}
+""",
+    "copysign_v": """
+$INLINE $vector $copysign_v($vector x, $vector sign) {
+    return $from_bits_v(($to_bits_v(x) & ~$sign_bit) | ($to_bits_v(sign) & $sign_bit));
+}
+""",
+    "fma_v": """
+$INLINE $vector $fma_v($vector a, $vector b, $vector c) {
+    $IN_ORDER
+#if $LANES == 1
+    return $fma(a, b, c);
+#elif defined($X86) && defined(__FMA__) && !defined(__clang__)
+    return $X86(vfmadd)(a, b, c);
+#elif defined(__aarch64__) && !defined(__clang__)
+    return __builtin_aarch64_fma$neon_mode(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+""",
+    "sqrt_v": """
+$INLINE $vector $sqrt_v($vector x) {
+#if defined($SQRT)
+    $SQRT(x);
+    return x;
+#else
+    return $heron_sqrt(x);
+#endif
+}
+""",
+    "lane_mask": """
+/* Set in the first `count` lanes, for a count below their number. */
+#if $LANES > 1
+$INLINE $mask $lane_mask(size_t count) {
+    static const $int edge[16] = {-1, -1, -1, -1, -1, -1, -1, -1};
+    $mask test;
+    $MEMCPY(&test, edge + 8 - count, sizeof test);
+    return test;
+}
+#endif
+""",
+    "first_lanes": """
+/* The first `count` lanes of x, and `fill` in the others. */
+$INLINE $vector $first_lanes($vector x, size_t count, $real fill) {
+#if $LANES > 1
+    if ($RARELY(count < $LANES)) return $where_v($lane_mask(count), x, $splat(fill));
+#endif
+    (void)count, (void)fill;
+    return x;
+}
+""",
+    "load": """
+/* The first vector of x, of which `count` entries remain. Nothing beyond them is read. */
+$INLINE $vector $load(const $real *x, size_t count) {
+#if $LANES > 1
+    $vector entries;
+    if ($RARELY(count < $LANES)) {
+#  if $VECTOR_BYTES == 32
+        entries = $X86(maskload)((const $vector *)(const void *)x, $lane_mask(count));
+#  else
+        const $real some[4] = {x[0], x[count / 2], x[count - 1], 0};
+        const $vector padded = $GATHER(some, + 0);
+        entries = padded;
+#  endif
+    } else {
+        $MEMCPY(&entries, x, sizeof entries);
+    }
+    return entries;
+#else
+    (void)count;
+    return *x;
+#endif
+}
+""",
+    "store": """
+/* Write as many lanes as y has room for. */
+$INLINE void $store($real *y, size_t count, $vector x) {
+#if $LANES > 1
+    if ($RARELY(count < $LANES)) {
+#  if $VECTOR_BYTES == 32
+        $X86(maskstore)(($vector *)(void *)y, $lane_mask(count), x);
+#  elif $LANES == 4
+        y[count - 1] = x[2], y[count / 2] = x[1], y[0] = x[0];
+#  else
+        y[0] = x[0];
+#  endif
+    } else {
+        $MEMCPY(y, &x, sizeof x);
+    }
+#else
+    (void)count;
+    *y = x;
+#endif
+}
+""",
+    "places": """
+/* The place in the row of each lane, when the first is at i. */
+$INLINE $vector $places(size_t i) {
+    $IN_ORDER
+    static const $real lanes[8] = {0, 1, 2, 3, 4, 5, 6, 7};
+    return ($real)(ptrdiff_t)i + $load(lanes, 8);
+}
+""",
+    "BLOCK": """
+/* The entries of a row that are added plainly. With few lanes, fewer roundings follow when those are added up. */
+#define $BLOCK ($LANES > 1 ? 4 * $LANES : 6)
+""",
+    "long_sum": """
+/* Kahan's summation in each lane, whose error does not grow with the number of terms. */
+typedef struct {
+    $vector rounded, excess;
+} $long_sum;
+""",
+    "add_term": """
+$INLINE void $add_term($long_sum *sum, $vector term) {
+    $IN_ORDER
+    const $vector corrected = term - sum->excess, after = sum->rounded + corrected;
+    const $vector excess = (after - sum->rounded) - corrected;
+    sum->excess = $where_v($abs_v(excess) <= $largest, excess, $splat(0)); /* an infinite sum stays so */
+    sum->rounded = after;
+}
+""",
+}
+
+_ACROSS_LANES = """
+/* The {noun} of all lanes, taken in pairs, in every lane. */
+$INLINE $vector ${combine}_lanes($vector x) {{
+#if $LANES > 4
+    const $vector other_half = $GATHER(x, ^ 4);
+    x = ${combine}_v(x, other_half);
+#endif
+#if $LANES > 2
+    const $vector other_pair = $GATHER(x, ^ 2);
+    x = ${combine}_v(x, other_pair);
+#endif
+#if $LANES > 1
+    const $vector neighbour = $GATHER(x, ^ 1);
+    x = ${combine}_v(x, neighbour);
+#endif
+    return x;
+}}
+"""
+
+_LOAD_BY_LANE = """
+/* {comment} */
+$INLINE $vector ${name}(const {stored} *x, size_t count) {{
+    $real entries[$LANES] = {{0}};
+{whole}    for (size_t lane = 0; lane < $LANES && lane < count; lane++) entries[lane] = {entry};
+    return $load(entries, $LANES);
+}}
+"""
+_WHOLE_VECTOR = """#if $LANES > 1
+    if (count >= $LANES) {{
+        const $vector all = $GATHER(x, * {step});
+        return all;
+    }}
+#endif
+"""
+
+_STORE_BY_LANE = """
+$INLINE void ${name}({stored} *y, size_t count, $vector x) {{
+    $real entries[$LANES];
+    $store(entries, $LANES, x);
+    for (size_t lane = 0; lane < $LANES && lane < count; lane++) {statement};
+}}
+"""
+
+VECTOR_SNIPPETS |= {
+    "add_lanes": _ACROSS_LANES.format(noun="sum", combine="add"),
+    "max_lanes": _ACROSS_LANES.format(noun="largest", combine="max"),
+    "load_alternate": _LOAD_BY_LANE.format(
+        name="load_alternate",
+        comment="Every other entry of x, of which `count` remain.",
+        stored="$real",
+        whole=_WHOLE_VECTOR.format(step=2),
+        entry="x[2 * lane]",
+    ),
+    "load_mask": _LOAD_BY_LANE.format(
+        name="load_mask",
+        comment="The first bytes of x, as numbers.",
+        stored="uint8_t",
+        whole=_WHOLE_VECTOR.format(step=1),
+        entry="x[lane]",
+    ),
+    "load_index": _LOAD_BY_LANE.format(
+        name="load_index",
+        comment="The first integers of x, as numbers.",
+        stored="int64_t",
+        whole="",
+        entry="$from_index(x[lane])",
+    ),
+    "store_alternate": _STORE_BY_LANE.format(
+        name="store_alternate", stored="$real", statement="y[2 * lane] = entries[lane]"
+    ),
+    "store_index": _STORE_BY_LANE.format(
+        name="store_index", stored="int64_t", statement="y[lane] = (int32_t)entries[lane]"
+    ),
+}
+# These are declared by the snippet of another name, which must be in the file first.
+DECLARED_BY = {"X86": "VECTOR_BYTES", "mask": "vector", "vector_bits": "vector", "LANES": "vector"}
+
+
+def vector_settings(precision: Precision) -> dict[str, str]:
+    """Return how each instruction set spells the floating-point type."""
+    return {name: single if precision.width == 32 else double for name, (single, double) in _SPELLINGS.items()}

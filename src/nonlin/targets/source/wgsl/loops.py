@@ -1,0 +1,98 @@
+"""The loops of a WGSL entry point that gives each row a workgroup. Each invocation of the workgroup is one lane."""
+
+from nonlin.targets.source.printer import Printer
+from nonlin.targets.source.routine import Argument, Routine, Slot
+from nonlin.targets.source.rows import RowPasses
+from nonlin.targets.source.text import braced, words_in
+from nonlin.targets.source.wgsl.bindings import Bindings
+
+_UPDATES = {"add": "{0} += {1};", "max": "{0} = $larger({0}, {1});"}
+
+
+class WgslLoops(RowPasses):
+    """The loops of one entry point.
+
+    WGSL cannot add floats atomically. So a sum over the rows is split among as many workgroups as its output has room
+    for, and each writes its own partial sum.
+    """
+
+    stashes = False  # on a GPU, arithmetic is cheaper than a second trip through memory
+    own_names = ("group", "groups", "lane", "block", "part", "parts")
+
+    def __init__(self, printer: Printer, routine: Routine, bindings: Bindings) -> None:
+        super().__init__(printer, routine)
+        self._bindings, self._fill = bindings, printer.fill
+        self.cols, self.lane = bindings.cols, self.own["lane"]
+        sliced = [x for x in routine.arguments if x.span == "element"]
+        self._starts = {id(x): self.names.claim(f"{self.name(x)}_start") for x in sliced}
+        self._workgroup = self.own["part"] if routine.sums_rows else self.row
+
+    def _is_output(self, argument: Argument) -> bool:
+        return any(argument is y for y in self.routine.outputs)
+
+    def statements(self) -> list[str]:
+        group, groups = self.own["group"], self.own["groups"]
+        count = self.own["parts" if self.routine.sums_rows else "rows"]
+        # An array of f16 may be padded by one value, so the longest rows give the surest count.
+        measured = max(self.routine.outputs, key=lambda y: y.varies_along_row)
+        return [
+            f"let {self._workgroup} = {group}.y * {groups}.x + {group}.x;",
+            f"let {count} = {self._bindings.row_count(measured)};",
+            *braced(f"if {self._workgroup} >= {count}", ["return;"]),
+            *super().statements(),
+        ]
+
+    def each_row(self, body: list[str]) -> list[str]:
+        bindings, row, starts, used = self._bindings, self.row, [], words_in(body)
+        for x in self.routine.arguments:
+            if (start := self._starts.get(id(x))) in used:
+                own_row = row if self._is_output(x) else bindings.wrapped(row, bindings.row_count(x))
+                starts.append(f"let {start} = {own_row} * {x.values_in_row(self.cols)};")
+        if not self.routine.sums_rows:
+            return [*starts, *body]
+        rows = bindings.row_count(next(x for x in self.routine.inputs if x.varies_across_rows))
+        head = f"for (var {row} = {self._workgroup}; {row} < {rows}; {row} += {self.own['parts']})"
+        return braced(head, [*starts, *body])
+
+    def loop(self, body: list[str], start: str | None = None, stop: str | None = None) -> list[str]:
+        i, start, stop = self.i, start or self.lane, stop or self.cols
+        return braced(self._fill(f"for (var {i} = {start}; {i} < {stop}; {i} += $ROW_LANES)"), body)
+
+    def loop_by_blocks(self, opening: list[str], body: list[str], closing: list[str]) -> list[str]:
+        block, cols = self.own["block"], self.cols
+        inner = self.loop(body, f"{block} + {self.lane}", self._fill(f"min({block} + $ROW_BLOCK, {cols})"))
+        head = self._fill(f"for (var {block} = 0u; {block} < {cols}; {block} += $ROW_BLOCK)")
+        return braced(head, [*opening, *inner, *closing])
+
+    def repeat(self, before_test: list[str], test: str, body: list[str]) -> list[str]:
+        return braced("loop", [*before_test, *braced(f"if !{test}", ["break;"]), *body])
+
+    def as_real(self, op: str) -> str:
+        return f"f32({self.cols if op == 'length' else self.i})"
+
+    def _index(self, slot: Slot) -> str:
+        x = slot.argument
+        if x.span == "element":
+            return f"{self._starts[id(x)]} + {slot.offset(self.i, self.cols)}"
+        if x.span == "column":
+            return f"{self._workgroup} * {self.cols} + {self.i}" if self._is_output(x) else self.i
+        return self.row if x.span == "row" else self._workgroup
+
+    def read(self, slot: Slot) -> str:
+        return self._bindings.read(slot.argument, self._index(slot))
+
+    def write(self, slot: Slot, value: str) -> list[str]:
+        store = [self._bindings.write(slot.argument, self._index(slot), value)]
+        return store if slot.argument.varies_along_row else braced(f"if {self.lane} == 0u", store)
+
+    def accumulate(self, combine: str, running: str, term: str, identity: float) -> str:
+        return self._fill(_UPDATES[combine].format(running, term))
+
+    def across_lanes(self, combine: str, partial: str) -> str:
+        return self._fill(f"$workgroup_{combine}({self.lane}, {partial})")
+
+    def start_sum(self, name: str) -> tuple[str, str]:
+        return self.printer.variable(name, "0.0"), name
+
+    def add_to_sum(self, name: str, term: str) -> str:
+        return f"{name} += {term};"
