@@ -14,7 +14,7 @@ ZERO, ONE = const(0), const(1)
 _SATURATING = ("call", "stated", "div")  # operations that may level off as their argument grows
 _DEEPEST_SELECT = 4  # bounds the copies that `chain` makes
 _HIDES_NAN = ("bits", "leftover", "row_max", "iterate")
-_KEEPS_NAN_OF_FIRST = ("min", "max", "copysign", "stated", "twin")
+_KEEPS_NAN_OF_FIRST = ("min", "max", "copysign", "stated", "twin", "alternative")
 
 
 def sign(x: Node) -> Node:
@@ -42,6 +42,7 @@ _SLOPES: dict[str, Callable[..., tuple[Operand, ...]]] = {
     "row_max": lambda y, a: (where(a == y, 1 / count(a == y), 0),),
     "named": lambda y, a: (1,),
     "kept": lambda y, a: (1,),
+    "alternative": lambda y, general, cheaper: (1,),
     "twin": lambda y, value, model: (1,),
     "stated": lambda y, value, *pairs: pairs[1::2],
     "call": lambda y, *args: slopes if isinstance(slopes := y.attr.slope_rule(*args), tuple) else (slopes,),
@@ -60,6 +61,8 @@ def followed(node: Node) -> Sequence[Node]:
             return node.args[1:]
         case "stated":
             return node.args[1::2]
+        case "alternative":
+            return node.args[:1]
     return node.args if node.op in _SLOPES or node.op in ("min", "max") else ()
 
 

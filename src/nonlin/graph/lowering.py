@@ -8,7 +8,7 @@ from nonlin.graph.float_mode import default_float_mode
 from nonlin.graph.node import Node, const, make, walk
 from nonlin.graph.primitive import Machine, Primitive, RowPrimitive
 
-_ANNOTATIONS = frozenset({"stated", "twin", "frozen", "named", "kept"})
+_ANNOTATIONS = frozenset({"stated", "twin", "frozen", "named", "kept", "alternative"})
 
 
 @default_float_mode()
@@ -24,7 +24,11 @@ def lower(roots: Sequence[Node], machine: Machine, *, keep: Collection[str] = ()
     lowered: dict[Node, Node] = {}
 
     def needed(node: Node) -> Sequence[Node]:
-        return () if node in lowered else node.args[:1] if node.op in dropped else node.args
+        if node in lowered:
+            return ()
+        if node.op not in dropped:
+            return node.args
+        return node.args[1:] if node.op == "alternative" and machine.skips_passes else node.args[:1]
 
     def visit(root: Node) -> Node:
         for node in walk([root], needed):

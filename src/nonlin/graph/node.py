@@ -18,6 +18,7 @@ found by identity.
 | iterate, state, result | a loop over passes; see `graph.loops` |
 | call | the `Primitive` in `attr` |
 | stated, twin, frozen | the first argument, with other derivatives |
+| alternative | the first argument; or the second, which equals it, on a machine that skips passes |
 | named, kept | the first argument, with a name for generated source, or as worth saving for a backward pass |
 
 While a formula is traced, its graph also holds marks of shape and dtype. `graph.marks` lists and removes those.

@@ -97,6 +97,14 @@ def twin(value: Node, model: Node) -> Node:
     return make("twin", number(value), number(model))
 
 
+def alternative(general: Node, cheaper: Node) -> Node:
+    """A value of the row in two forms. `cheaper` puts passes under `rarely`, so only a machine that skips them uses it.
+
+    Derivatives are those of `general`.
+    """
+    return make("alternative", general, cheaper)
+
+
 def row_sum(x: Node) -> Node:
     return make("row_sum", number(x))
 

@@ -44,6 +44,7 @@ class Machine:
     wide_scalars: bool = False  # the target prints `leftover` of an input
     native: frozenset[str] = frozenset()  # primitives that the target prints itself
     branches: Literal["never", "by block", "by vector"] = "never"  # how the target skips the slow side of `rarely`
+    skips_passes: bool = False  # the target runs a pass over a row only if its `guard` holds
     stalls: bool = False  # a subnormal makes a product many times slower
     has_windows: bool = False  # a pass visits only the positions in its `Pass.window`
     instructions: frozenset[str] = frozenset()  # those of `graph.ops.OPTIONAL` that it prints

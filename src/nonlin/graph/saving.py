@@ -8,6 +8,7 @@ from nonlin.graph.node import REDUCTIONS, placeholder, substitute, walk
 from nonlin.graph.primitive import Machine, Precision
 from nonlin.graph.program import Program
 
+_KEPT = ("kept", "alternative")  # annotations that the saved programs still need
 _MOST_SAVED = 64  # each is an operand of both kernels, and a deep formula has thousands
 
 
@@ -27,8 +28,8 @@ def saving(program: Program, by: tuple[int, ...], precision: Precision) -> Savin
 
     def build() -> Saving:
         vjp = program.vjp(by)
-        outputs, gradients = (expand_rows(each.outputs, Machine(precision), keep=("kept",)) for each in (program, vjp))
-        found = {node for node in walk(outputs) if node.op in (*REDUCTIONS, "kept", "result")} - changing(outputs)
+        outputs, gradients = (expand_rows(each.outputs, Machine(precision), keep=_KEPT) for each in (program, vjp))
+        found = {node for node in walk(outputs) if node.op in (*REDUCTIONS, *_KEPT, "result")} - changing(outputs)
         read = [node for node in walk(gradients, lambda node: () if node in found else node.args) if node in found]
         saved = {node: placeholder("saved", "parameter", "row") for node in read[:_MOST_SAVED]}
         per_row = (*program.per_row, *[True] * len(saved))

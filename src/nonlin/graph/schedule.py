@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nonlin.graph.loops import Iteration, changing, parts_of
 from nonlin.graph.node import REDUCTIONS, Node, walk
-from nonlin.graph.rare import usual_args
+from nonlin.graph.rare import is_rare, usual_args
 
 _WORTH_STASHING = 8  # operations; a primitive that is not expanded counts as this many
 _MOST_WORK = 200_000  # operations in all passes together. With no buffers, each pass repeats those before it.
@@ -21,6 +21,9 @@ class Pass:
     writes: list[Node] = field(default_factory=list)  # the outputs with a value for each entry
     stashed: list[Node] = field(default_factory=list)
     recalled: list[Node] = field(default_factory=list)  # what earlier passes have stashed for this one
+    # A per-row test. Only the slow side of a `rarely` with this test reads the results, so a target may skip the pass
+    # where the test fails. Such a pass writes and stashes nothing.
+    guard: Node | None = None
 
     @property
     def roots(self) -> list[Node]:
@@ -28,7 +31,7 @@ class Pass:
 
     @property
     def work(self) -> list[Node]:
-        """What it computes or reads for each entry."""
+        """The nodes that the pass computes or loads for each entry."""
         return entry_work(self.roots, self.recalled)
 
     @property
@@ -69,12 +72,14 @@ def _conditions(node: Node, identity: float) -> list[Node]:
 
 
 class Loop(NamedTuple):
+    """A search, which repeats its passes."""
+
     parts: Iteration
     passes: list[Pass]
 
 
 class Schedule(NamedTuple):
-    """Only the last pass writes entries, so an output may be an input. The values of each row are written after it."""
+    """The steps in order. Outputs are written only in the last pass or after it, so an output may be an input."""
 
     steps: list[Pass | Loop]
     stash: list[Node]
@@ -84,11 +89,16 @@ class Schedule(NamedTuple):
         return [each for step in self.steps for each in (step.passes if isinstance(step, Loop) else [step])]
 
     @property
+    def usual_passes(self) -> list[Pass]:
+        return [each for each in self.passes if each.guard is None]
+
+    @property
     def can_stash_in_output(self) -> bool:
         """Whether one value is stashed, after which no input is read: the output may be one of them."""
         if len(self.stash) != 1 or not self.passes[-1].writes:
             return False
-        later = self.passes[[bool(each.stashed) for each in self.passes].index(True) + 1 :]
+        stashing = next(index for index, each in enumerate(self.passes) if each.stashed)
+        later = self.passes[stashing + 1 :]
         return not any(node.op == "input" for each in later for node in each.work)
 
 
@@ -117,16 +127,48 @@ def _loop(node: Node) -> Loop:
     return Loop(parts, list(map(Pass, levels(parts.following, {node for node in inside if node.op in REDUCTIONS}))))
 
 
-def schedule_of(outputs: Sequence[Node], per_row: Sequence[bool], stash_room: int = 0) -> Schedule:
-    """For a graph with no row primitives left. At most `stash_room` values are stashed for each entry."""
-    joints = {node for node in walk(outputs) if node.op in REDUCTIONS or node.op == "iterate"} - changing(outputs)
+def _guards(outputs: Sequence[Node]) -> dict[Node, Node | None]:
+    """For each node, the per-row test without which no output needs it, or None if there is no such test."""
+    guards: dict[Node, Node | None] = dict.fromkeys(outputs)
+    for node in reversed(walk(outputs)):
+        for index, arg in enumerate(node.args):
+            is_slow_side = is_rare(node) and not node.per_element and index == 1
+            guard = node.args[0] if is_slow_side else guards[node]
+            guards[arg] = guard if guards.get(arg, guard) is guard else None
+    return guards
+
+
+def _reducing_steps(outputs: Sequence[Node]) -> list[Pass | Loop]:
+    """The reductions and searches in order. Guarded passes fit between the others, and never add to their number."""
+    guards, in_loops = _guards(outputs), changing(outputs)
+    turns: dict[Node, tuple[int, int]] = {}  # the plain passes that a node waits for, and the guarded ones after those
+    groups: dict[tuple[int, int], list[Node]] = {}
+
+    def needs(node: Node) -> Sequence[Node]:
+        guard = guards[node] if node.op in REDUCTIONS else None
+        return node.args if guard is None else (guard, *node.args)
+
+    for node in walk(outputs, needs):
+        plain, guarded = turns[node] = max((turns[arg] for arg in needs(node)), default=(0, 0))
+        if (node.op in REDUCTIONS or node.op == "iterate") and node not in in_loops:
+            is_guarded = node.op in REDUCTIONS and guards[node] is not None
+            turns[node] = (plain, guarded + 1) if is_guarded else (plain + 1, 0)
+            groups.setdefault(turns[node], []).append(node)
     steps: list[Pass | Loop] = []
-    for group in levels(outputs, joints):
-        if reductions := [node for node in group if node.op in REDUCTIONS]:
-            steps.append(Pass(reductions))
-        steps += [_loop(node) for node in group if node.op == "iterate"]
+    for turn in sorted(groups):
+        reductions = [node for node in groups[turn] if node.op in REDUCTIONS]
+        for guard in dict.fromkeys(guards[node] for node in reductions):
+            steps.append(Pass([node for node in reductions if guards[node] is guard], guard=guard))
+        steps += [_loop(node) for node in groups[turn] if node.op == "iterate"]
+    return steps
+
+
+def schedule_of(outputs: Sequence[Node], per_row: Sequence[bool], stash_room: int = 0) -> Schedule:
+    """Schedule a graph that has no row primitives left. At most `stash_room` values are stashed an entry."""
+    steps = _reducing_steps(outputs)
     if writes := [y for y, flag in zip(outputs, per_row, strict=True) if not flag]:
-        if steps and isinstance(last := steps[-1], Pass) and set(walk(writes)).isdisjoint(last.reductions):
+        last = steps[-1] if steps else None
+        if isinstance(last, Pass) and last.guard is None and set(walk(writes)).isdisjoint(last.reductions):
             last.writes = writes
         else:
             steps.append(Pass([], writes))
@@ -142,12 +184,12 @@ def schedule_of(outputs: Sequence[Node], per_row: Sequence[bool], stash_room: in
 
 def _cost(node: Node, given: Collection[Node]) -> int:
     work = walk([node], lambda each: usual_args(each) if each.per_element and each not in given else ())
-    usual = (each for each in work if each.per_element and each not in given)
-    return sum(_WORTH_STASHING if each.op == "call" else bool(each.args) for each in usual)
+    computed = (each for each in work if each.args and each.per_element and each not in given)
+    return sum(_WORTH_STASHING if each.op == "call" else 1 for each in computed)
 
 
 def _choose_stash(schedule: Schedule, room: int) -> None:
-    """Each pass recalls the latest costly values that it shares with an earlier one."""
+    """Have each pass load the latest costly values that it shares with an earlier one, in place of computing them."""
     maker: dict[Node, Pass] = {}
     stashed: set[Node] = set()
 
@@ -161,6 +203,6 @@ def _choose_stash(schedule: Schedule, room: int) -> None:
     for step in schedule.steps if room else ():
         for each in step.passes if isinstance(step, Loop) else [step]:
             each.recalled = [node for node in walk(each.roots, needs) if node in stashed]
-        if isinstance(step, Pass):  # a loop may never turn
+        if isinstance(step, Pass) and step.guard is None:  # a loop or a guarded pass may never run
             usual = set(walk(step.roots, usual_args)).intersection(step.work)
             maker.update({node: step for node in usual if not node.is_logical and node not in maker})

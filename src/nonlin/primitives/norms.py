@@ -1,30 +1,91 @@
-"""Rows scaled to a mean square of 1. Each is first brought near 1 by a power of two, so no square leaves the range."""
+"""Rows scaled to a mean square of 1. Each is first brought near 1 by a power of two, so no square leaves the range.
+
+That power needs a pass of its own to find the largest entry. A target that can skip passes sums the squares unscaled
+instead, scales the sum, and takes the longer way only for a row whose sum has overflowed, underflowed or cancelled.
+"""
 
 from nonlin.graph.node import Node
-from nonlin.graph.ops import at_least, clip, fma, frozen, kept, length, row_max, row_min, row_sum, sqrt, where
+from nonlin.graph.ops import (
+    alternative,
+    at_least,
+    clip,
+    fma,
+    frozen,
+    kept,
+    length,
+    rarely,
+    row_max,
+    row_min,
+    row_sum,
+    sqrt,
+    where,
+)
+from nonlin.primitives.arithmetic import largest
 from nonlin.primitives.scaling import inverse_binade, summand_scale
+
+_LEAST_MEAN_SQUARE = 2.0**-100  # with eps. Beside it, what the squares lose to underflow is negligible.
+_LARGEST_SHARE_OF_MEAN = 0.25  # of a sum of squares. Subtracting so much raises its relative error by a third.
 
 
 def _unit(size: Node, eps: Node) -> Node:
-    return frozen(kept(inverse_binade(at_least(size, sqrt(eps))))).named("unit")
+    return inverse_binade(at_least(size, sqrt(eps)))
 
 
-def _normalised(scaled: Node, eps: Node) -> Node:
-    squares = row_sum(scaled * scaled).named("squares")
+def _is_out_of_range(squares: Node, eps: Node) -> Node:
+    return ~((squares <= largest()) & (fma(length(), eps, squares) > length() * _LEAST_MEAN_SQUARE))
+
+
+def _unless(test: Node, general: Node, usual: Node) -> Node:
+    """`general`. A target that can skip its passes takes `usual` wherever the test fails."""
+    return alternative(general, rarely(test, general, usual))
+
+
+def _normalised(scaled: Node, squares: Node, eps: Node) -> Node:
     denominator = where(length() == 0, 1, fma(length(), eps, squares))  # an empty row must not make a gradient NaN
     return scaled * sqrt(at_least(length(), 1) / denominator).named("gain")
 
 
 def over_root_mean_square(x: Node, eps: Node) -> Node:
-    unit = _unit(row_max(abs(x)), eps)
-    return _normalised(x * unit, eps * unit * unit)
+    """x / sqrt(mean(x²) + eps)."""
+    plain = row_sum(x * x).named("plain")
+    is_hard = _is_out_of_range(plain, eps)
+    unit = frozen(kept(_unless(is_hard, _unit(row_max(abs(x)), eps), _unit(sqrt(plain), eps)))).named("unit")
+    scaled = x * unit
+    squares = _unless(is_hard, row_sum(scaled * scaled), plain * unit * unit).named("squares")
+    return _normalised(scaled, squares, eps * unit * unit)
+
+
+def _cancels(total: Node, squares: Node) -> Node:
+    """Whether the variance would lose digits if it were found from these sums."""
+    return ~(total * (total / length()) <= squares * _LARGEST_SHARE_OF_MEAN)
+
+
+def _unscaled_moments(x: Node) -> tuple[Node, Node, Node]:
+    """A centre c, Σ(x − c) and Σ(x − c)². The centre is the mean, or 0 if that is small, which saves a pass."""
+    total, squares = row_sum(x), row_sum(x * x)
+    is_off_centre, mean = _cancels(total, squares), total / length()
+    deviation = x - mean
+    return (
+        rarely(is_off_centre, mean, 0),
+        rarely(is_off_centre, row_sum(deviation), total),
+        rarely(is_off_centre, row_sum(deviation * deviation), squares),
+    )
 
 
 def standardised(x: Node, eps: Node) -> Node:
-    """The mean is found twice, since rounding it once may cost more than the whole spread. Halves never overflow."""
+    """(x − mean(x)) / sqrt(var(x) + eps).
+
+    The mean is found twice, since rounding it once may cost more than the whole spread. Halves never overflow.
+    """
+    centre, plain_total, plain_squares = _unscaled_moments(x)
+    is_hard = _is_out_of_range(plain_squares, eps) | _cancels(plain_total, plain_squares)
     low, high, scale = row_min(x), row_max(x), summand_scale()
-    rough = frozen(kept(-0.5 * clip(row_sum(x * scale) / (length() * scale), low, high))).named("shift")
-    unit = _unit(0.5 * high - 0.5 * low, eps)
-    shifted = (fma(x, 0.5, rough) * unit).named("shifted")
-    centred = (shifted - row_sum(shifted) / length()).named("centred")
-    return _normalised(centred, 0.25 * (eps * unit * unit))
+    rough_mean = clip(row_sum(x * scale) / (length() * scale), low, high)
+    shift = frozen(kept(-0.5 * _unless(is_hard, rough_mean, centre))).named("shift")
+    unit = _unless(is_hard, _unit(0.5 * high - 0.5 * low, eps), _unit(sqrt(plain_squares), eps))
+    unit = frozen(kept(unit)).named("unit")
+    shifted, half_unit = (fma(x, 0.5, shift) * unit).named("shifted"), 0.5 * unit
+    centred = (shifted - _unless(is_hard, row_sum(shifted), plain_total * half_unit) / length()).named("centred")
+    plain_spread = fma(plain_total, -(plain_total / length()), plain_squares)
+    squares = _unless(is_hard, row_sum(centred * centred), plain_spread * half_unit * half_unit).named("squares")
+    return _normalised(centred, squares, 0.25 * (eps * unit * unit))

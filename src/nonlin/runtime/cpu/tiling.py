@@ -68,11 +68,11 @@ def _longest_across(program: Program, machine: Machine) -> float:
 
     def estimate() -> float:
         schedule, outputs = scheduled(program, machine), lowered(program, machine)
-        in_loops, for_row, moves = changing(outputs), _PASS * len(schedule.passes), 0
+        in_loops, for_row, moves = changing(outputs), _PASS * len(schedule.usual_passes), 0
         for node in walk(outputs, usual_args):
             if node.args and not node.per_element:
                 for_row += _ITERATIONS if node in in_loops else 1
-        for each in schedule.passes:
+        for each in schedule.usual_passes:
             loads = [node for node in each.work if node.op == "input"]
             moves += (len(loads) + len(each.writes)) * (1 if each in schedule.steps else _ITERATIONS)
         return for_row / (_GATHER * max(moves, 1))

@@ -28,6 +28,7 @@ class InstructionSet(NamedTuple):
             wide_scalars=True,
             native=_LATE,
             branches="by vector",
+            skips_passes=True,
             stalls=self.stalls and is_single,
             has_windows=True,
             instructions=self.instructions if is_single else self.instructions & {"round"},

@@ -50,6 +50,8 @@ class RowGroup(ABC):
         for step in self.schedule.steps:
             if isinstance(step, Loop):
                 self._run_loop(step, known)
+            elif step.guard is not None:
+                self._run_guarded_pass(step, step.guard, known)
             else:
                 self._run_pass(step, known)
         outputs = [y for y, is_per_row in zip(kernel.outputs, kernel.per_row, strict=True) if is_per_row]
@@ -64,6 +66,16 @@ class RowGroup(ABC):
         self._hoist(row_pass, known)
         results = self.print_pass(row_pass, self.split_registers(row_pass.roots, known))
         known.update(zip(row_pass.reductions, results, strict=True))
+
+    def _run_guarded_pass(self, row_pass: Pass, guard: Node, known: Registers) -> None:
+        """Run the pass if any of the rows needs it. Otherwise its results are zeros, which nothing selects."""
+        evaluate(self.vectors, [guard], known)
+        results = [self._slots([self.vectors.constant(0)]) for _ in row_pass.reductions]
+        with self.function.when(self.vectors.in_any_lane(known[guard])):
+            self._run_pass(row_pass, inside := dict(known))
+            for slots, node in zip(results, row_pass.reductions, strict=True):
+                assign(slots, repeated(inside[node], self.register_count))
+        known |= _read(row_pass.reductions, results)
 
     def _slots(self, values: list[str]) -> list[Slot]:
         return [Slot(self.function, self.vectors.floats, value) for value in repeated(values, self.register_count)]
@@ -134,7 +146,7 @@ class RowGroup(ABC):
 
     def prefetch(self, row_pass: Pass, spans: list[Span], rows_at_once: int) -> None:
         """Fetch the rows to come during the longest pass, when memory would be idle."""
-        passes = [step for step in self.schedule.steps if isinstance(step, Pass)]
+        passes = [step for step in self.schedule.steps if isinstance(step, Pass) and step.guard is None]
         if len(passes) < 2 or row_pass is not max(passes, key=lambda step: len(step.work)):
             return
         rows_ahead = self.function.choose(self.kernel.length < _SHORT_ROW, 3 * rows_at_once, rows_at_once)

@@ -4,6 +4,8 @@ The kernel takes a few rows at a time, and calls each piece in turn on those. It
 the stash of the current piece, the entry buffers and the row buffers.
 """
 
+from dataclasses import replace
+
 from nonlin.graph.partition import Location, Partition, Piece, partition
 from nonlin.graph.primitive import Machine
 from nonlin.graph.program import Program
@@ -16,6 +18,7 @@ from nonlin.targets.llvm.rows import rows_at_once
 
 def partitioned(program: Program, machine: Machine) -> Partition | None:
     """The program's pieces, or None if it is printed whole."""
+    machine = replace(machine, skips_passes=False)  # each piece would have to repeat the guarded passes that it needs
     return program.cached(("partitioned", machine), lambda: partition(program, lowered(program, machine)))
 
 

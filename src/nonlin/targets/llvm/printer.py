@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from nonlin.graph.float_mode import default_float_mode
+from nonlin.graph.node import walk
 from nonlin.graph.program import Program
+from nonlin.graph.rare import usual_args
 from nonlin.graph.schedule import Loop
 from nonlin.targets.llvm.builder import Function, module
 from nonlin.targets.llvm.elementwise import print_elementwise, unroll_for
@@ -24,7 +26,8 @@ class Printed(NamedTuple):
 def _operations(kernel: Kernel) -> int:
     in_loops = [each for step in kernel.schedule.steps if isinstance(step, Loop) for each in step.passes]
     repeated = (_USUAL_ITERATIONS - 1) * sum(len(each.work) for each in in_loops)
-    return len([node for node in kernel.nodes if node.args]) + repeated
+    nodes = walk(kernel.outputs, lambda node: node.args if node.per_element else usual_args(node))  # no guarded pass
+    return len([node for node in nodes if node.args]) + repeated
 
 
 def _print_loops(kernel: Kernel, unroll: int) -> None:

@@ -151,6 +151,7 @@ class _Across(RowGroup):
 
     def __init__(self, kernel: Kernel, origins: list[Span]) -> None:
         super().__init__(kernel, kernel.streams([0] * len(kernel.strides), kernel.row_strides), origins)
+        self._arrays: list[str] = []  # for partial sums; the passes share them
 
     def _visit_entry(self, row_pass: Pass, known: Registers, entry: Word) -> list[list[str]]:
         kernel, copies = self.kernel, len(self.origins)
@@ -168,7 +169,9 @@ class _Across(RowGroup):
             return []
         by_reduction = [[accumulator_for(vectors, node) for _ in self.origins] for node in row_pass.reductions]
         accumulators = list(chain(*by_reduction))
-        arrays = {accumulator: function.reserve(f"[{lanes} x {vectors.floats}]") for accumulator in accumulators}
+        while len(self._arrays) < len(accumulators):
+            self._arrays.append(function.reserve(f"[{lanes} x {vectors.floats}]"))
+        arrays = dict(zip(accumulators, self._arrays, strict=False))
 
         def partial_at(accumulator: Accumulator, index: WordLike) -> str:
             return function.emit(f"getelementptr {vectors.floats}, ptr {arrays[accumulator]}, i64 {index}")
@@ -218,5 +221,5 @@ def print_across(kernel: Kernel) -> None:
         rows = _Across(kernel, spans)
         rows.run(kernel.shared_inputs(rows.streams, lambda access: access.format == NUMBER))
 
-    reductions = sum(len(row_pass.reductions) for row_pass in kernel.schedule.passes)
+    reductions = sum(len(row_pass.reductions) for row_pass in kernel.schedule.usual_passes)
     kernel.loop_over_vectors(kernel.rows, BLOCK if reductions <= _MOST_UNROLLED_REDUCTIONS else 1, print_rows)
