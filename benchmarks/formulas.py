@@ -45,9 +45,36 @@ def bias_gelu(x, bias):
     return F.gelu(x + bias)
 
 
-# Whether each parameter is one number, or has one for each column.
-FORMULAS = {poly_norm: "1111", dyt: "1nn", snake_beta: "nn", rational: "1" * 10, softmax_with_sink: "1", bias_gelu: "n"}
+def add_rms_norm(x, residual, weight):
+    h = x + residual
+    return h, F.rms_norm(h, h.shape[-1:], weight, 1e-6)
+
+
+# The shape of each argument after the first: one number, one for each column, or the same as x.
+FORMULAS = {
+    poly_norm: "1111",
+    dyt: "1nn",
+    snake_beta: "nn",
+    rational: "1" * 10,
+    softmax_with_sink: "1",
+    bias_gelu: "n",
+    add_rms_norm: "xn",
+}
 SHAPES = (26, 768), (190, 1088), (1000, 4096)
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def step_of(function, leaves, dy):
+    """The forward pass, and the backward pass too unless `dy` is None."""
+
+    def step():
+        results = as_tuple(function(*leaves))
+        return results if dy is None else (*results, *torch.autograd.grad(results, leaves, [dy] * len(results)))
+
+    return step
 
 
 def largest_workspace() -> list[int]:
@@ -60,23 +87,21 @@ def largest_workspace() -> list[int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the formulas whose names hold this text")
+    parser.add_argument("--forward", action="store_true", help="time the forward pass alone")
     options, scores, workspaces = parser.parse_args(), defaultdict(list), largest_workspace()
     print("| formula | dtype | shape | µs | eager | compile | memory | compile's |\n" + "|---" * 8 + "|")
     for formula, kinds in FORMULAS.items():
         for dtype, shape in ((d, s) for d in (torch.float32, torch.bfloat16) for s in SHAPES):
             if options.only not in formula.__name__:
                 continue
-            parameters = [torch.rand(shape[-1:] if kind == "n" else ()) + 0.5 for kind in kinds]
-            leaves = [x.to(dtype).requires_grad_() for x in (torch.randn(shape), *parameters)]
-            dy = torch.randn(shape, dtype=dtype)
+            others = [torch.rand({"1": (), "n": shape[-1:], "x": shape}[kind]) + 0.5 for kind in kinds]
+            leaves = [x.to(dtype).requires_grad_(not options.forward) for x in (torch.randn(shape), *others)]
+            dy = None if options.forward else torch.randn(shape, dtype=dtype)
             torch.compiler.reset()
             functions = {"nonlin": nl.activation(formula), "eager": formula, "compile": torch.compile(formula)}
-            steps = {
-                name: lambda f=f, leaves=leaves, dy=dy: (y := f(*leaves), torch.autograd.grad(y, leaves, dy))
-                for name, f in functions.items()
-            }
+            steps = {name: step_of(function, leaves, dy) for name, function in functions.items()}
             del workspaces[1:]
-            seconds, needed = race(steps), dy.nbytes + sum(x.nbytes for x in leaves)
+            seconds, needed = race(steps), sum(y.nbytes for y in steps["nonlin"]())
             eager, compiled = (seconds[peer] / seconds["nonlin"] for peer in ("eager", "compile"))
             ours, theirs = peak_bytes(steps["nonlin"]) + max(workspaces), peak_bytes(steps["compile"])
             scores[formula.__name__].append(min(eager, compiled))

@@ -1,4 +1,4 @@
-"""Match the arguments of a call to a request and its operands. That is worked out once for each form of call."""
+"""Match the arguments of a call to a request and its operands, once for each set of keywords and argument types."""
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +10,7 @@ from nonlin.api.requirements import checks_of
 from nonlin.frontends import frontend_for
 from nonlin.frontends.wrappers import is_variable, unwrap_variable
 from nonlin.graph.node import Node
+from nonlin.graph.program import Program
 from nonlin.runtime.call import Mode, Request, dtype_name, request_for
 from nonlin.runtime.checks import fitted_checks, run_checks
 
@@ -17,7 +18,7 @@ _SETTINGS = ("axis", "keepdims", "dtype")
 
 
 class Purpose(NamedTuple):
-    """What a method computes."""
+    """What a method of an activation computes: its value, an elementwise derivative, a vjp or a jvp."""
 
     mode: Mode = "value"
     order: int = 0  # of an elementwise derivative
@@ -26,16 +27,18 @@ class Purpose(NamedTuple):
 
     @property
     def seeds(self) -> int:
-        """The cotangents or tangents that come before the arguments."""
+        """The number of cotangents or tangents that come before the arguments."""
         return len(self.outputs) if self.mode == "vjp" else len(self.wrt)
 
 
 def suggestion(typed: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known names, to end an error with. It is empty if none is near."""
     nearest = difflib.get_close_matches(typed, list(known), n=3, cutoff=0.5)
     return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
 
 
 def check_names(function: str, names: Iterable[str], known: Sequence[str]) -> None:
+    """Raise TypeError for a keyword that is not known. Every call takes `dtype`."""
     for name in names:
         if name not in known and name != "dtype":
             choices = f"It has {', '.join(known)}." if known else "It has none."
@@ -43,6 +46,7 @@ def check_names(function: str, names: Iterable[str], known: Sequence[str]) -> No
 
 
 def check_type(function: str, name: str, role: str, value: Any) -> None:
+    """Raise TypeError for a Python value that an input with this role cannot take."""
     if role != "data" and (isinstance(value, str | bytes | complex) or value is None):
         raise TypeError(f"{function}, argument {name}: expected real numbers, not {value!r}")
     if role == "index" and isinstance(value, float | bool):
@@ -71,10 +75,43 @@ def check_bound(definition: Definition, bound: Mapping[str, Any]) -> None:
     run_checks(fitted_checks(checks, "float64"), list(given.values()), lambda x: frontend_for((x,)).readable(x))
 
 
-class Binding:
-    """Serves every call with these keywords and types of argument.
+def _argument_names(definition: Definition, count: int, keywords: Iterable[str]) -> list[str]:
+    """The name of each argument of a call with `count` positional ones and these keywords."""
+    arguments = definition.signature.parameters
+    positional = [name for name, entry in arguments.items() if entry.kind != entry.KEYWORD_ONLY]
+    if count > len(positional):
+        raise TypeError(f"{definition.name}{definition.signature} got {count} positional arguments")
+    names = [*positional[: max(count, 0)], *map(definition.own_name, keywords)]
+    check_names(definition.name, [name for name in names if name != "out"], list(arguments))
+    if len(set(names)) < len(names):
+        raise TypeError(f"{definition.name} got two values for {max(names, key=names.count)}")
+    return names
 
-    Each value has a place in (*args, *options.values(), *bound.values(), *self.defaults). A name's first place wins.
+
+def _require_all_inputs(definition: Definition, purpose: Purpose, missing: Sequence[str]) -> None:
+    if missing:
+        hints = {"value": "", "vjp": ": vjp takes dy first", "jvp": ": jvp takes the tangent first"}
+        called = f"{definition.name}{definition.signature}"
+        raise TypeError(f"{called} is missing {' and '.join(missing)}{hints[purpose.mode]}")
+
+
+def _request(definition: Definition, purpose: Purpose, program: Program) -> Request:
+    """The request before any setting, such as the axis, is applied."""
+    checks = program.cached(
+        "checks", lambda: checks_of(definition.name, definition.requirements, program.names, definition.defaults)
+    )
+    by = tuple(map(program.names.index, purpose.wrt))
+    if purpose.mode == "vjp":
+        program = program.select(purpose.outputs)
+    if purpose.order:
+        program = program.derivative(purpose.order)
+    return request_for(program, mode=purpose.mode, by=by, checks=checks)
+
+
+class Binding:
+    """How the values of a call become a request and its operands. It serves all calls with these keywords and types.
+
+    A position counts in (*args, *options.values(), *bound.values(), *self.defaults). A name's first position wins.
     """
 
     def __init__(
@@ -86,79 +123,74 @@ class Binding:
         options: Mapping[str, Any],
     ) -> None:
         arguments, seeds = definition.signature.parameters, purpose.seeds
-        positional = [name for name, entry in arguments.items() if entry.kind != entry.KEYWORD_ONLY]
-        if len(args) - seeds > len(positional):
-            raise TypeError(f"{definition.name}{definition.signature} got {len(args) - seeds} positional arguments")
-        names = [*positional[: len(args) - seeds], *map(definition.own_name, options)]
-        check_names(definition.name, [name for name in names if name != "out"], list(arguments))
-        if len(set(names)) < len(names):
-            raise TypeError(f"{definition.name} got two values for {max(names, key=names.count)}")
-
+        names = _argument_names(definition, len(args) - seeds, options)
+        # A parameter that is differentiated by is an operand, even at its default. Any other default is compiled in.
         defaults = {name: definition.defaults[name] for name in purpose.wrt if name in definition.defaults}
         defaults |= {name: arguments[name].default for name in _SETTINGS if name in arguments}
         values = (*args, *options.values(), *bound.values(), *defaults.values())
-        places: dict[str, int] = {}
-        for place, name in enumerate([*names, *bound, *defaults], seeds):
-            if name not in purpose.wrt or not definition.is_omitted(name, values[place]):
-                places.setdefault(name, place)
-        places = {name: place for name, place in places.items() if not definition.is_omitted(name, values[place])}
-        nones = tuple([name for name in definition.if_none if name in places and values[places[name]] is None])
-        places = {name: place for name, place in places.items() if name not in nones}
-        program = definition.specialised(places, nones=nones)
-        if missing := [name for name in program.names if name not in places]:
-            hint = f": {purpose.mode} takes {'dy' if purpose.mode == 'vjp' else 'the tangent'} first" if seeds else ""
-            raise TypeError(f"{definition.name}{definition.signature} is missing {' and '.join(missing)}{hint}")
-        for name, role in zip(program.names, program.roles, strict=True):
-            check_type(definition.name, name, role, values[places[name]])
 
-        self.defaults, self.out = tuple(defaults.values()), places.get("out")
-        self.operands = [*range(seeds), *(places[name] for name in program.names)]
-        roles = ("data",) * seeds + program.roles
-        self._integers = [i for i, at in enumerate(self.operands) if type(values[at]) is int and roles[i] != "mask"]
-        is_in_formula = Node in map(type, values)  # which refuses a variable, since it would freeze it
-        self._variables = [i for i, at in enumerate(self.operands) if is_variable(values[at]) and not is_in_formula]
-        self._sequences = [  # which must not be shapes
-            (index, x.attr.name)
-            for index, x in enumerate(program.inputs, seeds)
-            if x.attr.accepts == "no shape" and isinstance(values[self.operands[index]], list | tuple)
-        ]
-        self._settings = [(name, places[name]) for name in _SETTINGS if name in places]
-        checks = program.cached(
-            "checks", lambda: checks_of(definition.name, definition.requirements, program.names, definition.defaults)
-        )
-        if purpose.mode == "vjp":
-            program = program.select(purpose.outputs)
-        self._request = request_for(
-            program.derivative(purpose.order) if purpose.order else program,
-            mode=purpose.mode,
-            by=tuple(map(program.names.index, purpose.wrt)),
-            checks=checks,
-        )
+        positions: dict[str, int] = {}
+        for position, name in enumerate([*names, *bound, *defaults], seeds):
+            if name not in purpose.wrt or not definition.is_omitted(name, values[position]):
+                positions.setdefault(name, position)
+        positions = {name: at for name, at in positions.items() if not definition.is_omitted(name, values[at])}
+        given_none = {name for name, at in positions.items() if values[at] is None and name not in purpose.wrt}
+        nones = tuple([name for name in definition.if_none if name in given_none])
+        program = definition.specialised(positions.keys() - nones, nones=nones)
+        _require_all_inputs(definition, purpose, [name for name in program.names if name not in positions])
+        for name, role in zip(program.names, program.roles, strict=True):
+            check_type(definition.name, name, role, values[positions[name]])
+
+        self.defaults = tuple(defaults.values())
+        self.operands = [*range(seeds), *(positions[name] for name in program.names)]  # the position of each
+        self.out = positions.get("out")
+        self._settings = [(name, positions[name]) for name in _SETTINGS if name in positions]
+        self._request = _request(definition, purpose, program)
+
+        # The operands that need more work in each call, by their index among the operands.
+        self._integers: list[int] = []
+        self._variables: list[int] = []
+        self._possible_shapes: list[int] = []
+        no_shapes = [x.attr.name for x in program.inputs if x.attr.accepts == "no shape"]
+        is_in_formula = Node in map(type, values)  # which refuses a variable, since it would freeze its value
+        for index, position in enumerate(self.operands):
+            value = values[position]
+            if type(value) is int and self._request.roles[index] != "mask":
+                self._integers.append(index)
+            elif is_variable(value) and not is_in_formula:
+                self._variables.append(index)
+            elif isinstance(value, list | tuple) and self._request.names[index] in no_shapes:
+                self._possible_shapes.append(index)
 
     def apply(self, values: tuple[Any, ...]) -> tuple[Request, list[Any], Any]:
-        """The request, its operands and `out`, from the values up to the bound ones."""
+        """The request, its operands and `out`, from the positional, keyword and bound values of a call."""
         values += self.defaults
-        operands, request = [values[place] for place in self.operands], self._request
+        operands, request = [values[position] for position in self.operands], self._request
         for index in self._integers:
             operands[index] = float(operands[index])
         for index in self._variables:
             operands[index] = unwrap_variable(operands[index])
-        for index, name in self._sequences:
-            refuse_shape(request.program.name, name, operands[index])
+        for index in self._possible_shapes:
+            refuse_shape(request.program.name, request.names[index], operands[index])
         if self._settings:
-            request = request.changed(**{name: _plain(name, values[place]) for name, place in self._settings})
+            request = request.changed(**{name: _setting(name, values[position]) for name, position in self._settings})
         return request, operands, None if self.out is None else values[self.out]
 
 
-def _plain(setting: str, value: Any) -> Any:
-    """Something that can be a key. A float must not pass for an int that it equals."""
-    if setting != "axis":
-        return bool(value) if setting == "keepdims" else dtype_name(value)
-    if value is None or type(value) in (int, str):
+def _setting(name: str, value: Any) -> Any:
+    """The value of a setting as a plain Python object, which can be part of a cache key."""
+    if name == "axis":
+        return _axis(value)
+    return bool(value) if name == "keepdims" else dtype_name(value)
+
+
+def _axis(value: Any) -> Any:
+    """A float is refused here, since as a key it would pass for an int that it equals."""
+    if value is None or isinstance(value, str) or type(value) is int:
         return value
     if isinstance(value, tuple | list):
-        return tuple([_plain(setting, axis) for axis in value])
+        return tuple(map(_axis, value))
     try:
-        return value if isinstance(value, str) else value.__index__()
+        return value.__index__()
     except (AttributeError, TypeError):
         raise TypeError(f"axis must be an int, a tuple of ints or None, not {value!r}") from None

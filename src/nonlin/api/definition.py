@@ -1,4 +1,4 @@
-"""What is known about an activation, whatever its parameters are bound to."""
+"""The definition of an activation: its program, signature and promises, whatever its parameters are bound to."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ class RowBound(NamedTuple):
 
 
 def plain_signature(formula: Callable[..., Any]) -> inspect.Signature:
+    """The signature of a formula, without its annotations."""
     arguments = inspect.signature(formula).parameters.values()
     return inspect.Signature([argument.replace(annotation=argument.empty) for argument in arguments])
 
@@ -80,7 +81,11 @@ class Definition:
         defer: bool = False,
         **facts: Any,
     ) -> Definition:
-        """`neutral` has the value that a default of None stands for."""
+        """Trace a formula. `facts` are fields of the definition, and `neutral` has what a default of None means.
+
+        A formula with an error bound or with requirements of its own is trusted to pass only meaningful parameters to
+        the activations that it calls.
+        """
         arguments, neutral = plain_signature(formula).parameters, neutral or {}
         inputs = {name: Input(name, "parameter") for name in neutral} | {entry.name: entry for entry in declared}
         is_built_in = facts.get("ulp") is not None
@@ -104,6 +109,7 @@ class Definition:
 
     @cached_property
     def requirements(self) -> list[Requirement]:
+        """All that a call checks: that each parameter is a number in range, and then `requires`."""
         general = self.program
         parameters = [name for name, role in zip(general.names, general.roles, strict=True) if role == "parameter"]
         finite = [
@@ -120,14 +126,14 @@ class Definition:
         return bool(np.any(parameters.get(name, self.defaults[name]) != 1)) if isinstance(name, str) else name
 
     def own_name(self, name: str) -> str:
-        """PyTorch's `dim` and `keepdim` mean `axis` and `keepdims`."""
+        """The argument that a keyword stands for: PyTorch's `dim` and `keepdim` mean `axis` and `keepdims`."""
         own = self.signature.parameters
         return SYNONYMS[name] if name not in own and SYNONYMS.get(name) in own else name
 
     def is_omitted(self, name: str, value: Any) -> bool:
-        return (
-            value is None and name != "axis" and getattr(self.signature.parameters.get(name), "default", None) is None
-        )
+        """Whether this value is the same as leaving the argument out: None, where the default is None too."""
+        default = getattr(self.signature.parameters.get(name), "default", None)
+        return value is None and default is None and name != "axis"
 
     @property
     def name(self) -> str:
@@ -148,7 +154,7 @@ class Definition:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """By name if it can be imported. Otherwise as its graph, so that lambdas and notebooks pickle too."""
+        """Pickle by name if it can be imported, and else as its graph, so that lambdas and notebooks pickle too."""
         published = getattr(sys.modules.get(self.module), self.name, None)
         if self.module != "__main__" and getattr(published, "definition", None) is self:
             return find_definition, (self.module, self.name)
@@ -156,5 +162,6 @@ class Definition:
 
 
 def find_definition(module: str, name: str) -> Definition:
+    """Import a definition. Pickles name this function, so it cannot move."""
     found: Definition = getattr(importlib.import_module(module), name).definition
     return found

@@ -1,4 +1,4 @@
-"""Functions along an axis."""
+"""The class of activations that work along an axis, and their dense Jacobians."""
 
 from typing import Any
 
@@ -8,8 +8,6 @@ from nonlin.frontends import frontend_for
 from nonlin.graph.node import number, placeholder, substitute
 from nonlin.graph.program import Program
 from nonlin.runtime.call import Request, request_for, row_axes
-
-_NEW_AXIS = (..., None, slice(None)), (..., None)  # before the row's axis, for an operand that has it or lacks it
 
 
 class RowActivation(Activation):
@@ -28,12 +26,20 @@ class RowActivation(Activation):
         backward = request_for(rows, dtype=request.dtype, checks=tuple([check.shifted(1) for check in request.checks]))
         if program.reduces:
             return frontend.evaluate(backward, (True, *operands))[0]
-        spread = [
-            x if not (array := frontend.as_array(x)).shape else array[_NEW_AXIS[node.attr.extent == "dropped"]]
-            for x, node in zip(operands, program.inputs, strict=True)
-        ]
-        lead = max((x for x in spread if getattr(x, "ndim", 0)), key=lambda x: x.shape[-1])
-        return frontend_for(spread).evaluate(backward, (frontend.identity_mask(lead.shape[-1], lead), *spread))[0]
+        # Each operand gets a new axis before the row's, along which the rows of the identity matrix lie.
+        expanded, spanning = [], []
+        for x, node in zip(operands, program.inputs, strict=True):
+            array = frontend.as_array(x)
+            if not array.shape:
+                expanded.append(x)
+            elif node.attr.extent == "dropped":
+                expanded.append(array[..., None])
+            else:
+                expanded.append(array[..., None, :])
+                spanning.append(expanded[-1])
+        longest = max(spanning, key=lambda x: x.shape[-1])
+        identity = frontend.identity_mask(longest.shape[-1], longest)
+        return frontend_for(expanded).evaluate(backward, (identity, *expanded))[0]
 
 
 def _rows_of_jacobian(program: Program, by: int) -> Program:

@@ -1,4 +1,4 @@
-"""The decorators that enter a formula in the catalogue, and the one that users call."""
+"""The decorators that register a built-in formula in the catalogue, and `activation`, which users call."""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -22,7 +22,7 @@ def register(entry: A) -> A:
 
 
 def built_in(*, parameters: Collection[str] = (), **facts: Any) -> Callable[[Callable[..., Any]], Activation]:
-    """Enter an elementwise formula. See `Definition` for the facts; `parameters` names those without a default."""
+    """Register an elementwise formula. See `Definition` for the facts; `parameters` names those without a default."""
 
     def decorate(formula: Callable[..., Any]) -> Activation:
         declared = [Input(name, "parameter") for name in parameters]
@@ -33,7 +33,7 @@ def built_in(*, parameters: Collection[str] = (), **facts: Any) -> Callable[[Cal
 
 
 def built_in_row(bound: RowBound, *, notes: str = "", **facts: Any) -> Callable[[Callable[..., Any]], RowActivation]:
-    """Enter a formula along an axis. `notes` end its docstring."""
+    """Register a formula along an axis. `notes` end its docstring."""
 
     def decorate(formula: Callable[..., Any]) -> RowActivation:
         doc = f"{inspect.getdoc(formula)}\n\n{notes}".strip()
@@ -51,7 +51,7 @@ def activation(formula: Callable[..., Any], *, name: str | None = None) -> Activ
     """Compile a NumPy formula into an activation, with exact derivatives, for every target.
 
     Arguments without defaults are inputs, and the others are parameters. All of them broadcast. A formula that reduces
-    along axis -1 gives an activation that takes `axis`.
+    along axis -1 gives an activation that takes `axis`. A formula may return a tuple, which one kernel computes.
 
     >>> import numpy as np, nonlin as nl
     >>> @nl.activation

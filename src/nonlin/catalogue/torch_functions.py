@@ -1,6 +1,6 @@
 """What PyTorch's functions and tensor methods mean inside a formula, and SciPy's functions that are activations.
 
-Each entry of `TORCH_FUNCTIONS` takes PyTorch's arguments, and means what it does there. The reductions are entered by
+Each entry of `TORCH_FUNCTIONS` takes PyTorch's arguments, and means what it does there. The reductions are added by
 `primitives.reductions`, and the casts by `primitives.casts`.
 """
 

@@ -1,4 +1,4 @@
-"""The operations that have no Python operator."""
+"""Functions that build the graph's operations for which Python has no operator."""
 
 from collections.abc import Sequence
 
@@ -40,12 +40,12 @@ def copysign(magnitude: Operand, sign: Operand) -> Node:
 
 
 def nearest_integer(x: Node) -> Node:
-    """Ties go to the even one. Every machine that reorders has this."""
+    """Round to the nearest integer, with ties to even. Every machine that reorders has this."""
     return make("round", x)
 
 
 def lookup(index: Node, table: Sequence[float]) -> Node:
-    """The entry that the low bits of `index` number. The table has 32."""
+    """The entry of a table of 32 that the low bits of `index` select."""
     return make("lookup", index, attr=tuple(table))
 
 
@@ -118,15 +118,17 @@ def row_min(x: Node) -> Node:
 
 
 def count(test: Node) -> Node:
-    """The entries of the row for which `test` holds."""
+    """The number of entries in the row for which `test` holds."""
     return row_sum(test)
 
 
 def position() -> Node:
+    """The index of each entry in its row, from 0."""
     return make("position")
 
 
 def length() -> Node:
+    """The number of entries in the row."""
     return make("length")
 
 

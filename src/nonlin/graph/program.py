@@ -73,7 +73,7 @@ ONE_FLOAT = Returns()
 
 
 class Memo:
-    """Whatever is derived or compiled from an object is cached on it, and so is freed with it."""
+    """A base class that caches on an object whatever is derived or compiled from it, to be freed with it."""
 
     def __init__(self) -> None:
         self._lasting: dict[Hashable, Any] = {}
@@ -215,7 +215,7 @@ class Program(Memo):
         return self._cached_derivative(("derivative", order, by), build)
 
     def vjp(self, by: tuple[int, ...]) -> Program:
-        """Takes a cotangent for each output, then the inputs. Gives the gradient by each input in `by`.
+        """The program that takes a cotangent for each output and the inputs, and gives the gradients by those in `by`.
 
         A gradient has the extent of its input. The call says over which other axes it is summed.
         """
@@ -229,7 +229,7 @@ class Program(Memo):
         return self._cached_derivative(("vjp", by), build)
 
     def jvp(self, by: tuple[int, ...]) -> Program:
-        """Takes a tangent for each input in `by`, then the inputs. Gives the tangent of each output."""
+        """The program that takes a tangent for each input in `by` and the inputs, and gives the outputs' tangents."""
 
         def build() -> Program:
             inputs = [self.inputs[index] for index in by]

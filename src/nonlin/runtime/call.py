@@ -1,4 +1,8 @@
-"""One call: its shapes, axes and formats, worked out once for every array library and back end."""
+"""The shapes, axes and dtypes of one call, worked out once for every array library and back end.
+
+A `Request` is what the user asked for, whatever the arrays. A `Call` is a request on operands of known shapes and
+dtypes. Its program and its `OutputSpec` are all that a back end needs beside the operands.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +16,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from nonlin.graph.guards import guarded
+from nonlin.graph.node import walk
 from nonlin.graph.primitive import Precision
 from nonlin.graph.program import Memo, Program
 from nonlin.graph.stages import needs_whole_rows
 from nonlin.runtime.checks import Check, fitted_checks
-from nonlin.runtime.checks import run_checks as run_checks
 from nonlin.runtime.layout import broadcast
 from nonlin.targets.emitter import NUMBER
 
@@ -31,8 +35,10 @@ LONGEST_IN_FLOAT32 = 2**24  # the positions and counts of a longer row need floa
 @lru_cache(maxsize=64)
 def dtype_name(dtype: Any) -> str:
     """The name of the float type that a user has asked for, in any library's spelling."""
+    is_torch = str(dtype).startswith("torch.")
     name = str(dtype).removeprefix("torch.")
-    if name not in FLOATS and (name.startswith(("<", ">")) or not isinstance(dtype, str)) and name == str(dtype):
+    is_numpy = not is_torch and (not isinstance(dtype, str) or name.startswith(("<", ">")))
+    if name not in FLOATS and is_numpy:
         name = np.dtype(dtype).name
     if name not in FLOATS:
         raise TypeError(f"dtype must be {', '.join(FLOATS[:-1])} or {FLOATS[-1]}, not {dtype}")
@@ -40,8 +46,11 @@ def dtype_name(dtype: Any) -> str:
 
 
 def widest(*dtypes: str) -> str:
+    """The narrowest float type that holds all of these. For float16 with bfloat16, that is float32."""
     distinct = set(dtypes)
-    return "float64" if "float64" in distinct else distinct.pop() if len(distinct) == 1 else "float32"
+    if "float64" in distinct:
+        return "float64"
+    return distinct.pop() if len(distinct) == 1 else "float32"
 
 
 def working_dtype(dtype: str) -> str:
@@ -84,18 +93,22 @@ class Request(Memo):
         return request_for(program, **{name: getattr(self, name) for name in _SETTINGS} | changes)
 
     def changed(self, **changes: Any) -> Request:
+        """This request with other settings."""
         return self.recent(tuple(changes.items()), lambda: self.on(self.program, **changes))
 
     def derived(self, program: Program) -> Program:
-        """What is run for this mode."""
-        return program if self.mode == "value" else (program.vjp if self.mode == "vjp" else program.jvp)(self.by)
+        """The program to run for this mode: the forward one itself, its vjp or its jvp."""
+        if self.mode == "value":
+            return program
+        return program.vjp(self.by) if self.mode == "vjp" else program.jvp(self.by)
 
     def is_dropped(self, operand: int) -> bool:
-        """Whether the caller's array lacks the row's axes."""
-        if operand >= self.seeds or self.mode == "jvp":
-            index = operand - self.seeds if operand >= self.seeds else self.by[operand]
-            return bool(self.program.inputs[index].attr.extent == "dropped")
-        return self.drops_axis(operand)
+        """Whether the caller's array for this operand lacks the row's axes."""
+        is_seed = operand < self.seeds
+        if is_seed and self.mode == "vjp":  # a cotangent is shaped like its result, and a tangent like its input
+            return self.drops_axis(operand)
+        index = self.by[operand] if is_seed else operand - self.seeds
+        return bool(self.program.inputs[index].attr.extent == "dropped")
 
     def drops_axis(self, output: int) -> bool:
         """Whether this result of the forward call lacks the row's axes."""
@@ -121,7 +134,7 @@ _SETTINGS = [entry.name for entry in fields(Request)[1:]]
 
 
 def row_axes(axis: Any, rank: int) -> tuple[int, ...]:
-    """In ascending order. An array with no axes counts as a row of one entry."""
+    """The axes that make up a row, in ascending order. An array with no axes counts as a row of one entry."""
     if axis is None:
         return tuple(range(rank))
     axes = axis if isinstance(axis, tuple) else (axis,)
@@ -131,7 +144,7 @@ def row_axes(axis: Any, rank: int) -> tuple[int, ...]:
 
 
 def request_for(program: Program, **settings: Any) -> Request:
-    """Equal requests are one object, so that they share what has been prepared for them."""
+    """The request with these settings. Equal ones are one object, so that they share what is cached on them."""
     return program.recent((Request, *sorted(settings.items())), lambda: Request(program, **settings))
 
 
@@ -149,14 +162,15 @@ class OutputSpec(NamedTuple):
     def collapsed(self, program: Program) -> list[tuple[int, ...]]:
         """For each output, the axes on which it has length 1."""
         sums = self.sums or [()] * len(program.outputs)
-        return [
-            tuple(sorted((*own, *self.axes))) if flag else own for own, flag in zip(sums, program.per_row, strict=True)
-        ]
+        pairs = zip(sums, program.per_row, strict=True)
+        return [tuple(sorted((*summed, *self.axes))) if is_per_row else summed for summed, is_per_row in pairs]
 
     def shapes(self, program: Program, full: Shape) -> list[Shape]:
+        """The shape of each output, for operands that broadcast to `full`."""
         return [_collapse(full, axes) if axes else full for axes in self.collapsed(program)]
 
     def of_outputs(self, outputs: Sequence[int]) -> OutputSpec:
+        """The spec of only these outputs."""
         sums = tuple([self.sums[index] for index in outputs]) if self.sums else ()
         return self._replace(dtypes=tuple([self.dtypes[index] for index in outputs]), sums=sums)
 
@@ -164,11 +178,11 @@ class OutputSpec(NamedTuple):
         self, backward: Program, shapes: Sequence[Shape], full: Shape, dtypes: Sequence[str]
     ) -> OutputSpec:
         """The output spec of a vjp by inputs of these shapes: each gradient is summed where its input was broadcast."""
-        sums = tuple(
-            tuple(axis for axis in _broadcast_axes(shape, full) if not (flag and axis in self.axes))
-            for shape, flag in zip(shapes, backward.per_row, strict=True)
-        )
-        return OutputSpec(self.axes, tuple(dtypes), self.widest, sums if any(sums) else ())
+        sums = []
+        for shape, is_per_row in zip(shapes, backward.per_row, strict=True):
+            summed_by_program = self.axes if is_per_row else ()
+            sums.append(tuple([axis for axis in _broadcast_axes(shape, full) if axis not in summed_by_program]))
+        return OutputSpec(self.axes, tuple(dtypes), self.widest, tuple(sums) if any(sums) else ())
 
 
 def _collapse(shape: Shape, axes: Sequence[int]) -> Shape:
@@ -176,10 +190,12 @@ def _collapse(shape: Shape, axes: Sequence[int]) -> Shape:
 
 
 def _broadcast_axes(shape: Shape, full: Shape) -> list[int]:
+    """The axes, counted from the end, along which `shape` is repeated to give `full`."""
     return [axis for axis in range(-len(full), 0) if (axis < -len(shape) or shape[axis] == 1) and full[axis] != 1]
 
 
 def common_shape(program: Program, shapes: Sequence[Shape]) -> Shape:
+    """The shape to which the inputs of a program broadcast. The error names each of them."""
     try:
         return broadcast(shapes)
     except ValueError as error:
@@ -190,6 +206,7 @@ def common_shape(program: Program, shapes: Sequence[Shape]) -> Shape:
 
 
 def check_dtypes(request: Request, dtypes: Sequence[str]) -> None:
+    """Raise TypeError for an operand whose dtype does not suit its role."""
     program = request.program
     for dtype, name, role in zip(dtypes, request.names, request.roles, strict=True):
         if dtype not in (NUMBER, *FLOATS, *INTEGERS, "bool"):
@@ -209,6 +226,19 @@ def check_dtypes(request: Request, dtypes: Sequence[str]) -> None:
                 f"{program.name} uses {x.attr.name} with & | or ~, so it must be boolean, not {dtype}: "
                 f"pass {x.attr.name} != 0"
             )
+
+
+def _uses_positions(program: Program) -> bool:
+    """Whether the program or its gradient counts the entries of a row, which float32 can do only so far."""
+
+    def find() -> bool:
+        return needs_whole_rows(program) or any(node.op == "position" for node in walk(program.outputs))
+
+    return program.spans_rows and program.cached("uses positions", find)
+
+
+def _is_same_along_row(shape: Shape, axes: tuple[int, ...]) -> bool:
+    return all(axis < -len(shape) or shape[axis] == 1 for axis in axes)
 
 
 def _guarded(program: Program, checks: tuple[Check, ...]) -> Program:
@@ -238,11 +268,11 @@ class Call:
         self.shape = common_shape(forward, self.shapes[seeds:])
         length = math.prod(self.shape[axis] for axis in axes)
         if axes:
-            forward = self._fitted(forward, self.shapes[seeds:], axes)
+            forward = self._with_shared_inputs(forward, self.shapes[seeds:], axes)
         self._check_result_shapes(forward, self.shapes[seeds:], axes)
 
         result_dtypes = request.result_dtypes(dtype)
-        is_long = needs_whole_rows(forward) and length > LONGEST_IN_FLOAT32
+        is_long = _uses_positions(forward) and length > LONGEST_IN_FLOAT32
         deciding = "float64" if is_long else widest(dtype, *[name for name in result_dtypes if name in FLOATS])
         self.spec = OutputSpec(axes, result_dtypes, deciding)
         self.checks = fitted_checks(request.checks, deciding, length)
@@ -252,7 +282,7 @@ class Call:
 
         self.squeezed: list[tuple[int, ...]] = []  # for each output, the axes that the caller's result lacks
         if request.mode == "vjp":
-            self._differentiate(request, forward, dtypes, request.dtype or dtype)
+            self._describe_gradients(request, forward, dtypes, request.dtype or dtype)
             return
         if seeds:
             self.shape = common_shape(self.program, self.shapes)
@@ -274,29 +304,31 @@ class Call:
                 )
 
     def _restore_axes(self, request: Request) -> tuple[int, ...]:
-        operands = range(request.seeds, len(self.shapes))
-        # An operand without the row's axis may have more of the others than those with it, as labels have.
-        is_last = request.axis == -1
-        rank = max(len(self.shapes[i]) + request.is_dropped(i) * is_last * bool(self.shapes[i]) for i in operands)
+        """Put the row's axes back in the shapes that lack them, and return those axes, counted from the end."""
+        rank = 0
+        for index, shape in enumerate(self.shapes[request.seeds :], request.seeds):
+            # An operand without the last axis may have more of the others than those with it, as labels may.
+            gains_an_axis = request.axis == -1 and bool(shape) and request.is_dropped(index)
+            rank = max(rank, len(shape) + 1 if gains_an_axis else len(shape))
         axes = tuple(axis - rank for axis in row_axes(request.axis, rank))
+        result_rank = rank - len(axes)
         for index, shape in enumerate(self.shapes):
-            if shape and request.is_dropped(index):
-                missing = rank - len(axes) - len(shape)
-                if missing < 0 or (missing and index < request.seeds and request.mode == "vjp"):
-                    name = request.names[index]
-                    raise ValueError(
-                        f"{name} has {len(shape)} axes, but the result of {request.program.name} has {rank - len(axes)}"
-                    )
-                entries = iter([None] * missing + [slice(None)] * len(shape))
-                self.restored[index] = tuple([None if axis in axes else next(entries) for axis in range(-rank, 0)])
-                sizes = iter(shape)
-                self.shapes[index] = tuple([1 if entry is None else next(sizes) for entry in self.restored[index]])
+            if not shape or not request.is_dropped(index):
+                continue
+            missing = result_rank - len(shape)
+            is_cotangent = request.mode == "vjp" and index < request.seeds
+            if missing < 0 or (missing and is_cotangent):
+                raise ValueError(
+                    f"{request.names[index]} has {len(shape)} axes, but the result of {request.program.name} has "
+                    f"{result_rank}"
+                )
+            entries, sizes = iter([None] * missing + [slice(None)] * len(shape)), iter(shape)
+            self.restored[index] = tuple([None if axis in axes else next(entries) for axis in range(-rank, 0)])
+            self.shapes[index] = tuple([1 if entry is None else next(sizes) for entry in self.restored[index]])
         return axes
 
-    def _is_shared(self, shape: Shape, axes: tuple[int, ...]) -> bool:
-        return all(axis < -len(shape) or shape[axis] == 1 for axis in axes)
-
     def _check_extents(self, program: Program, shapes: Sequence[Shape], axes: tuple[int, ...]) -> None:
+        """Refuse an operand that varies along an axis on which the formula needs it to be the same."""
         for node, shape in zip(program.inputs, shapes, strict=True):
             if node.attr.length is not None and node.attr.role == "data":
                 length = math.prod(self.shape[axis] for axis in axes)
@@ -307,23 +339,23 @@ class Call:
                     f"{program.name}: {node.attr.name} must be one number, not of shape {tuple(shape)}. A formula "
                     "takes an array there only if it reduces with keepdims=True"
                 )
-            if not node.per_element and not self._is_shared(shape, axes):
+            if not node.per_element and not _is_same_along_row(shape, axes):
                 raise ValueError(
                     f"{program.name}: {node.attr.name} has shape {tuple(shape)}, but may hold only one value for each "
                     f"row: give it shape {_collapse(self.shape, axes)}, as with keepdims"
                 )
 
-    def _fitted(self, program: Program, shapes: Sequence[Shape], axes: tuple[int, ...]) -> Program:
-        """The program, told which inputs do not vary along the row."""
+    def _with_shared_inputs(self, program: Program, shapes: Sequence[Shape], axes: tuple[int, ...]) -> Program:
+        """The program, specialised for the inputs that do not vary along the row in this call."""
         self._check_extents(program, shapes, axes)
-        if self._is_shared(self.shape, axes):
+        if _is_same_along_row(self.shape, axes):
             return program
         inputs = enumerate(zip(program.inputs, shapes, strict=True))
-        shared = tuple([index for index, (x, shape) in inputs if x.per_element and self._is_shared(shape, axes)])
+        shared = tuple([index for index, (x, shape) in inputs if x.per_element and _is_same_along_row(shape, axes)])
         return program.cached(("sharing", shared), lambda: program.sharing(shared)) if shared else program
 
-    def _differentiate(self, request: Request, forward: Program, dtypes: Sequence[str], dtype: str) -> None:
-        """A gradient has the shape of its input. A parameter's has its own float type too."""
+    def _describe_gradients(self, request: Request, forward: Program, dtypes: Sequence[str], dtype: str) -> None:
+        """Set the outputs of a vjp. A gradient has the shape of its input, and a parameter's has its dtype too."""
         seeds, spec = request.seeds, self.spec
         for dy, result in zip(self.shapes, spec.shapes(forward, self.shape), strict=False):
             if len(dy) > len(result) or _broadcast_axes(result, common_shape(self.program, [dy, result])):
@@ -342,13 +374,12 @@ class Call:
             self.squeezed.append((*range(-len(self.shape), -len(shape)), *added))
 
     def aligned(self, operands: Sequence[Any]) -> Sequence[Any]:
-        """The operands, so that they broadcast together."""
-        return (
-            [x[self.restored[i]] if i in self.restored else x for i, x in enumerate(operands)]
-            if self.restored
-            else operands
-        )
+        """The operands with the row's axes put back where they lack them, so that they broadcast together."""
+        if not self.restored:
+            return operands
+        return [x[self.restored[index]] if index in self.restored else x for index, x in enumerate(operands)]
 
     def result_shape(self, output: int) -> Shape:
+        """The shape of a result as the caller gets it."""
         shape = self.spec.shapes(self.program, self.shape)[output]
         return tuple([size for axis, size in enumerate(shape, -len(shape)) if axis not in self.squeezed[output]])

@@ -21,13 +21,13 @@ class View(NamedTuple):
     strides: Sequence[int] = ()
 
     def spread(self, rank: int) -> tuple[int, ...]:
-        """Its strides among operands of this rank: zero wherever it may be broadcast."""
+        """The operand's strides among operands of this rank. They are zero wherever it may be broadcast."""
         own = [stride if size != 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
         return (0,) * (rank - len(own)) + tuple(own)
 
 
 def broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
-    """It takes a compiler's symbolic sizes too, and Dask's unknown ones, which are NaN."""
+    """The shape to which these broadcast. A size may be a compiler's symbol, or NaN, as Dask's unknown ones are."""
     common = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(common) - len(shape)):
@@ -39,13 +39,15 @@ def broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
 
 
 def layout_of(views: Sequence[View], axes: Sequence[int] = ()) -> Layout:
-    """`axes` may count from the end."""
+    """The layout of operands that broadcast together. `axes` are those of a row, and may count from the end."""
     shape = broadcast([view.shape for view in views])
     formats, strides = tuple([view.format for view in views]), tuple([view.spread(len(shape)) for view in views])
     return Layout(shape, formats, strides, tuple([axis % len(shape) for axis in axes]))
 
 
 class Dimension(NamedTuple):
+    """One loop over the operands."""
+
     size: int
     strides: tuple[int, ...]  # one for each operand
 
@@ -64,11 +66,17 @@ def merge(dimensions: Sequence[Dimension]) -> list[Dimension]:
 
 
 def dimensions_of(layout: Layout) -> tuple[list[Dimension], list[Dimension]]:
-    """The merged dimensions outside the row, slowest first in the last whole operand; and those of the row."""
+    """The merged dimensions outside the row, and those of the row.
+
+    The former are ordered by the strides of one operand, largest first: the last of those that are broadcast least.
+    """
     every = [Dimension(*pair) for pair in zip(layout.shape, zip(*layout.strides, strict=True), strict=True)]
     outside = [each for axis, each in enumerate(every) if axis not in layout.axes and each.size != 1]
     if len(outside) > 1:
-        broadcasts = [steps.count(0) for steps in zip(*(dimension.strides for dimension in outside), strict=True)][::-1]
-        guide = -1 - broadcasts.index(min(broadcasts))
+
+        def broadcast_count(operand: int) -> int:
+            return sum(dimension.strides[operand] == 0 for dimension in outside)
+
+        guide = min(reversed(range(len(layout.strides))), key=broadcast_count)
         outside.sort(key=lambda dimension: -abs(dimension.strides[guide]))
     return merge(outside), merge([every[axis] for axis in layout.axes])

@@ -16,7 +16,8 @@ from nonlin.frontends.pytorch.fast_path.table import run_kernel
 from nonlin.frontends.pytorch.operands import NAMES
 from nonlin.frontends.pytorch.state import can_run_directly
 from nonlin.graph.program import Program
-from nonlin.runtime.call import OutputSpec, run_checks, working_dtype
+from nonlin.runtime.call import OutputSpec, working_dtype
+from nonlin.runtime.checks import run_checks
 
 
 def _apply(program: Program, spec: OutputSpec, operands: Sequence[Any], spent: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -14,7 +14,8 @@ from nonlin.frontends.pytorch.outputs import OutputLayout
 from nonlin.frontends.pytorch.state import can_run_directly, profiled
 from nonlin.frontends.sums import sum_to_outputs
 from nonlin.graph.program import Program
-from nonlin.runtime.call import OutputSpec, Request, common_shape, run_checks
+from nonlin.runtime.call import OutputSpec, Request, common_shape
+from nonlin.runtime.checks import run_checks
 from nonlin.runtime.cuda.internals import can_compile
 from nonlin.targets import aten
 
