@@ -36,7 +36,6 @@ FLOW_TESTS = (
     "tests/versions/test_pytorch.py",
     "tests/cli",
     "tests/ecosystem/test_dask.py",
-    "tests/ecosystem/test_flax.py",
     "tests/ecosystem/test_jax_internals.py",
     "tests/ecosystem/test_jax_rows.py",
     "tests/ecosystem/test_jax_transforms.py::test_sharded_arrays",
@@ -47,7 +46,8 @@ FLOW_TESTS = (
     "tests/ecosystem/test_tables.py",
     "tests/ecosystem/test_xarray.py",
 )
-KERAS_TESTS = ("tests/ecosystem/test_keras.py",)
+# Keras cannot be installed on the newest Python, and Flax 0.12.12 fails to import beside JAX 0.12.2.
+KERAS_AND_FLAX_TESTS = ("tests/ecosystem/test_keras.py", "tests/ecosystem/test_flax.py")
 CUDA_TESTS = ("tests/cuda/test_internals.py", "tests/cuda/test_launcher.py") if sys.platform == "linux" else ()
 
 CORE_PACKAGES = (".[bfloat16]", "gmpy2", "hypothesis", "mpmath", "psutil", "pytest", "pytest-xdist", "scipy")
@@ -62,7 +62,9 @@ class Environment(NamedTuple):
 
 
 ENVIRONMENTS = {
-    "oldest": Environment("3.11", (".[test]",), CORE_TESTS + FLOW_TESTS + KERAS_TESTS + CUDA_TESTS, uses_floors=True),
+    "oldest": Environment(
+        "3.11", (".[test]",), CORE_TESTS + FLOW_TESTS + KERAS_AND_FLAX_TESTS + CUDA_TESTS, uses_floors=True
+    ),
     # Neither ONNX Runtime nor Keras's h5py has a wheel for this Python yet. Numba may hold NumPy back by a release,
     # but the next environment has the newest.
     "newest": Environment("3.15", (".[test]",), CORE_TESTS + FLOW_TESTS + CUDA_TESTS, without=("keras", "onnxruntime")),
@@ -92,7 +94,8 @@ def interpreter(version: str) -> str | Path:
     prefix = HOME / f"python-{version}"
     python = prefix / ("python.exe" if os.name == "nt" else "bin/python")
     if not python.exists():
-        build = f"python={version.removesuffix('t')}.*=*_cp{version.replace('.', '')}"
+        is_free_threaded = version.endswith("t")
+        build = f"python={version[:-1]}.*=*_cp{version.replace('.', '')}" if is_free_threaded else f"python={version}"
         subprocess.run(["micromamba", "create", "-q", "-y", "-p", prefix, "-c", "conda-forge", build], check=True)
     return python
 

@@ -1,4 +1,8 @@
-"""Dask arrays. Results are lazy, and keep their chunks. A row that spans chunks is done in passes, unless searched."""
+"""Dask arrays. Results are lazy, and keep their chunks.
+
+A row that spans chunks is reduced in stages, which exchange a few numbers for each chunk. A program that searches a
+row cannot be split like that, so its rows are first joined into one chunk.
+"""
 
 import math
 import operator
@@ -9,10 +13,11 @@ import numpy as np
 from dask.base import is_dask_collection
 
 from nonlin.frontends.base import Array, Frontend
-from nonlin.frontends.dask.chunking import cut_like, da, indexed, is_cut, whole_rows
+from nonlin.frontends.dask.chunking import da, is_split, join_rows, rechunk_like, with_index
 from nonlin.frontends.dask.tasks import BlockTask
 from nonlin.frontends.numpy import masked
 from nonlin.frontends.numpy.operands import numpy_dtype
+from nonlin.frontends.sums import sum_to_outputs, term_dtypes
 from nonlin.frontends.wrappers import is_masked, require_lossless_conversion
 from nonlin.graph.lowering import expand_rows
 from nonlin.graph.node import walk
@@ -28,46 +33,59 @@ def _is_lazy(x: Array) -> bool:
 
 
 def _blockwise(
-    program: Program, spec: OutputSpec, operands: Sequence[Array], *, refuses_masks: bool = False
+    program: Program, spec: OutputSpec, operands: Sequence[Array], *, rejects_masked_blocks: bool = False
 ) -> list[Array]:
-    """The program on each block. Where an output has length 1, each block leaves one entry. Sums are then added up."""
-    rank, sums = max(x.ndim for x in operands if _is_lazy(x)), spec.sums or [()] * len(spec.dtypes)
-    dtypes = [working_dtype(spec.widest) if axes else dtype for dtype, axes in zip(spec.dtypes, sums, strict=True)]
-    arguments = [item for x in operands for item in indexed(x)]
-    task = BlockTask(program, spec._replace(dtypes=tuple(dtypes)), refuses_masks=refuses_masks)
+    """Run the program on each block. Along an axis that an output reduces, each block contributes one entry."""
+    rank, dtypes = max(x.ndim for x in operands if _is_lazy(x)), term_dtypes(spec)
+    arguments = [item for x in operands for item in with_index(x)]
+    task = BlockTask(program, spec._replace(dtypes=dtypes), rejects_masked_blocks=rejects_masked_blocks)
     metas = [np.empty((0,) * rank, numpy_dtype(dtype)) for dtype in dtypes]
     blocks = da.blockwise(task, tuple(range(-rank, 0)), *arguments, token=program.name, meta=metas[0])
-    outputs = []
-    for index, (collapsed, axes) in enumerate(zip(spec.collapsed(program), sums, strict=True)):
+    terms = []
+    for index, collapsed in enumerate(spec.collapsed(program)):
         chunks = [(1,) * len(own) if axis in collapsed else own for axis, own in enumerate(blocks.chunks, -rank)]
-        y = blocks.map_blocks(operator.getitem, index, chunks=chunks, meta=metas[index])
-        outputs.append(y.sum(axes, np.float64, keepdims=True).astype(numpy_dtype(spec.dtypes[index])) if axes else y)
-    return outputs
+        terms.append(blocks.map_blocks(operator.getitem, index, chunks=chunks, meta=metas[index]))
+    return sum_to_outputs(spec, terms, lambda y, dtype: y.astype(numpy_dtype(dtype)), accumulator=np.float64)
 
 
 def _masked_array(data: Array, mask: Array) -> Array:
-    """Dask's own refuses chunks of unknown size."""
+    """Like `dask.array.ma.masked_array`, which refuses chunks of unknown size."""
     meta = np.ma.masked_array(data._meta)
-    return da.blockwise(np.ma.masked_array, indexed(data)[1], *indexed(data), *indexed(mask), meta=meta)
+    return da.blockwise(np.ma.masked_array, with_index(data)[1], *with_index(data), *with_index(mask), meta=meta)
 
 
-_MA = SimpleNamespace(filled=da.ma.filled, getdata=da.ma.getdata, masked_array=_masked_array)
+_LAZY_MA = SimpleNamespace(filled=da.ma.filled, getdata=da.ma.getdata, masked_array=_masked_array)
 
 
-class _Blocks(Chunks[Array]):
+def _row_length(arrays: Sequence[Array], axes: tuple[int, ...]) -> Array:
+    """Return the number of entries in a row: a float, or a lazy count if the chunks have unknown sizes."""
+    length = math.prod(float(np.max([x.shape[axis] for x in arrays if -axis <= x.ndim])) for axis in axes)
+    if not math.isnan(length):
+        return length
+    unsized = next(x for x in arrays if np.isnan(x.shape).any())
+    return da.ones_like(unsized, np.float64).sum(axes, keepdims=True)
+
+
+class _BlockStages(Chunks[Array]):
+    """Builds the task graph for the stages of a row program whose rows span chunks."""
+
     def __init__(self, program: Program, spec: OutputSpec) -> None:
         expanded = expand_rows(program.outputs, Machine(spec.precision(program)))
         self.spec = spec
-        self.refuses_masks = any(node.op == "length" for node in walk(expanded))  # which has counted every entry
+        # The row's length is worked out beforehand, and would count the entries that such a block hides.
+        self.rejects_masked_blocks = any(node.op == "length" for node in walk(expanded))
 
     def reduce(self, program: Program, operands: Sequence[Array]) -> list[Array]:
         dtypes = (working_dtype(self.spec.widest),) * len(program.outputs)
         return _blockwise(
-            program, self.spec._replace(dtypes=dtypes, sums=()), operands, refuses_masks=self.refuses_masks
+            program,
+            self.spec._replace(dtypes=dtypes, sums=()),
+            operands,
+            rejects_masked_blocks=self.rejects_masked_blocks,
         )
 
     def merge(self, program: Program, partials: Sequence[Array]) -> list[Array]:
-        return self.reduce(program, whole_rows(partials, self.spec.axes))
+        return self.reduce(program, join_rows(partials, self.spec.axes))
 
     def finish(self, program: Program, operands: Sequence[Array], outputs: Sequence[int]) -> list[Array]:
         return _blockwise(program, self.spec.of_outputs(outputs), operands)
@@ -80,27 +98,25 @@ class DaskFrontend(Frontend):
         arrays = [self.as_array(x) if is_masked(x) else x for x in values]
         masks = {index: da.ma.getmaskarray(x) for index, x in enumerate(arrays) if is_masked(x)}
         if masks and out is None:
-            return masked.evaluate_masked(self, _MA, request, arrays, masks)
+            return masked.evaluate_masked(self, _LAZY_MA, request, arrays, masks)
         if request.unchecked is None:  # a NumPy parameter is checked before it becomes lazy
             request = request.changed(unchecked=self.unchecked(request, values))
         return super().evaluate(request, arrays, out)
 
     def run(self, program: Program, spec: OutputSpec, operands: Sequence[Array]) -> list[Array]:
-        arrays, axes = [x for x in operands if _is_lazy(x)], spec.axes if program.spans_rows else ()
-        cuts = {axis: x for x in arrays for axis in axes if is_cut(x, axis)}
+        arrays = [x for x in operands if _is_lazy(x)]
+        axes = spec.axes if program.spans_rows else ()
+        # For each axis of the row that spans chunks, an operand that has those chunks.
+        split_by = {axis: x for x in arrays for axis in axes if is_split(x, axis)}
         if needs_whole_rows(program):
-            outputs = _blockwise(program, spec, whole_rows(operands, axes), refuses_masks=True)
-            for axis, x in cuts.items():
-                outputs = [y if y.shape[axis] == 1 else cut_like(x, y, axis) for y in outputs]
+            outputs = _blockwise(program, spec, join_rows(operands, axes), rejects_masked_blocks=True)
+            for axis, x in split_by.items():
+                outputs = [y if y.shape[axis] == 1 else rechunk_like(x, y, axis) for y in outputs]
             return outputs
-        if not cuts:
+        if not split_by:
             return _blockwise(program, spec, operands)
-        length: Array = math.prod(float(np.max([x.shape[axis] for x in arrays if -axis <= x.ndim])) for axis in axes)
-        if math.isnan(length):  # the chunks have unknown sizes, so their entries are counted
-            counts = [da.ones_like(x, np.float64).sum(axes, keepdims=True) for x in arrays if np.isnan(x.shape).any()]
-            length = counts[0]
-        blocks = program.recent((_Blocks, spec), lambda: _Blocks(program, spec))
-        return blocks.run(program, spec.precision(program), operands, length)
+        stages = program.recent((_BlockStages, spec), lambda: _BlockStages(program, spec))
+        return stages.run(program, spec.precision(program), operands, _row_length(arrays, axes))
 
     def write(self, call: Call, operands: Sequence[Array], out: Array) -> None:
         raise TypeError(f"a Dask result is lazy, so {call.program.name} takes no out=: write it with dask.array.store")

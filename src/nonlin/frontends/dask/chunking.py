@@ -1,4 +1,4 @@
-"""Join the chunks of a row, and cut a result as they were cut. Their sizes may be unknown, which `rechunk` refuses."""
+"""Join the chunks of a row, and split a result in the same way again. Unlike `rechunk`, this takes unknown sizes."""
 
 import math
 from collections.abc import Sequence
@@ -13,42 +13,44 @@ from nonlin.frontends.base import Array
 da: Any = dask.array  # most of it is untyped
 
 
-def indexed(x: Array) -> tuple[Array, tuple[int, ...] | None]:
-    """An argument of `blockwise`, with its axes counted from the end."""
+def with_index(x: Array) -> tuple[Array, tuple[int, ...] | None]:
+    """Pair an argument of `blockwise` with its index. Axes count from the end, so that operands broadcast."""
     return x, tuple(range(-x.ndim, 0)) if isinstance(x, da.Array) else None
 
 
-def is_cut(x: Array, axis: int) -> bool:
+def is_split(x: Array, axis: int) -> bool:
     return isinstance(x, da.Array) and -axis <= x.ndim and x.numblocks[axis] > 1
 
 
-def _joined(x: Array, axis: int) -> Array:
-    if not is_cut(x, axis):
+def _join_chunks(x: Array, axis: int) -> Array:
+    if not is_split(x, axis):
         return x
     if not math.isnan(x.shape[axis]):
         return x.rechunk({x.ndim + axis: -1})
     renamed = [0 if index == axis else index for index in range(-x.ndim, 0)]  # blockwise joins along what it drops
-    return da.blockwise(np.asanyarray, renamed, *indexed(x), new_axes={0: np.nan}, concatenate=True, meta=x._meta)
+    return da.blockwise(np.asanyarray, renamed, *with_index(x), new_axes={0: np.nan}, concatenate=True, meta=x._meta)
 
 
-def whole_rows(operands: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
-    return [reduce(_joined, axes, x) for x in operands]
+def join_rows(operands: Sequence[Array], axes: tuple[int, ...]) -> list[Array]:
+    return [reduce(_join_chunks, axes, x) for x in operands]
 
 
-def _size(axis: int, block: Array) -> Array:
+def _block_length(axis: int, block: Array) -> Array:
     return np.full((1,) * block.ndim, block.shape[axis])
 
 
-def _part(axis: int, whole: Array, size: Array, end: Array) -> Array:
-    return whole[(..., slice((end - size).item(), end.item()), *[slice(None)] * (-1 - axis))]
+def _block_slice(axis: int, whole: Array, size: Array, end: Array) -> Array:
+    index = [slice(None)] * whole.ndim
+    index[axis] = slice((end - size).item(), end.item())
+    return whole[tuple(index)]
 
 
-def cut_like(x: Array, y: Array, axis: int) -> Array:
-    """`y`, which has one chunk along the axis, with the chunks that `x` has there."""
+def rechunk_like(x: Array, y: Array, axis: int) -> Array:
+    """Split `y`, which has one chunk along the axis, into the chunks that `x` has there."""
     if not math.isnan(x.shape[axis]):
         return y.rechunk({y.ndim + axis: x.chunks[axis]})
-    sizes = x.map_blocks(partial(_size, axis), chunks=(1,) * x.ndim, meta=np.empty((0,) * x.ndim, int))
+    sizes = x.map_blocks(partial(_block_length, axis), chunks=(1,) * x.ndim, meta=np.empty((0,) * x.ndim, int))
     chunks = dict(enumerate(y.chunks, -y.ndim)) | {axis: x.chunks[axis]}
-    operands = *indexed(y), *indexed(sizes), *indexed(sizes.cumsum(axis))
+    operands = *with_index(y), *with_index(sizes), *with_index(sizes.cumsum(axis))
     options = {"align_arrays": False, "adjust_chunks": chunks, "meta": y._meta}
-    return da.blockwise(partial(_part, axis), operands[1], *operands, **options)
+    return da.blockwise(partial(_block_slice, axis), operands[1], *operands, **options)

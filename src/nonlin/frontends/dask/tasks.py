@@ -1,4 +1,4 @@
-"""What runs on a Dask worker. It imports no Dask."""
+"""The task that runs on a Dask worker. This module does not import Dask."""
 
 import hashlib
 import pickle
@@ -21,18 +21,19 @@ def _unpickled(graph: bytes) -> Program:
 
 
 class BlockTask:
-    """Runs a program on one block of each operand, and gives a list of its outputs."""
+    """A callable that runs a program on one block of each operand, and returns a list of its outputs."""
 
-    def __init__(self, program: Program, spec: OutputSpec, *, refuses_masks: bool) -> None:
+    def __init__(self, program: Program, spec: OutputSpec, *, rejects_masked_blocks: bool) -> None:
         self.graph, self.spec = program.cached("pickled", lambda: pickle.dumps(program)), spec
-        self.refuses_masks = refuses_masks  # a mask that was declared arrives as an operand of its own
+        # A mask that its Dask array declares arrives as an operand of its own. Only an undeclared one is in a block.
+        self.rejects_masked_blocks = rejects_masked_blocks
 
     def __dask_tokenize__(self) -> tuple[Any, ...]:
-        return hashlib.sha256(self.graph).hexdigest(), self.spec, self.refuses_masks
+        return hashlib.sha256(self.graph).hexdigest(), self.spec, self.rejects_masked_blocks
 
     def __call__(self, *blocks: Array) -> Any:
         frontend = frontend_for(blocks)
-        if self.refuses_masks and any(map(is_masked, blocks)):
+        if self.rejects_masked_blocks and any(map(is_masked, blocks)):
             raise TypeError(
                 "a chunk is a MaskedArray, but its Dask array does not say so: use dask.array.ma.masked_array"
             )

@@ -1,4 +1,4 @@
-"""For pandas, xarray and Polars: take the labels off, call the front end of the bare arrays, and put them back."""
+"""Labelled arrays and tables. A call takes the labels off, runs on the arrays inside, and labels the results."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,47 +12,51 @@ from nonlin.runtime.call import Request, Shape
 
 
 class Labels(ABC):
-    """The labels that the operands of a call have together. `lead` is the operand whose name a result takes."""
+    """The labels that the operands of a call have together. A result is named after the `primary` operand."""
 
     shape: tuple[int, ...]
     keeps_dtypes = True  # the call names no dtype, so a column may get its own back
 
     @abstractmethod
-    def bare(self, x: Array) -> Array:
-        """An operand as an array that broadcasts with the others by position."""
+    def unlabelled(self, x: Array) -> Array:
+        """Return an operand as an array that broadcasts with the others by position."""
 
     @abstractmethod
     def axes(self, axis: Any) -> tuple[int, ...]:
-        """The positions of an axis, or of several, given by number or by name."""
+        """Return the positions of an axis, or of several, given by number or by name."""
 
     @abstractmethod
-    def result(self, y: Array, reduced: tuple[int, ...] = (), keepdims: bool = False) -> Array: ...
+    def label_result(self, y: Array, reduced: tuple[int, ...] = (), keepdims: bool = False) -> Array:
+        """Label a result. It lacks the `reduced` axes, or with `keepdims` has them at length 1."""
 
     @abstractmethod
-    def gradient(self, y: Array, x: Array) -> Array:
-        """`y`, which is shaped like `bare(x)`, labelled like `x`."""
+    def label_gradient(self, y: Array, x: Array) -> Array:
+        """Give `y`, which is shaped like `unlabelled(x)`, the labels of `x`."""
 
     @abstractmethod
-    def per_row(self, x: Array, name: str, axes: tuple[int, ...]) -> Array:
-        """An operand with one value for each row, bare, and with the row's axes at length 1."""
+    def unlabelled_per_row(self, x: Array, name: str, axes: tuple[int, ...]) -> Array:
+        """Return an operand that holds one value for each row as an array, with the row's axes at length 1."""
 
 
 class LabelledFrontend(Frontend, ABC):
-    """Jacobians and matrix products have new axes, which no labels fit. They are bare arrays."""
+    """The front end of a library of labelled arrays.
+
+    Jacobians and matrix products have new axes, which no labels fit, so they are returned without labels.
+    """
 
     kinds: tuple[type, ...]
     has_named_axes = False  # if not, only a parameter's extent says that it holds a value for each row
 
     @abstractmethod
-    def labels(self, lead: Array, others: Sequence[Array]) -> Labels: ...
+    def labels(self, primary: Array, others: Sequence[Array]) -> Labels: ...
 
     @abstractmethod
     def unwrap(self, x: Array) -> Array:
-        """The array inside a labelled object."""
+        """Return the array inside a labelled object."""
 
     @abstractmethod
-    def last_axis(self, x: Array, part: slice) -> Array:
-        """A slice of the last axis, with its labels."""
+    def slice_last_axis(self, x: Array, part: slice) -> Array:
+        """Return a slice of the last axis, with its labels."""
 
     def check_dtypes(self, out: Array, y: Array) -> None:
         """Refuse an `out` whose dtypes are not the result's."""
@@ -61,36 +65,45 @@ class LabelledFrontend(Frontend, ABC):
     def store(self, out: Array, y: Array) -> None:
         raise NotImplementedError
 
-    def _bare(self, labels: Labels, x: Array) -> Array:
-        x = labels.bare(x) if isinstance(x, self.kinds) else x
+    def _broadcastable(self, labels: Labels, x: Array) -> Array:
+        """Return an operand without labels, and refuse one that would make the result larger than the labels."""
+        x = labels.unlabelled(x) if isinstance(x, self.kinds) else x
         shape = getattr(x, "shape", None) or self.as_array(x).shape
         sizes = zip(shape[::-1], labels.shape[::-1], strict=False)
         if len(shape) > len(labels.shape) or any(own not in (1, size) for own, size in sizes):
             raise ValueError(f"an operand of shape {shape} does not fit the labelled shape {labels.shape}")
         return x
 
+    def _is_per_row(self, request: Request, operand: int) -> bool:
+        """Whether this operand holds one value for each row, so that it lacks the labels of the row's axes."""
+        if request.is_dropped(operand):
+            return True
+        if operand < request.seeds:
+            return request.mode == "vjp" and request.program.per_row[operand]
+        return request.program.inputs[operand - request.seeds].attr.extent == "row" and not self.has_named_axes
+
     def evaluate(self, request: Request, values: Sequence[Array], out: Array = None) -> Sequence[Array]:
         seeds, program = request.seeds, request.program
-        per_row = [
-            i
-            for i in range(len(values))
-            if request.is_dropped(i)
-            or (i < seeds and request.mode == "vjp" and program.per_row[i])
-            or (i >= seeds and program.inputs[i - seeds].attr.extent == "row" and not self.has_named_axes)
-        ]
-        # Seeds come first, but the axes are those of the forward call's input.
-        order = [i for i in (*range(seeds, len(values)), *range(seeds)) if i not in per_row]
-        if not (labelled := [values[i] for i in order if isinstance(values[i], self.kinds)]):
+        per_row = [index for index in range(len(values)) if self._is_per_row(request, index)]
+        # Seeds come first among the operands, but the labels are those of the forward call's input.
+        inputs_then_seeds = (*range(seeds, len(values)), *range(seeds))
+        labelled = [values[i] for i in inputs_then_seeds if i not in per_row and isinstance(values[i], self.kinds)]
+        if not labelled:
             arrays = [self.unwrap(x) if isinstance(x, self.kinds) else x for x in values]
             return frontend_for(arrays).evaluate(request, arrays, out)
+
         labels = self.labels(labelled[0], labelled[1:])
-        axes, labels.keeps_dtypes = labels.axes(request.axis) if program.spans_rows else (), request.dtype is None
-        arrays = [x if index in per_row else self._bare(labels, x) for index, x in enumerate(values)]
-        for index in per_row:
-            if isinstance(values[index], self.kinds):
-                bare = labels.per_row(values[index], request.names[index], axes)
-                arrays[index] = bare.squeeze(axes) if request.is_dropped(index) else bare
+        labels.keeps_dtypes = request.dtype is None
+        axes = labels.axes(request.axis) if program.spans_rows else ()
+        arrays = list(values)
+        for index, x in enumerate(values):
+            if index not in per_row:
+                arrays[index] = self._broadcastable(labels, x)
+            elif isinstance(x, self.kinds):
+                array = labels.unlabelled_per_row(x, request.names[index], axes)
+                arrays[index] = array.squeeze(axes) if request.is_dropped(index) else array
         outputs = frontend_for(arrays).evaluate(request.changed(axis=axes) if program.spans_rows else request, arrays)
+
         if request.mode == "vjp":
             results = [
                 self._gradient(labels, y, values[seeds + i], axes if seeds + i in per_row else ())
@@ -98,7 +111,7 @@ class LabelledFrontend(Frontend, ABC):
             ]
         else:  # a result may have one value for each row only in this call, so its shape tells
             results = [
-                labels.result(y, axes if np.shape(y) != labels.shape else (), request.keeps_axis(index))
+                labels.label_result(y, axes if np.shape(y) != labels.shape else (), request.keeps_axis(index))
                 for index, y in enumerate(outputs)
             ]
         return results if out is None else self._store_all(out if type(out) is tuple else (out,), results)
@@ -120,9 +133,9 @@ class LabelledFrontend(Frontend, ABC):
         if not isinstance(x, self.kinds):
             return y
         if not dropped:
-            return labels.gradient(y, x)
+            return labels.label_gradient(y, x)
         keepdims = len(self.describe(x)[1]) == len(labels.shape)
-        return labels.result(
+        return labels.label_result(
             y.squeeze(dropped) if np.ndim(y) == len(labels.shape) and not keepdims else y, dropped, keepdims
         )
 
@@ -137,12 +150,12 @@ class LabelledFrontend(Frontend, ABC):
         own = self.labels(logits, ())
         axes, rank = own.axes(axis), len(own.shape)
         if isinstance(labels, self.kinds) and len(self.describe(labels)[1]) >= rank:
-            labels = self.labels(logits, [labels]).bare(labels)
+            labels = self.labels(logits, [labels]).unlabelled(labels)
         elif isinstance(labels, self.kinds):
-            labels = own.per_row(labels, "labels", axes).squeeze(axes)
+            labels = own.unlabelled_per_row(labels, "labels", axes).squeeze(axes)
         if isinstance(weight, self.kinds):
             others = tuple(other for other in range(rank) if other not in axes)
-            weight = own.per_row(weight, "weight", others).squeeze(others)
+            weight = own.unlabelled_per_row(weight, "weight", others).squeeze(others)
         return labels, weight
 
     def readable(self, x: Array) -> Any:
@@ -156,15 +169,15 @@ class LabelledFrontend(Frontend, ABC):
         if not isinstance(x, self.kinds):
             return frontend_for([bare := self.as_array(x)]).split(bare, layout)
         gate, up = halves(self.unwrap(x).shape, layout)
-        labelled = self.last_axis(x, gate)
-        return labelled, self.labels(labelled, ()).result(self.unwrap(x)[..., up])
+        labelled = self.slice_last_axis(x, gate)
+        return labelled, self.labels(labelled, ()).label_result(self.unwrap(x)[..., up])
 
     def packed_gradient(
         self, request: Request, dy: Array, x: Array, parameters: Sequence[Array], layout: PackedLayout
     ) -> Array:
         parts = [self.as_array(y) for y in self.evaluate(request, (dy, *self.split(x, layout), *parameters))]
         gradient = self.join(parts[::-1] if layout == "gate_last" else parts, interleave=layout == "interleaved")
-        return self.labels(x, ()).result(gradient) if isinstance(x, self.kinds) else gradient
+        return self.labels(x, ()).label_result(gradient) if isinstance(x, self.kinds) else gradient
 
     def join(self, parts: Sequence[Array], *, interleave: bool) -> Array:
         return frontend_for(parts).join(parts, interleave=interleave)

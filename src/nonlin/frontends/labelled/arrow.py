@@ -59,13 +59,13 @@ class ArrowFrontend(LabelledFrontend):
             raise TypeError(f"Arrow tables are immutable, so {request.program.name} takes no out=: use its result")
         return super().evaluate(request, values)
 
-    def labels(self, lead: Array, others: Sequence[Array]) -> Labels:
-        return _ArrowLabels(lead)
+    def labels(self, primary: Array, others: Sequence[Array]) -> Labels:
+        return _ArrowLabels(primary)
 
     def unwrap(self, x: Array) -> Array:
         return _table_values(x)
 
-    def last_axis(self, x: Array, part: slice) -> Array:
+    def slice_last_axis(self, x: Array, part: slice) -> Array:
         return x.select(range(x.num_columns)[part])
 
 

@@ -21,8 +21,8 @@ def _dtypes(x: Array) -> list[Any]:
     return list(x.dtypes) if x.ndim == 2 else [x.dtype]
 
 
-def _plain(x: Array, dtype: Any) -> np.dtype[Any]:
-    """The NumPy type of a column's values."""
+def _numpy_dtype(x: Array, dtype: Any) -> np.dtype[Any]:
+    """Return the NumPy type of a column's values."""
     plain = getattr(dtype, "numpy_dtype", dtype)
     if not isinstance(plain, np.dtype) or not is_real(plain):
         raise not_real(f"{type_name(x)} that holds {dtype}")
@@ -31,7 +31,7 @@ def _plain(x: Array, dtype: Any) -> np.dtype[Any]:
 
 def _values(x: Array) -> Array:
     dtypes = set(_dtypes(x))
-    common = common_float([_plain(x, dtype) for dtype in dtypes])
+    common = common_float([_numpy_dtype(x, dtype) for dtype in dtypes])
     if all(isinstance(dtype, np.dtype) for dtype in dtypes):
         return x.to_numpy(common)
     return np.ma.masked_array(x.to_numpy(common, na_value=common.type(0)), x.isna().to_numpy())
@@ -51,7 +51,7 @@ def _wrap(y: Array, axes: Sequence[Any], name: Any = None) -> Array:
 
 
 def _reordered(x: Array, axes: Sequence[Any]) -> Array:
-    """`x` with its labels in the order of `axes`. They must be the same labels: a gap would turn a whole row to NaN."""
+    """Put the labels of `x` in the order of `axes`. They must be the same labels: a gap would turn a row to NaN."""
     for position, (own, wanted) in enumerate(zip(x.axes, axes, strict=True)):
         if not own.equals(wanted):
             if len(own) != len(wanted) or not (own.is_unique and wanted.is_unique and own.isin(wanted).all()):
@@ -60,35 +60,35 @@ def _reordered(x: Array, axes: Sequence[Any]) -> Array:
     return x
 
 
-class _Indexes(Labels):
-    """Beside a DataFrame, a Series runs along the columns, as in pandas's own arithmetic."""
+class _IndexLabels(Labels):
+    """The indexes of pandas objects. Beside a DataFrame, a Series runs along the columns, as in pandas itself."""
 
-    def __init__(self, lead: Array, others: Sequence[Array]) -> None:
-        self.lead = max((lead, *others), key=lambda x: x.ndim)
-        self.shape = self.lead.shape
+    def __init__(self, primary: Array, others: Sequence[Array]) -> None:
+        self.primary = max((primary, *others), key=lambda x: x.ndim)
+        self.shape = self.primary.shape
 
-    def bare(self, x: Array) -> Array:
-        return _values(_reordered(x, self.lead.axes[-x.ndim :]))
+    def unlabelled(self, x: Array) -> Array:
+        return _values(_reordered(x, self.primary.axes[-x.ndim :]))
 
     def axes(self, axis: Any) -> tuple[int, ...]:
         if isinstance(axis, str) and axis not in _AXIS_NAMES:
             raise ValueError(f"axis must be 'index', 'columns', an int or None, not {axis!r}")
-        return row_axes(_AXIS_NAMES[axis] if isinstance(axis, str) else axis, self.lead.ndim)
+        return row_axes(_AXIS_NAMES[axis] if isinstance(axis, str) else axis, self.primary.ndim)
 
-    def result(self, y: Array, reduced: tuple[int, ...] = (), keepdims: bool = False) -> Array:
+    def label_result(self, y: Array, reduced: tuple[int, ...] = (), keepdims: bool = False) -> Array:
         if reduced:
-            axes = [None if axis in reduced else labels for axis, labels in enumerate(self.lead.axes)]
+            axes = [None if axis in reduced else labels for axis, labels in enumerate(self.primary.axes)]
             kept = [labels for labels in axes if keepdims or labels is not None]
-            return _wrap(y, kept, self.lead.name if self.lead.ndim == 1 else None)
-        return self._like(self.lead, y, self.lead.axes)
+            return _wrap(y, kept, self.primary.name if self.primary.ndim == 1 else None)
+        return self._like(self.primary, y, self.primary.axes)
 
-    def gradient(self, y: Array, x: Array) -> Array:
-        return self._like(x, y, self.lead.axes[-x.ndim :])
+    def label_gradient(self, y: Array, x: Array) -> Array:
+        return self._like(x, y, self.primary.axes[-x.ndim :])
 
-    def per_row(self, x: Array, name: str, axes: tuple[int, ...]) -> Array:
-        kept = [labels for axis, labels in enumerate(self.lead.axes) if axis not in axes]
-        if x.ndim == self.lead.ndim:  # from keepdims
-            kept = [x.axes[axis] if axis in axes else labels for axis, labels in enumerate(self.lead.axes)]
+    def unlabelled_per_row(self, x: Array, name: str, axes: tuple[int, ...]) -> Array:
+        kept = [labels for axis, labels in enumerate(self.primary.axes) if axis not in axes]
+        if x.ndim == self.primary.ndim:  # from keepdims
+            kept = [x.axes[axis] if axis in axes else labels for axis, labels in enumerate(self.primary.axes)]
         elif x.ndim != len(kept):
             raise ValueError(f"{name} has {x.ndim} axes, but the result has {len(kept)}")
         return _values(_reordered(x, kept)).reshape([1 if axis in axes else n for axis, n in enumerate(self.shape)])
@@ -109,13 +109,13 @@ class _Indexes(Labels):
 class PandasFrontend(LabelledFrontend):
     kinds = (pd.Series, pd.DataFrame)
 
-    def labels(self, lead: Array, others: Sequence[Array]) -> Labels:
-        return _Indexes(lead, others)
+    def labels(self, primary: Array, others: Sequence[Array]) -> Labels:
+        return _IndexLabels(primary, others)
 
     def unwrap(self, x: Array) -> Array:
         return _values(x)
 
-    def last_axis(self, x: Array, part: slice) -> Array:
+    def slice_last_axis(self, x: Array, part: slice) -> Array:
         return x.iloc[:, part] if x.ndim == 2 else x.iloc[part]
 
     def check_dtypes(self, out: Array, y: Array) -> None:

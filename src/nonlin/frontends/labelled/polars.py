@@ -50,19 +50,19 @@ def _column(y: Array, name: str) -> pl.Series:
 
 
 def _like(x: pl.Series, y: Array) -> pl.Series:
-    """A null array stays one, and does not become an array of nulls."""
+    """Return `y` as a column like `x`. A null array stays null, and does not become an array of nulls."""
     column = _column(y, x.name)
     if y.ndim == 1 or not x.has_nulls() or not isinstance(x.dtype, pl.Array):
         return column
     return pl.select(pl.when(x.is_not_null()).then(column)).to_series()
 
 
-class _Positions(Labels):
-    """Columns pair up by position. Beside a column of arrays, a plain one has a value for each array."""
+class _SeriesLabels(Labels):
+    """The name of a Series. Series pair up by position, and beside one of arrays a plain one has a value for each."""
 
-    def __init__(self, lead: pl.Series, others: Sequence[pl.Series]) -> None:
-        shapes = list(map(_shape, (lead, *others)))
-        self.lead, self.rank = lead, max(map(len, shapes))
+    def __init__(self, primary: pl.Series, others: Sequence[pl.Series]) -> None:
+        shapes = list(map(_shape, (primary, *others)))
+        self.primary, self.rank = primary, max(map(len, shapes))
         try:
             self.shape = np.broadcast_shapes(*map(self._padded, shapes))
         except ValueError:
@@ -71,21 +71,21 @@ class _Positions(Labels):
     def _padded(self, shape: Shape) -> Shape:
         return (*shape, *[1] * (self.rank - len(shape)))
 
-    def bare(self, x: Array) -> Array:
+    def unlabelled(self, x: Array) -> Array:
         return _values(x).reshape(self._padded(_shape(x)))
 
     def axes(self, axis: Any) -> tuple[int, ...]:
         return row_axes(axis, self.rank)
 
-    def result(self, y: Array, reduced: tuple[int, ...] = (), keepdims: bool = False) -> Array:
+    def label_result(self, y: Array, reduced: tuple[int, ...] = (), keepdims: bool = False) -> Array:
         if not np.ndim(y):
             return None if y is np.ma.masked else y
-        return _column(y, self.lead.name) if 0 in reduced else _like(self.lead, y)
+        return _column(y, self.primary.name) if 0 in reduced else _like(self.primary, y)
 
-    def gradient(self, y: Array, x: Array) -> Array:
+    def label_gradient(self, y: Array, x: Array) -> Array:
         return _like(x, y.reshape(_shape(x)))
 
-    def per_row(self, x: Array, name: str, axes: tuple[int, ...]) -> Array:
+    def unlabelled_per_row(self, x: Array, name: str, axes: tuple[int, ...]) -> Array:
         values = _values(x)
         if values.ndim not in (self.rank, self.rank - len(axes)):
             raise ValueError(f"{name} has {values.ndim} axes, but the result has {self.rank - len(axes)}")
@@ -109,12 +109,12 @@ class _FrameLabels(TableLabels):
         return _column(y.reshape(-1), "") if like is None else _like(like, y.reshape(_shape(like)))
 
 
-class _Batches(NamedTuple):
-    """One output of a call, as a function of the columns that its expressions give."""
+class _BatchFunction(NamedTuple):
+    """The function for `map_batches`: one output of a call, from the columns that its expressions evaluate to."""
 
     request: Request
-    given: dict[int, Any]
-    lazy: list[int]
+    given: dict[int, Any]  # the operands that are no columns, by position
+    lazy: list[int]  # the position of each column
     output: int
 
     def __call__(self, columns: Sequence[pl.Series], return_dtype: Any = ...) -> pl.Series:
@@ -139,23 +139,23 @@ class _Batches(NamedTuple):
 
 
 def _reduces_column(request: Request, output: int) -> bool:
-    """An expression does not say whether it holds arrays, so its last axis is taken to be the column's."""
+    """Whether the result is one value. An expression hides whether it holds arrays, so axis -1 counts as the column."""
     axes = request.axis if isinstance(request.axis, tuple) else (request.axis,)
     return request.mode != "vjp" and request.program.per_row[output] and not {0, -1, None}.isdisjoint(axes)
 
 
 def _expression(request: Request, values: Sequence[Any], output: int) -> pl.Expr:
     is_vjp, is_scalar = request.mode == "vjp", _reduces_column(request, output)
-    lead = request.seeds + (request.by[output] if is_vjp else 0)  # which gives the result its name
-    lazy = sorted((i for i, x in enumerate(values) if isinstance(x, pl.Expr | pl.Series)), key=lambda i: i != lead)
+    primary = request.seeds + (request.by[output] if is_vjp else 0)  # which gives the result its name
+    lazy = sorted((i for i, x in enumerate(values) if isinstance(x, pl.Expr | pl.Series)), key=lambda i: i != primary)
     given = {index: x for index, x in enumerate(values) if index not in lazy}
-    function: Any = _Batches(request.changed(keepdims=True) if is_scalar else request, given, lazy, output)
+    function: Any = _BatchFunction(request.changed(keepdims=True) if is_scalar else request, given, lazy, output)
     return pl.map_batches(
         [pl.lit(values[i]) if isinstance(values[i], pl.Series) else values[i] for i in lazy],
         function,
         # Polars cuts the columns of such a function as it likes, and hands any other a whole column or group.
         is_elementwise=not (is_vjp or request.program.spans_rows or any(map(np.ndim, given.values()))),
-        returns_scalar=is_scalar or (is_vjp and lead in given and not np.ndim(given[lead])),
+        returns_scalar=is_scalar or (is_vjp and primary in given and not np.ndim(given[primary])),
     )
 
 
@@ -176,9 +176,9 @@ class PolarsFrontend(LabelledFrontend):
         count = len(request.by if request.mode == "vjp" else request.program.outputs)
         return [_expression(request, values, output) for output in range(count)]
 
-    def labels(self, lead: Array, others: Sequence[Array]) -> Labels:
-        frames = [x for x in (lead, *others) if isinstance(x, pl.DataFrame)]
-        return _FrameLabels(frames[0]) if frames else _Positions(lead, others)
+    def labels(self, primary: Array, others: Sequence[Array]) -> Labels:
+        frames = [x for x in (primary, *others) if isinstance(x, pl.DataFrame)]
+        return _FrameLabels(frames[0]) if frames else _SeriesLabels(primary, others)
 
     def as_array(self, x: Array) -> Array:
         if isinstance(x, pl.Expr):
@@ -188,7 +188,7 @@ class PolarsFrontend(LabelledFrontend):
     def unwrap(self, x: Array) -> Array:
         return _values(x)
 
-    def last_axis(self, x: Array, part: slice) -> Array:
+    def slice_last_axis(self, x: Array, part: slice) -> Array:
         return x[:, part] if isinstance(x, pl.DataFrame) else _like(x, _values(x)[..., part])
 
 

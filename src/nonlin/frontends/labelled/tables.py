@@ -36,8 +36,8 @@ class TableLabels(Labels):
     A single column beside a table holds one value for each of the table's rows.
     """
 
-    def __init__(self, lead: Array) -> None:
-        self.lead, self.shape = lead, lead.shape
+    def __init__(self, primary: Array) -> None:
+        self.primary, self.shape = primary, primary.shape
 
     @abstractmethod
     def column_names(self, x: Array) -> list[str] | None:
@@ -74,29 +74,29 @@ class TableLabels(Labels):
                 columns = [each.astype(dtype or y.dtype) for each, dtype in zip(columns, dtypes, strict=True)]
         return self.new_table(x, columns)
 
-    def bare(self, x: Array) -> Array:
+    def unlabelled(self, x: Array) -> Array:
         values = self.values(x)
         if self.column_names(x) is not None:
-            return values[:, self._positions(x, self.lead)]
+            return values[:, self._positions(x, self.primary)]
         return values[:, None] if values.ndim == 1 else values
 
     def axes(self, axis: Any) -> tuple[int, ...]:
         return row_axes(axis, 2)
 
-    def result(self, y: Array, reduced: tuple[int, ...] = (), keepdims: bool = False) -> Array:
+    def label_result(self, y: Array, reduced: tuple[int, ...] = (), keepdims: bool = False) -> Array:
         if not np.ndim(y):
             return None if y is np.ma.masked else y
         if 1 in reduced:
             return self.new_column(y)
-        return self._table_like(self.lead, y.reshape(1, -1) if reduced else y)
+        return self._table_like(self.primary, y.reshape(1, -1) if reduced else y)
 
-    def gradient(self, y: Array, x: Array) -> Array:
+    def label_gradient(self, y: Array, x: Array) -> Array:
         if self.column_names(x) is None:
             return self.new_column(y, like=x)
-        return self._table_like(x, y[:, self._positions(self.lead, x)])
+        return self._table_like(x, y[:, self._positions(self.primary, x)])
 
-    def per_row(self, x: Array, name: str, axes: tuple[int, ...]) -> Array:
-        values = self.bare(x)
+    def unlabelled_per_row(self, x: Array, name: str, axes: tuple[int, ...]) -> Array:
+        values = self.unlabelled(x)
         is_column = self.column_names(x) is None
         if is_column and axes == (0,):  # it has a value for each of the table's columns
             values = values.T

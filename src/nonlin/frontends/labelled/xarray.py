@@ -12,18 +12,18 @@ from nonlin.frontends.labelled import LabelledFrontend, Labels
 from nonlin.runtime.call import Request, row_axes
 
 
-class _Dimensions(Labels):
-    def __init__(self, lead: Array, others: Sequence[Array]) -> None:
-        self.lead = lead
+class _DimensionLabels(Labels):
+    def __init__(self, primary: Array, others: Sequence[Array]) -> None:
+        self.primary = primary
         # Indexes must be equal, as in xarray.apply_ufunc: an inner join would drop entries from a softmax unseen.
-        arrays = xr.align(*map(xr.DataArray, (lead, *others)), join="exact", copy=False)
+        arrays = xr.align(*map(xr.DataArray, (primary, *others)), join="exact", copy=False)
         sizes = {dim: size for x in arrays for dim, size in x.sizes.items()}
         self.dims, self.shape = tuple(sizes), tuple(sizes.values())
         self.coords: Any = arrays[0].coords
         for x in arrays[1:]:
             self.coords = self.coords.merge(x.coords).coords
 
-    def bare(self, x: Array) -> Array:
+    def unlabelled(self, x: Array) -> Array:
         data = x.transpose(*(dim for dim in self.dims if dim in x.dims)).data
         return (
             data if x.ndim == len(self.dims) else data[tuple(slice(None) if d in x.dims else None for d in self.dims)]
@@ -35,33 +35,33 @@ class _Dimensions(Labels):
         given = list(axis) if isinstance(axis, tuple | list) else [axis]
         if unknown := [dim for dim in given if isinstance(dim, str) and dim not in self.dims]:
             raise ValueError(f"there is no dimension {unknown[0]!r}: the dimensions are {self.dims}")
-        # The lead's dimensions come first, and a number counts among those.
-        numbered = row_axes(tuple(dim for dim in given if dim not in self.dims), self.lead.ndim)
+        # The primary operand's dimensions come first, and a number counts among those.
+        numbered = row_axes(tuple(dim for dim in given if dim not in self.dims), self.primary.ndim)
         return row_axes((*numbered, *(self.dims.index(dim) for dim in given if dim in self.dims)), len(self.dims))
 
-    def result(self, y: Array, reduced: tuple[int, ...] = (), keepdims: bool = False) -> Array:
+    def label_result(self, y: Array, reduced: tuple[int, ...] = (), keepdims: bool = False) -> Array:
         gone: set[Hashable] = {self.dims[axis] for axis in reduced}
         dims = [dim for dim in self.dims if keepdims or dim not in gone]
-        variable = xr.Variable(dims, y, self.lead.attrs)
-        if isinstance(self.lead, xr.Variable):
+        variable = xr.Variable(dims, y, self.primary.attrs)
+        if isinstance(self.primary, xr.Variable):
             return variable
         dropped = [name for name, coord in self.coords.items() if gone & set(coord.dims)]
-        return xr.DataArray(variable, self.coords.to_dataset().drop_vars(dropped).coords, name=self.lead.name)
+        return xr.DataArray(variable, self.coords.to_dataset().drop_vars(dropped).coords, name=self.primary.name)
 
-    def gradient(self, y: Array, x: Array) -> Array:
+    def label_gradient(self, y: Array, x: Array) -> Array:
         whole = xr.DataArray(y, dims=self.dims).squeeze([dim for dim in self.dims if dim not in x.dims])
         return x.copy(deep=False, data=whole.transpose(*x.dims).data)
 
-    def per_row(self, x: Array, name: str, axes: tuple[int, ...]) -> Array:
+    def unlabelled_per_row(self, x: Array, name: str, axes: tuple[int, ...]) -> Array:
         x = x.squeeze([self.dims[axis] for axis in axes if self.dims[axis] in x.dims])
         if extra := [dim for dim in x.dims if dim not in self.dims]:
             raise ValueError(f"{name} has a dimension {extra[0]!r}, which the result has not")
         xr.align(xr.DataArray(x), self.coords.to_dataset(), join="exact", copy=False)
-        return self.bare(x)
+        return self.unlabelled(x)
 
 
 def _by_variable(function: Callable[..., Sequence[Array]], operands: Sequence[Array]) -> list[dict[Any, Array]]:
-    """Each output of `function`, for each data variable of the datasets among the operands."""
+    """Return each output of `function`, for each data variable of the datasets among the operands."""
     first, *others = [x for x in operands if isinstance(x, xr.Dataset)]
     if any(set(x.data_vars) != set(first.data_vars) for x in others) or not first.data_vars:
         raise ValueError("datasets must have the same data variables, and at least one")
@@ -70,7 +70,7 @@ def _by_variable(function: Callable[..., Sequence[Array]], operands: Sequence[Ar
 
 
 def _like(dataset: xr.Dataset, variables: dict[Any, Array]) -> xr.Dataset:
-    """New variables, with the dataset's attributes and with those coordinates that belong to no variable."""
+    """Build a dataset of new variables, with the old attributes and those coordinates that belong to no variable."""
     used = {name for variable in dataset.data_vars.values() for name in variable.coords}
     return xr.Dataset(variables, dataset.drop_vars([*used, *dataset.data_vars]).coords, dataset.attrs)
 
@@ -93,15 +93,15 @@ class XarrayFrontend(LabelledFrontend):
             for x, y in zip(like, columns, strict=True)
         ]
 
-    def labels(self, lead: Array, others: Sequence[Array]) -> Labels:
-        return _Dimensions(lead, others)
+    def labels(self, primary: Array, others: Sequence[Array]) -> Labels:
+        return _DimensionLabels(primary, others)
 
     def unwrap(self, x: Array) -> Array:
         if isinstance(x, xr.Dataset):
             raise TypeError("a Dataset has no last axis: pass one of its variables")
         return x.data
 
-    def last_axis(self, x: Array, part: slice) -> Array:
+    def slice_last_axis(self, x: Array, part: slice) -> Array:
         return x[..., part]
 
     def check_dtypes(self, out: Array, y: Array) -> None:
