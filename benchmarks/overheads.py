@@ -107,7 +107,7 @@ def awkward_values() -> None:
     fills = {"-100": -100, "NaN": np.nan, "subnormals": 1e-40, "-inf": -np.inf, "1e30": 1e30}
     arrays = {"usual": usual} | {name: np.full_like(usual, value) for name, value in fills.items()}
     slowdowns = []
-    for f in (nl.get(name) for name in nl.names() if name not in ("prelu", "cross_entropy")):
+    for f in (nl.get(name) for name in nl.names() if name not in ("prelu", "cross_entropy", "sample")):
         times = race(
             {name: lambda f=f, y=y: f(*[y] * len(f.inputs)) for name, y in arrays.items()}, rounds=3, seconds=0.001
         )

@@ -21,10 +21,17 @@ from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from nonlin.api.gated import Packed
-from nonlin.api.loss import CrossEntropy
+from nonlin.api.loss import BinaryCrossEntropy, CrossEntropy
+from nonlin.api.reduction import RowLoss
+from nonlin.api.sampling import Sampler
 from nonlin.frontends.base import PackedLayout
 '''
-TYPES = {"axis": "int | str | Sequence[int | str] | None", "keepdims": "bool"}  # the rest are numbers or arrays
+# Any other argument is a number or an array.
+TYPES = {
+    "axis": "int | str | Sequence[int | str] | None",
+    "keepdims": "bool",
+    "reduction": "Literal['mean', 'sum', 'none']",
+}
 ROLES = ("data", "parameter")  # those that have a gradient
 SHARED = {"(x)": "_Elementwise", "(gate, up)": "_Gated"}  # the classes of activations with no parameters
 OUT, DTYPE = "out: Any = None", "dtype: Any = None"

@@ -26,8 +26,9 @@ with _default_float_mode():  # the catalogue computes its constants as it loads
     from nonlin.catalogue.estimators import stop_gradient, straight_through
     from nonlin.catalogue.exponential import celu, elu, exponential, selu, xielu
     from nonlin.catalogue.gates import clamped_swiglu, gated_mlp, geglu, geglu_tanh, glu, quick_geglu, reglu, swiglu
+    from nonlin.catalogue.information import entropy, js_divergence, kl_divergence
     from nonlin.catalogue.inverses import log1mexp, logit, softplus_inverse
-    from nonlin.catalogue.losses import cross_entropy
+    from nonlin.catalogue.losses import binary_cross_entropy, cross_entropy
     from nonlin.catalogue.norms import layer_norm, rms_norm
     from nonlin.catalogue.rectifiers import (
         hard_shrink,
@@ -47,6 +48,7 @@ with _default_float_mode():  # the catalogue computes its constants as it loads
         threshold,
     )
     from nonlin.catalogue.registry import activation
+    from nonlin.catalogue.sampling import sample
     from nonlin.catalogue.saturating import erf, laplace, normal_cdf, sigmoid, softcap, softsign, tanh, tanh_shrink
     from nonlin.catalogue.smooth import (
         gelu,
@@ -78,11 +80,13 @@ __all__ = [
     "Quantization",
     "RowActivation",
     "activation",
+    "binary_cross_entropy",
     "celu",
     "clamped_swiglu",
     "cross_entropy",
     "elu",
     "entmax",
+    "entropy",
     "erf",
     "exponential",
     "export",
@@ -103,6 +107,8 @@ __all__ = [
     "hardmax",
     "identity",
     "int8_table",
+    "js_divergence",
+    "kl_divergence",
     "laplace",
     "layer_norm",
     "leaky_relu",
@@ -123,6 +129,7 @@ __all__ = [
     "relu2",
     "relu6",
     "rms_norm",
+    "sample",
     "selu",
     "set_num_threads",
     "sigmoid",

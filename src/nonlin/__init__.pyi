@@ -9,8 +9,10 @@ from nonlin.api.base import Activation as Activation
 from nonlin.api.gated import GatedActivation as GatedActivation
 from nonlin.api.gated import Packed
 from nonlin.api.gated import gated as gated
-from nonlin.api.loss import CrossEntropy
+from nonlin.api.loss import BinaryCrossEntropy, CrossEntropy
+from nonlin.api.reduction import RowLoss
 from nonlin.api.rows import RowActivation as RowActivation
+from nonlin.api.sampling import Sampler
 from nonlin.catalogue.gates import gated_mlp as gated_mlp
 from nonlin.catalogue.registry import activation as activation
 from nonlin.catalogue.spellings import get as get
@@ -32,11 +34,13 @@ __all__ = [
     "Quantization",
     "RowActivation",
     "activation",
+    "binary_cross_entropy",
     "celu",
     "clamped_swiglu",
     "cross_entropy",
     "elu",
     "entmax",
+    "entropy",
     "erf",
     "exponential",
     "export",
@@ -57,6 +61,8 @@ __all__ = [
     "hardmax",
     "identity",
     "int8_table",
+    "js_divergence",
+    "kl_divergence",
     "laplace",
     "layer_norm",
     "leaky_relu",
@@ -77,6 +83,7 @@ __all__ = [
     "relu2",
     "relu6",
     "rms_norm",
+    "sample",
     "selu",
     "set_num_threads",
     "sigmoid",
@@ -103,6 +110,59 @@ __all__ = [
     "truncated_softmax",
     "xielu",
 ]
+
+class _BinaryCrossEntropy(BinaryCrossEntropy):
+    def __call__(
+        self,
+        logits: Any,
+        labels: Any,
+        *,
+        weight: Any = None,
+        pos_weight: Any = None,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+        dtype: Any = None,
+        out: Any = None,
+    ) -> Any: ...
+    def vjp(
+        self,
+        dy: Any,
+        /,
+        logits: Any,
+        labels: Any,
+        *,
+        weight: Any = None,
+        pos_weight: Any = None,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+        dtype: Any = None,
+        wrt: Literal["logits", "labels", "weight", "pos_weight"] | Sequence[str] | None = None,
+        out: Any = None,
+    ) -> Any: ...
+    def jvp(
+        self,
+        tangent: Any,
+        /,
+        logits: Any,
+        labels: Any,
+        *,
+        weight: Any = None,
+        pos_weight: Any = None,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+        dtype: Any = None,
+        wrt: Literal["logits", "labels", "weight", "pos_weight"] | Sequence[str] | None = None,
+    ) -> Any: ...
+    def jacobian(
+        self,
+        logits: Any,
+        labels: Any,
+        *,
+        weight: Any = None,
+        pos_weight: Any = None,
+        reduction: Literal["mean", "sum", "none"] = "mean",
+        dtype: Any = None,
+    ) -> Any: ...
+    def bind(
+        self, *, weight: Any = ..., pos_weight: Any = ..., reduction: Literal["mean", "sum", "none"] = ...
+    ) -> Self: ...
 
 class _Celu(Activation):
     def __call__(self, x: Any, alpha: Any = 1, *, dtype: Any = None, out: Any = None) -> Any: ...
@@ -228,7 +288,8 @@ class _CrossEntropy(CrossEntropy):
         ignore_index: Any = -100,
         label_smoothing: Any = 0,
         z_loss: Any = 0,
-        reduction: Any = "mean",
+        where: Any = None,
+        reduction: Literal["mean", "sum", "none"] = "mean",
         dim: Any = ...,
         dtype: Any = None,
         out: Any = None,
@@ -247,7 +308,8 @@ class _CrossEntropy(CrossEntropy):
         ignore_index: Any = -100,
         label_smoothing: Any = 0,
         z_loss: Any = 0,
-        reduction: Any = "mean",
+        where: Any = None,
+        reduction: Literal["mean", "sum", "none"] = "mean",
         dim: Any = ...,
         dtype: Any = None,
         wrt: Literal["logits", "scale", "softcap", "weight", "label_smoothing", "z_loss"] | Sequence[str] | None = None,
@@ -267,7 +329,8 @@ class _CrossEntropy(CrossEntropy):
         ignore_index: Any = -100,
         label_smoothing: Any = 0,
         z_loss: Any = 0,
-        reduction: Any = "mean",
+        where: Any = None,
+        reduction: Literal["mean", "sum", "none"] = "mean",
         dim: Any = ...,
         dtype: Any = None,
         wrt: Literal["logits", "scale", "softcap", "weight", "label_smoothing", "z_loss"] | Sequence[str] | None = None,
@@ -284,7 +347,8 @@ class _CrossEntropy(CrossEntropy):
         ignore_index: Any = -100,
         label_smoothing: Any = 0,
         z_loss: Any = 0,
-        reduction: Any = "mean",
+        where: Any = None,
+        reduction: Literal["mean", "sum", "none"] = "mean",
         dim: Any = ...,
         dtype: Any = None,
     ) -> Any: ...
@@ -298,7 +362,8 @@ class _CrossEntropy(CrossEntropy):
         ignore_index: Any = ...,
         label_smoothing: Any = ...,
         z_loss: Any = ...,
-        reduction: Any = ...,
+        where: Any = ...,
+        reduction: Literal["mean", "sum", "none"] = ...,
     ) -> Self: ...
 
 class _Elu(Activation):
@@ -393,6 +458,77 @@ class _Entmax(RowActivation):
         scale: Any = ...,
         bias: Any = ...,
         where: Any = ...,
+    ) -> Self: ...
+
+class _Entropy(RowLoss):
+    def __call__(
+        self,
+        logits: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        where: Any = None,
+        keepdims: bool = False,
+        reduction: Literal["mean", "sum", "none"] = "none",
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
+        out: Any = None,
+    ) -> Any: ...
+    def vjp(
+        self,
+        dy: Any,
+        /,
+        logits: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        where: Any = None,
+        keepdims: bool = False,
+        reduction: Literal["mean", "sum", "none"] = "none",
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["logits", "scale"] | Sequence[str] | None = None,
+        out: Any = None,
+    ) -> Any: ...
+    def jvp(
+        self,
+        tangent: Any,
+        /,
+        logits: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        where: Any = None,
+        keepdims: bool = False,
+        reduction: Literal["mean", "sum", "none"] = "none",
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["logits", "scale"] | Sequence[str] | None = None,
+    ) -> Any: ...
+    def jacobian(
+        self,
+        logits: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        where: Any = None,
+        keepdims: bool = False,
+        reduction: Literal["mean", "sum", "none"] = "none",
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        *,
+        axis: int | str | Sequence[int | str] | None = ...,
+        scale: Any = ...,
+        where: Any = ...,
+        keepdims: bool = ...,
+        reduction: Literal["mean", "sum", "none"] = ...,
     ) -> Self: ...
 
 class _Elementwise(Activation):
@@ -594,6 +730,161 @@ class _Hardmax(RowActivation):
     ) -> Any: ...
     def bind(
         self, *, axis: int | str | Sequence[int | str] | None = ..., scale: Any = ..., bias: Any = ..., where: Any = ...
+    ) -> Self: ...
+
+class _JsDivergence(RowLoss):
+    def __call__(
+        self,
+        p_logits: Any,
+        q_logits: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        beta: Any = 0.5,
+        scale: Any = 1,
+        where: Any = None,
+        keepdims: bool = False,
+        reduction: Literal["mean", "sum", "none"] = "none",
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
+        out: Any = None,
+    ) -> Any: ...
+    def vjp(
+        self,
+        dy: Any,
+        /,
+        p_logits: Any,
+        q_logits: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        beta: Any = 0.5,
+        scale: Any = 1,
+        where: Any = None,
+        keepdims: bool = False,
+        reduction: Literal["mean", "sum", "none"] = "none",
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["p_logits", "q_logits", "beta", "scale"] | Sequence[str] | None = None,
+        out: Any = None,
+    ) -> Any: ...
+    def jvp(
+        self,
+        tangent: Any,
+        /,
+        p_logits: Any,
+        q_logits: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        beta: Any = 0.5,
+        scale: Any = 1,
+        where: Any = None,
+        keepdims: bool = False,
+        reduction: Literal["mean", "sum", "none"] = "none",
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["p_logits", "q_logits", "beta", "scale"] | Sequence[str] | None = None,
+    ) -> Any: ...
+    def jacobian(
+        self,
+        p_logits: Any,
+        q_logits: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        beta: Any = 0.5,
+        scale: Any = 1,
+        where: Any = None,
+        keepdims: bool = False,
+        reduction: Literal["mean", "sum", "none"] = "none",
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        *,
+        axis: int | str | Sequence[int | str] | None = ...,
+        beta: Any = ...,
+        scale: Any = ...,
+        where: Any = ...,
+        keepdims: bool = ...,
+        reduction: Literal["mean", "sum", "none"] = ...,
+    ) -> Self: ...
+
+class _KlDivergence(RowLoss):
+    def __call__(
+        self,
+        p_logits: Any,
+        q_logits: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        where: Any = None,
+        keepdims: bool = False,
+        reduction: Literal["mean", "sum", "none"] = "none",
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
+        out: Any = None,
+    ) -> Any: ...
+    def vjp(
+        self,
+        dy: Any,
+        /,
+        p_logits: Any,
+        q_logits: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        where: Any = None,
+        keepdims: bool = False,
+        reduction: Literal["mean", "sum", "none"] = "none",
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["p_logits", "q_logits", "scale"] | Sequence[str] | None = None,
+        out: Any = None,
+    ) -> Any: ...
+    def jvp(
+        self,
+        tangent: Any,
+        /,
+        p_logits: Any,
+        q_logits: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        where: Any = None,
+        keepdims: bool = False,
+        reduction: Literal["mean", "sum", "none"] = "none",
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["p_logits", "q_logits", "scale"] | Sequence[str] | None = None,
+    ) -> Any: ...
+    def jacobian(
+        self,
+        p_logits: Any,
+        q_logits: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        scale: Any = 1,
+        where: Any = None,
+        keepdims: bool = False,
+        reduction: Literal["mean", "sum", "none"] = "none",
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        *,
+        axis: int | str | Sequence[int | str] | None = ...,
+        scale: Any = ...,
+        where: Any = ...,
+        keepdims: bool = ...,
+        reduction: Literal["mean", "sum", "none"] = ...,
     ) -> Self: ...
 
 class _Laplace(Activation):
@@ -919,6 +1210,97 @@ class _RmsNorm(RowActivation):
     ) -> Any: ...
     def bind(
         self, *, weight: Any = ..., axis: int | str | Sequence[int | str] | None = ..., eps: Any = ...
+    ) -> Self: ...
+
+class _Sample(Sampler):
+    def __call__(
+        self,
+        logits: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        temperature: Any = 1,
+        top_k: Any = None,
+        top_p: Any = 1,
+        min_p: Any = 0,
+        bias: Any = None,
+        where: Any = None,
+        uniform: Any = None,
+        keepdims: bool = False,
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
+        out: Any = None,
+    ) -> Any: ...
+    def vjp(
+        self,
+        dy: Any,
+        /,
+        logits: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        temperature: Any = 1,
+        top_k: Any = None,
+        top_p: Any = 1,
+        min_p: Any = 0,
+        bias: Any = None,
+        where: Any = None,
+        uniform: Any = None,
+        keepdims: bool = False,
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["logits", "temperature", "top_p", "min_p", "bias", "uniform"] | Sequence[str] | None = None,
+        out: Any = None,
+    ) -> Any: ...
+    def jvp(
+        self,
+        tangent: Any,
+        /,
+        logits: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        temperature: Any = 1,
+        top_k: Any = None,
+        top_p: Any = 1,
+        min_p: Any = 0,
+        bias: Any = None,
+        where: Any = None,
+        uniform: Any = None,
+        keepdims: bool = False,
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
+        wrt: Literal["logits", "temperature", "top_p", "min_p", "bias", "uniform"] | Sequence[str] | None = None,
+    ) -> Any: ...
+    def jacobian(
+        self,
+        logits: Any,
+        axis: int | str | Sequence[int | str] | None = -1,
+        *,
+        temperature: Any = 1,
+        top_k: Any = None,
+        top_p: Any = 1,
+        min_p: Any = 0,
+        bias: Any = None,
+        where: Any = None,
+        uniform: Any = None,
+        keepdims: bool = False,
+        dim: Any = ...,
+        keepdim: Any = ...,
+        dtype: Any = None,
+    ) -> Any: ...
+    def bind(
+        self,
+        *,
+        axis: int | str | Sequence[int | str] | None = ...,
+        temperature: Any = ...,
+        top_k: Any = ...,
+        top_p: Any = ...,
+        min_p: Any = ...,
+        bias: Any = ...,
+        where: Any = ...,
+        uniform: Any = ...,
+        keepdims: bool = ...,
     ) -> Self: ...
 
 class _Selu(Activation):
@@ -1463,6 +1845,13 @@ class _Xielu(Activation):
     ) -> Any: ...
     def bind(self, *, alpha_p: Any = ..., alpha_n: Any = ..., beta: Any = ..., eps: Any = ...) -> Self: ...
 
+binary_cross_entropy: _BinaryCrossEntropy
+"""The loss of a yes-or-no classifier: -labels * log(sigmoid(logits)) - (1 - labels) * log(sigmoid(-logits)).
+
+It is PyTorch's binary_cross_entropy_with_logits. `labels` is shaped like `logits`. `weight` multiplies the loss,
+and `pos_weight` its first term; both broadcast. `reduction` is "mean", "sum" or "none". Half types give a float32
+loss."""
+
 celu: _Celu
 """Continuously differentiable ELU: x if x > 0, else alpha * (exp(x / alpha) - 1).
 
@@ -1477,8 +1866,9 @@ cross_entropy: _CrossEntropy
 """The loss of a classifier: -log(softmax(logits)[labels]), with PyTorch's options.
 
 It acts on softcap(scale * logits). `labels` holds class numbers, or probabilities shaped like `logits`. `weight`
-has one entry for each class. `z_loss` adds that many logsumexp^2 to each counted row. `reduction` is "mean", "sum"
-or "none". Half types give a float32 loss. An ignored row adds nothing, whatever it holds. A mean over no rows is 0."""
+has one entry for each class. `z_loss` adds that many logsumexp^2 to each counted row. Classes where `where` is
+false are left out. `reduction` is "mean", "sum" or "none". Half types give a float32 loss. An ignored row adds
+nothing, whatever it holds. A mean over no rows is 0."""
 
 elu: _Elu
 """Exponential linear unit: x if x > 0, else alpha * (exp(x) - 1).
@@ -1488,10 +1878,19 @@ From Clevert et al. (2015). The slope at 0 is alpha."""
 entmax: _Entmax
 """Between softmax and sparsemax: max((alpha - 1) * x - t, 0)^(1 / (alpha - 1)), where t makes the sum 1.
 
-From Peters et al. (2019). `alpha` lies in (1, 2], may hold a value for each row, and can be learned.
+From Peters et al. (2019). `alpha` lies in [1, 2], where 1 is softmax. It may hold a value for each row, and can be
+learned.
 
 It acts on scale * x + bias, over the entries where `where` is true. `bias` and `where` broadcast,
 and never widen the dtype. `axis` is an int, a tuple or None. Masked and -inf entries have a gradient of zero."""
+
+entropy: _Entropy
+"""Shannon entropy, in nats: -sum(P * log(P)), where P = softmax(logits).
+
+A confident row keeps its tiny value. A row with nothing but masked or -inf entries gives 0.
+
+It acts on scale * x, over the entries where `where` is true. An entry with probability 0 adds nothing,
+in value or gradient. `reduction` is "none", "sum" or "mean", over the rows. Half types give float32."""
 
 erf: _Elementwise
 """The error function: erf(x)."""
@@ -1549,6 +1948,23 @@ and never widen the dtype. `axis` is an int, a tuple or None. Masked and -inf en
 
 identity: _Elementwise
 """The input itself: x."""
+
+js_divergence: _JsDivergence
+"""Jensen-Shannon divergence: beta * KL(P, M) + (1 - beta) * KL(Q, M), where M = beta * P + (1 - beta) * Q.
+
+P and Q are the softmax of each argument. It is finite, never negative, and exactly 0 for equal rows. `beta` lies
+between 0 and 1, and may hold a value for each row.
+
+It acts on scale * x, over the entries where `where` is true. An entry with probability 0 adds nothing,
+in value or gradient. `reduction` is "none", "sum" or "mean", over the rows. Half types give float32."""
+
+kl_divergence: _KlDivergence
+"""Kullback-Leibler divergence: sum(P * log(P / Q)), where P and Q are the softmax of each argument.
+
+It is never negative, and exactly 0 for equal rows. It is inf if Q leaves out an entry that P does not.
+
+It acts on scale * x, over the entries where `where` is true. An entry with probability 0 adds nothing,
+in value or gradient. `reduction` is "none", "sum" or "mean", over the rows. Half types give float32."""
 
 laplace: _Laplace
 """A normal distribution function that stands in for squared ReLU: Phi((x - mu) / sigma).
@@ -1634,7 +2050,16 @@ The slope is 0 at both kinks."""
 rms_norm: _RmsNorm
 """Root-mean-square normalisation: x / sqrt(mean(x^2) + eps) * weight along an axis.
 
-From Zhang and Sennrich (2019). `weight` broadcasts from the last axis. No square overflows or underflows."""
+From Zhang and Sennrich (2019). `weight` broadcasts from the last axis. An `eps` of None is the machine epsilon, as
+in PyTorch. No square overflows or underflows."""
+
+sample: _Sample
+"""Draw an index for each row: argmax(cumsum(truncated_softmax(logits / temperature)) > uniform).
+
+The result is int64, and the probabilities are never written out. The limits, `bias` and `where` are those of
+truncated_softmax. A temperature of 0 takes the first largest of logits + bias. `uniform` holds a number in [0, 1)
+for each row. Left out, it comes from NumPy's or PyTorch's default generator; JAX and exports need it given. An
+entry of probability 0 is never drawn. A row with NaN, or with nothing to draw, gives -1."""
 
 selu: _Selu
 """Scaled ELU: scale * elu(x, alpha).
@@ -1741,7 +2166,8 @@ truncated_softmax: _TruncatedSoftmax
 
 Those are the k largest; of them, renormalised, the fewest largest whose probability reaches `top_p`; and those with
 at least `min_p` times the top probability. A tie with a survivor survives, and the largest always does.
-Each limit may hold a value for each row. `scale` is 1 / temperature. The gradient holds the survivors fixed.
+Each limit may hold a value for each row. One of None is off, and so is a `top_k` of 0 or -1. `scale` is
+1 / temperature. The gradient holds the survivors fixed.
 
 It acts on scale * x + bias, over the entries where `where` is true. `bias` and `where` broadcast,
 and never widen the dtype. `axis` is an int, a tuple or None. Masked and -inf entries have a gradient of zero."""

@@ -40,7 +40,8 @@ def _tanh_is_right(f):
 
 
 def many_threads_compile_and_call():
-    functions = [nl.get(name) for name in nl.names() if len(nl.get(name).inputs) == 1 and name != "prelu"]
+    names = [name for name in nl.names() if name not in ("prelu", "sample")]
+    functions = [f for f in map(nl.get, names) if len(f.inputs) == 1]
 
     def work(index):
         own = nl.activation(lambda x: x + index)

@@ -117,7 +117,7 @@ def test_memory_mapped_arrays(tmp_path):
         (lambda: nl.swiglu(X, X.T), ValueError, r"gate \(3, 4\), up \(4, 3\)"),
         (lambda: nl.gelu.vjp(np.ones((2, 3, 4)), X), ValueError, "dy has shape"),
         (lambda: nl.gelu.vjp(X), TypeError, "takes dy first"),
-        (lambda: nl.webgpu.apply(nl.cross_entropy, X, [0, 1, 2]), TypeError, "use log_softmax"),
+        (lambda: nl.webgpu.apply(nl.cross_entropy, X, [0, 1, 2]), TypeError, "inside a formula"),
         (lambda: nl.gelu.vjp(X, X, wrt="y"), ValueError, "wrt must name"),
         (lambda: nl.gelu.derivative(X, order=3), ValueError, "1 or 2"),
         (lambda: nl.softmax.derivative(X), TypeError, "use vjp"),
@@ -218,7 +218,7 @@ def test_pickles_and_copies():
 def test_no_floating_point_warnings_or_changed_modes():
     x = np.array([np.inf, -np.inf, np.nan, 1e-45, 3e38, -3e38, -100], np.float32)
     with np.errstate(all="raise"), warnings.catch_warnings(action="error"):
-        for f in map(nl.get, set(nl.names()) - {"prelu", "cross_entropy"}):
+        for f in map(nl.get, set(nl.names()) - {"prelu", "cross_entropy", "sample"}):
             inputs = [x] * len(f.inputs)
             f.vjp(f(*inputs), *inputs, wrt=(*f.inputs, *(set(f.definition.defaults) - {"where", "top_k"})))
         assert (np.ones(3) * 2).sum() == 6

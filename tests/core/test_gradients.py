@@ -6,10 +6,13 @@ import torch
 from numpy.testing import assert_allclose
 
 import nonlin as nl
+from nonlin.api.reduction import Loss
 
 RANDOM = np.random.default_rng(0)
 WITH_PARAMETERS = [
-    name for name in nl.names() if nl.get(name).definition.defaults and not isinstance(nl.get(name), nl.RowActivation)
+    name
+    for name in nl.names()
+    if nl.get(name).definition.defaults and not isinstance(nl.get(name), nl.RowActivation | Loss)
 ] + ["logsumexp"]
 
 

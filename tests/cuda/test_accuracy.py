@@ -7,13 +7,14 @@ import torch
 import nonlin as nl
 from nonlin import accuracy
 from nonlin.accuracy.inputs import numpy_dtype
+from nonlin.api.reduction import Loss
 
 from .checking import check, to_numpy, to_torch
 from .pairs import all_pairs, name_of
 
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
 ROWS = [nl.softmax, nl.log_softmax, nl.logsumexp]
-OTHERS = [nl.get(name) for name in nl.names() if not isinstance(nl.get(name), nl.RowActivation)]
+OTHERS = [nl.get(name) for name in nl.names() if not isinstance(nl.get(name), nl.RowActivation | Loss)]
 
 
 QUICK = {"float64": [nl.gelu], "float32": [nl.gelu, nl.swiglu, nl.softplus], "bfloat16": [nl.silu, nl.geglu, nl.tanh]}

@@ -20,7 +20,7 @@ def test_the_catalogue_is_current():
     written = tool["PAGE"].read_text(encoding="utf-8")
     assert written == tool["page"](), advice
     assert sorted(re.findall(r"^\| `(\w+)", written, re.MULTILINE)) == nl.names()
-    for section, functions in tool["members"]().items():
+    for section, functions in tool["pictured"]().items():
         with Image.open(tool["picture"](section)) as picture:
             assert picture.text["Description"] == tool["caption"](functions), advice
 

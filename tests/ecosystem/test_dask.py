@@ -41,6 +41,7 @@ def computed(y):
 def test_every_elementwise_activation_has_numpys_bits(name):
     f, x = nl.get(name), X.astype(np.float32)
     others = [x[0]] if name == "prelu" else [x[::-1]] * (len(f.inputs) - 1)
+    f = f.bind(reduction="none") if name == "binary_cross_entropy" else f
     y = f(lazy(x), *others)
     assert y.chunks == lazy(x).chunks
     np.testing.assert_array_equal(computed(y), f(x, *others))

@@ -17,7 +17,8 @@ def everything(x, power=1.7):
     return waves + logs + folded + size**power + np.maximum(x, -np.inf) ** 2 + nl.normal_cdf(np.clip(x, -1, 1))
 
 
-BUILT_INS = {name: nl.get(name) for name in nl.names() if name != "cross_entropy"} | {
+_WITH_OWN_TESTS = ("cross_entropy", "binary_cross_entropy", "entropy", "kl_divergence", "js_divergence", "sample")
+BUILT_INS = {name: nl.get(name) for name in nl.names() if name not in _WITH_OWN_TESTS} | {
     "prelu": nl.prelu.bind(slope=0.25)
 }
 ROWS = {name: f for name, f in BUILT_INS.items() if isinstance(f, nl.RowActivation)}

@@ -26,7 +26,7 @@ def saved_by(call):
         return saved, call()
 
 
-@pytest.mark.parametrize("name", nl.names())
+@pytest.mark.parametrize("name", [name for name in nl.names() if name != "sample"])
 def test_every_function_passes_gradcheck_to_second_order(name, device):
     f = nl.get(name)
     inputs = [leaf(2, 3, device=device) for _ in range(2 if name == "prelu" else len(f.inputs))]

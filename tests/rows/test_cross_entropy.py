@@ -136,3 +136,63 @@ def test_a_traced_label_out_of_range_gives_nan():
 def test_bad_input_is_named(convert, labels, options, error, cause):
     with pytest.raises(error, match=cause):
         nl.cross_entropy(convert(X), convert(labels), **options)
+
+
+MASK = (RANDOM.uniform(size=X.shape) < 0.7) | (np.arange(11) == LABELS[:, None])
+
+
+@pytest.mark.parametrize("is_soft", [False, True])
+@pytest.mark.parametrize("options", [{}, OPTIONS])
+def test_where_leaves_classes_out(is_soft, options):
+    x, labels = np.where(MASK, X, np.nan), nl.softmax(X[::-1]) if is_soft else LABELS
+    losses = nl.cross_entropy(x, labels, where=MASK, reduction="none", **options)
+    gradient = nl.cross_entropy.vjp(1.0, x, labels, where=MASK, reduction="sum", **options)
+    assert not gradient[~MASK].any()
+    for row, kept in enumerate(MASK):
+        label = labels[row, kept] if is_soft else labels[row] if labels[row] < 0 else kept[: labels[row]].sum()
+        own = options | {"weight": WEIGHT[kept]} if options else {}
+        assert_allclose(losses[row], nl.cross_entropy(X[row, kept], label, reduction="sum", **own), rtol=1e-13)
+        assert_allclose(gradient[row, kept], nl.cross_entropy.vjp(1.0, X[row, kept], label, reduction="sum", **own))
+    for_each_row = nl.cross_entropy(X, labels, where=np.ones((6, 1), bool), **options)
+    assert_allclose(for_each_row, nl.cross_entropy(X, labels, **options), rtol=1e-13)
+
+
+@pytest.mark.parametrize(("is_soft", "reduction"), [(False, "mean"), (False, "none"), (True, "mean")])
+def test_gradients_by_other_arguments(is_soft, reduction):
+    logits, labels = X.T[None], nl.softmax(X.T[None], 1) if is_soft else LABELS[None]
+    given = {"logits": logits, **OPTIONS, **({"labels": labels} if is_soft else {})}
+    f = nl.cross_entropy.bind(axis=1, reduction=reduction)
+    dy = 2.0 if reduction == "mean" else RANDOM.normal(size=(1, 6))
+    gradients = f.vjp(dy, wrt=tuple(given), **{"labels": labels, **given})
+    for (name, value), gradient in zip(given.items(), gradients, strict=True):
+        direction = RANDOM.normal(size=np.shape(value))
+        up, down = (f(**{"labels": labels, **given, name: value + step * direction}) for step in (1e-6, -1e-6))
+        assert np.shape(gradient) == np.shape(value)
+        assert_allclose(np.sum(gradient * direction), np.sum(dy * (up - down)) / 2e-6, rtol=1e-6, err_msg=name)
+        change = f.jvp(direction, wrt=name, **{"labels": labels, **given})
+        assert_allclose(change, (up - down) / 2e-6, rtol=1e-6, atol=1e-8, err_msg=name)
+
+
+def test_inside_a_formula():
+    @nl.activation
+    def scores(z, labels, temperature=1.0):
+        return -nl.cross_entropy(z, labels, scale=1 / temperature, reduction="none"), nl.entropy(z), z.argmax(-1)
+
+    leaf, labels = torch.tensor(X, requires_grad=True), torch.tensor(LABELS)
+    want = -F.cross_entropy(leaf / 2, labels, reduction="none")
+    got = scores(leaf, labels, 2.0)[0]
+    torch.testing.assert_close(
+        (got, *torch.autograd.grad(got.sum(), leaf)), (want, *torch.autograd.grad(want.sum(), leaf))
+    )
+    assert [y.dtype for y in scores(X.astype("bfloat16"), LABELS)] == [np.float32, np.float32, np.int64]
+    assert_array_equal(np.isnan(jax.jit(scores)(X[:3], np.array([11, -1, 0]))[0]), [True, True, False])
+    with pytest.raises(ValueError, match="labels holds 11"):
+        scores(X, LABELS + (LABELS == 10))
+    with pytest.raises(TypeError, match="labels: expected integers"):
+        scores(X, X)
+    distil = nl.activation(lambda z, teacher: nl.cross_entropy(z, nl.softmax(teacher), reduction="none"))
+    assert_allclose(distil(X, X[::-1]), nl.cross_entropy(X, nl.softmax(X[::-1]), reduction="none"))
+    agree = nl.activation(lambda z, teacher: nl.cross_entropy(z, teacher.argmax(-1), reduction="none"))
+    assert_allclose(agree(X, X[::-1]), nl.cross_entropy(X, X[::-1].argmax(-1), reduction="none"))
+    with pytest.raises(nl.FormulaError, match='reduction="none"'):
+        nl.activation(lambda z, labels: nl.cross_entropy(z, labels))

@@ -78,3 +78,19 @@ def test_the_gradients_by_parameters_are_zero_on_empty_rows(f, eps):
     for weight in (2.0, np.ones((3, 1))):
         gradients = f.vjp(x, x, weight, eps=eps, wrt=("weight", "eps"))
         assert not any(map(np.any, gradients))
+
+
+@each_norm
+@pytest.mark.parametrize("shape", [(4,), [4], (1, 4), torch.Size([4])])
+def test_pytorchs_shape_is_not_taken_for_a_weight(f, shape):
+    for x in (np.arange(4.0)[None], torch.arange(4.0)[None]):
+        assert_allclose(f(x, [4.0]), 4 * f(x))
+        with pytest.raises(TypeError, match="axis"):
+            f(x, shape)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_an_eps_of_none_is_pytorchs(dtype):
+    x = torch.tensor([1.0, 2, 3, 4], dtype=dtype) * (1e-8 if dtype == torch.float64 else 1e-4)
+    for got in (nl.rms_norm(x, eps=None), nl.rms_norm.bind(eps=None)(x), nl.get("rms_norm", "torch")(x)):
+        torch.testing.assert_close(got, F.rms_norm(x, (4,), eps=None))

@@ -1,6 +1,7 @@
 """sparsemax, entmax, hardmax and truncated_softmax, against mpmath, the entmax package and Transformers' warpers."""
 
 import entmax
+import jax
 import mpmath
 import numpy as np
 import pytest
@@ -100,7 +101,25 @@ def test_limits_that_are_off():
     for off in ({"top_k": 0}, {"top_k": -1}, {"top_k": None}, {"top_k": np.array([[0], [-1], [9], [0]])}):
         assert_allclose(nl.truncated_softmax(x, **off), nl.softmax(x), rtol=1e-15)
         assert_allclose(nl.truncated_softmax.bind(top_k=2)(x, top_p=0.5, **off), nl.truncated_softmax(x, top_p=0.5))
+    assert_array_equal(
+        nl.truncated_softmax.bind(top_p=0.1, min_p=1)(x, top_p=None, min_p=None), nl.truncated_softmax(x)
+    )
     assert (nl.truncated_softmax(x, top_k=np.array([[0], [2], [-1], [1]])) > 0).sum(-1).tolist() == [9, 2, 9, 1]
+
+
+@pytest.mark.parametrize("library", ["jax", "torch"])
+def test_limits_that_cannot_be_checked(library):
+    def truncated(x, temperature, top_k):
+        return nl.truncated_softmax(x, scale=1 / temperature, top_k=top_k)
+
+    arrays = np.float32([1, 5, 2, -1]), np.float32([[0], [1], [1], [1]]), np.array([[2], [0], [-1], [-2]])
+    if library == "jax":
+        got = jax.jit(truncated)(*arrays)
+    else:
+        got = torch.compile(truncated, fullgraph=True, backend="aot_eager")(*map(torch.tensor, arrays))
+    assert_allclose(got, [[NAN] * 4, nl.softmax(arrays[0]), nl.softmax(arrays[0]), [NAN] * 4], rtol=1e-6)
+    with pytest.raises(ValueError, match="scale must be finite"):
+        nl.truncated_softmax(arrays[0], scale=INF)
 
 
 def test_a_nan_reaches_the_gradient_of_a_truncated_entry():

@@ -34,35 +34,54 @@ def logits_of(x: Node, scale: Operand, bias: Operand = -0.0, mask: Any = True) -
     return where(mask, make("stated", value, *slopes), -math.inf)
 
 
+# What `Definition.of` must know of the arguments that several functions share.
+ON_LOGITS: dict[str, Any] = {
+    "declared": (Input("where", "mask"), Input("bias", "parameter", accepts="no booleans")),
+    "neutral": {"bias": -0.0, "where": True},
+    "unbounded": ("bias",),
+    "per_entry": ("bias",),
+}
+LIMITS: dict[str, Any] = {
+    "declared": (
+        Input("top_k", "index", "row"),
+        Input("top_p", "parameter", "row"),
+        Input("min_p", "parameter", "row"),
+    ),
+    "neutral": {"top_k": math.inf},
+    "if_none": {"top_p": 1.0, "min_p": 0.0},
+    "requires": ("top_k >= -1", "top_p > 0", "top_p <= 1", "min_p >= 0", "min_p <= 1"),
+}
+
+
+def merged_facts(*groups: dict[str, Any]) -> dict[str, Any]:
+    """Join keyword arguments for `Definition.of`. Tuples or dicts under one key are concatenated."""
+    merged: dict[str, Any] = {}
+    for group in groups:
+        for key, value in group.items():
+            if key not in merged:
+                merged[key] = value
+            else:
+                merged[key] = merged[key] | value if isinstance(value, dict) else (*merged[key], *value)
+    return merged
+
+
 def _on_logits(bound: RowBound, **facts: Any) -> Callable[[Callable[..., Any]], RowActivation]:
-    return built_in_row(
-        bound,
-        declared=(
-            Input("where", "mask"),
-            Input("bias", "parameter", accepts="no booleans"),
-            *facts.pop("declared", ()),
-        ),
-        neutral={"bias": -0.0, "where": True, **facts.pop("neutral", {})},
-        unbounded=("bias",),
-        per_entry=("bias",),
-        notes=_ARGUMENTS,
-        **facts,
-    )
+    return built_in_row(bound, notes=_ARGUMENTS, **merged_facts(ON_LOGITS, facts))
 
 
-def _distance(x: Any) -> Any:
+def _distance_from_largest(x: Any) -> Any:
     return np.nan_to_num(x.max(axis=-1, keepdims=True) - x, posinf=0)
 
 
-def _lead(x: Any) -> Any:
-    """Of the largest entry over the next."""
-    return np.sort(_distance(np.sort(x, axis=-1)[..., -2:]), axis=-1)[..., -1:]
+def lead_of_largest(x: Any) -> Any:
+    """How far the largest entry of each row lies above the next."""
+    return np.sort(_distance_from_largest(np.sort(x, axis=-1)[..., -2:]), axis=-1)[..., -1:]
 
 
-AS_SOFTMAX = RowBound("8 + 2·(max − x) ULP", lambda x, y: (8 + 2 * _distance(x), 0))
+AS_SOFTMAX = RowBound("8 + 2·(max − x) ULP", lambda x, y: (8 + 2 * _distance_from_largest(x), 0))
 AS_LOG_SOFTMAX = RowBound(
     "8 ULP; the largest entry 8 + 2·(its lead) ULP",
-    lambda x, y: (8 + 2 * np.where(x == x.max(axis=-1, keepdims=True), _lead(x), 0), 0),
+    lambda x, y: (8 + 2 * np.where(x == x.max(axis=-1, keepdims=True), lead_of_largest(x), 0), 0),
 )
 
 
@@ -87,7 +106,7 @@ def log_softmax(x: Node, axis: Any = -1, *, scale: Operand = 1, bias: Any = None
 @_on_logits(
     RowBound(  # the peak and the logarithm may cancel
         "8 + 2·(the largest entry's lead) ULP + 4ε·|max|",
-        lambda x, y: (8 + 2 * _lead(x), 4 * x.max(axis=-1, keepdims=True)),
+        lambda x, y: (8 + 2 * lead_of_largest(x), 4 * x.max(axis=-1, keepdims=True)),
     ),
     defer=False,
 )
@@ -159,10 +178,7 @@ def _truncated(logits: Node, top_k: Node, top_p: Node, min_p: Node) -> Node:
 
 @_on_logits(
     AS_SOFTMAX._replace(text=f"{AS_SOFTMAX.text}; the cut may move by 16ε of probability"),
-    declared=[Input("top_k", "index", "row"), Input("top_p", "parameter", "row"), Input("min_p", "parameter", "row")],
-    neutral={"top_k": math.inf},
-    if_none={"top_p": 1.0, "min_p": 0.0},
-    requires=("top_k >= -1", "top_p > 0", "top_p <= 1", "min_p >= 0", "min_p <= 1"),
+    **LIMITS,
 )
 def truncated_softmax(
     x: Node,

@@ -1,30 +1,70 @@
-"""Cross-entropy."""
+"""Cross-entropy, over classes and for single logits."""
 
 import inspect
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
-from nonlin.api.definition import Definition, plain_signature
-from nonlin.api.loss import CrossEntropy, Forms
+from nonlin.api.definition import Definition, keyword, plain_signature
+from nonlin.api.loss import BinaryCrossEntropy, CrossEntropy, Forms
+from nonlin.api.reduction import Loss
 from nonlin.api.requirements import Requirement
 from nonlin.api.rows import RowActivation
 from nonlin.catalogue import saturating
 from nonlin.catalogue.along_axis import AS_LOG_SOFTMAX, logits_of
 from nonlin.catalogue.registry import PACKAGE, register
-from nonlin.graph.node import Input, Node, make
-from nonlin.graph.ops import at_least, frozen, length, row_sum, times, where
+from nonlin.graph import ops
+from nonlin.graph.node import Input, Node, make, number
+from nonlin.graph.ops import at_least, depending_on, frozen, row_sum, times, widened
 from nonlin.primitives import rows
+from nonlin.primitives.logarithm import log1p_exp
+
+L = TypeVar("L", bound=Loss)
 
 
-def _logits(logits: Node, scale: Node, softcap: Node) -> Node:
+def built_in_loss(kind: type[L], *, reduction: str, notes: str = "", **facts: Any) -> Callable[[Callable[..., Any]], L]:
+    """Enter a formula for the terms of a loss. It gains the argument `reduction`, with this default."""
+
+    def decorate(formula: Callable[..., Any]) -> L:
+        doc = f"{inspect.getdoc(formula)}\n\n{notes}".strip()
+        terms = Definition.of(formula, formula.__name__, ulp=8, doc=doc, module=PACKAGE, **facts)
+        signature = inspect.Signature([*terms.signature.parameters.values(), keyword("reduction", reduction)])
+        return register(kind(replace(terms, signature=signature)))
+
+    return decorate
+
+
+@built_in_loss(
+    BinaryCrossEntropy,
+    reduction="mean",
+    declared=[Input("labels", "parameter")],
+    neutral={"weight": 1.0, "pos_weight": 1.0},
+    per_entry=("labels", "weight", "pos_weight"),
+)
+def binary_cross_entropy(logits: Node, labels: Node, *, weight: Any = None, pos_weight: Any = None) -> Node:
+    """The loss of a yes-or-no classifier: -labels * log(sigmoid(logits)) - (1 - labels) * log(sigmoid(-logits)).
+
+    It is PyTorch's binary_cross_entropy_with_logits. `labels` is shaped like `logits`. `weight` multiplies the loss,
+    and `pos_weight` its first term; both broadcast. `reduction` is "mean", "sum" or "none". Half types give a float32
+    loss.
+    """
+    return widened(times(weight, times(pos_weight * labels, log1p_exp(-logits)) + times(1 - labels, log1p_exp(logits))))
+
+
+def _logits(logits: Node, scale: Node, softcap: Node, mask: Node) -> Node:
     scaled = logits_of(logits, scale)
-    return where(softcap == math.inf, scaled, saturating.softcap(scaled, softcap))
+    return ops.where(mask, ops.where(softcap == math.inf, scaled, saturating.softcap(scaled, softcap)), -math.inf)
+
+
+def _uniform_probability(logits: Node, mask: Node) -> Node:
+    """1 over the number of classes that are not masked. A mask with one value for a row counts for each class."""
+    return frozen(1 / at_least(row_sum(depending_on(number(mask), logits)), 1))
 
 
 def _plus(loss: Node, factor: Node, term: Node) -> Node:
     """A term with a factor of zero adds nothing, even if it is infinite."""
-    return where(factor == 0, loss, loss + factor * term)
+    return ops.where(factor == 0, loss, loss + factor * term)
 
 
 def _with_z_loss(loss: Node, logits: Node, z_loss: Node) -> Node:
@@ -42,14 +82,17 @@ def _of_labels(
     ignore_index: Any = -100,
     label_smoothing: Any = 0,
     z_loss: Any = 0,
+    where: Any = None,
 ) -> Node:
-    z, labels = _logits(logits, scale, softcap), labels[..., None]
+    z, labels = _logits(logits, scale, softcap, where), labels[..., None]
     sharp = times((1 - label_smoothing) * rows.pick(weight, labels), rows.negative_log_likelihood(z, labels))
-    gaps = frozen(rows.Row(z).level) - z
-    smooth = row_sum(weight * (1 / length()) * gaps) + row_sum(weight) / length() * rows.log_total(z)
+    # The smooth part is the weighted mean of −log_softmax, split so that it needs no pass of its own.
+    uniform, gaps = _uniform_probability(logits, where), frozen(rows.Row(z).level) - z
+    total_weight = row_sum(depending_on(ops.where(where, weight, 0), logits))
+    smooth = row_sum(ops.where(where, weight * uniform * gaps, 0)) + total_weight * uniform * rows.log_total(z)
     loss = _with_z_loss(_plus(sharp, label_smoothing, smooth), z, z_loss)
-    checked = loss * where((labels >= 0) & (labels < classes), 1, math.nan)
-    return make("dropped", where(labels == ignore_index, 0, checked))
+    checked = loss * ops.where((labels >= 0) & (labels < classes), 1, math.nan)
+    return widened(make("dropped", ops.where(labels == ignore_index, 0, checked)))
 
 
 def _of_probabilities(
@@ -61,35 +104,30 @@ def _of_probabilities(
     weight: Any = None,
     label_smoothing: Any = 0,
     z_loss: Any = 0,
+    where: Any = None,
 ) -> Node:
-    z = _logits(logits, scale, softcap)
-    target = _plus((1 - label_smoothing) * labels, label_smoothing, 1 / length())
-    return make("dropped", _with_z_loss(row_sum(times(target * weight, -rows.log_softmax(z))), z, z_loss))
+    z = _logits(logits, scale, softcap, where)
+    target = _plus((1 - label_smoothing) * labels, label_smoothing, _uniform_probability(logits, where))
+    loss = row_sum(ops.where(where, times(target * weight, -rows.log_softmax(z)), 0))
+    return widened(make("dropped", _with_z_loss(loss, z, z_loss)))
 
 
 def _weight_of(weight: Node, labels: Node) -> Node:
     return make("dropped", rows.pick(weight, labels[..., None]))
 
 
-def _over_count(value: Node, labels: Node, weight: Node, ignore_index: Node) -> Node:
-    counted = make("dropped", row_sum(where(labels == ignore_index, 0, weight)))
-    return where(counted == 0, 0, value / counted)
+def _over_total_weight(value: Node, labels: Node, weight: Node, ignore_index: Node) -> Node:
+    """Here the row is all the rows of the loss."""
+    total = make("dropped", row_sum(ops.where(labels == ignore_index, 0, weight)))
+    return ops.where(total == 0, 0, value / total)
 
 
 def _mean(losses: Node, labels: Node, weight: Any = 1, ignore_index: Any = -100, axis: Any = None) -> Node:
-    return _over_count(_sum(losses), labels, weight, ignore_index)
+    return _over_total_weight(make("dropped", row_sum(losses)), labels, weight, ignore_index)
 
 
 def _share(dy: Node, labels: Node, weight: Any = 1, ignore_index: Any = -100, axis: Any = None) -> Node:
-    return _over_count(dy, labels, weight, ignore_index)
-
-
-def _sum(losses: Node, axis: Any = None) -> Node:
-    return make("dropped", row_sum(losses))
-
-
-def _average(losses: Node, axis: Any = None) -> Node:
-    return _sum(losses) / at_least(length(), 1)
+    return _over_total_weight(dy, labels, weight, ignore_index)
 
 
 _IN_RANGE = Requirement(
@@ -109,8 +147,9 @@ def _loss(formula: Any, *declared: Input, requires: tuple[Requirement, ...] = ()
     return _form(
         formula,
         *declared,
+        Input("where", "mask"),
         *(Input(name, "parameter", "row") for name in ("softcap", "label_smoothing", "z_loss")),
-        neutral={"softcap": math.inf, "weight": 1.0},
+        neutral={"softcap": math.inf, "weight": 1.0, "where": True},
         requires=("softcap > 0", "label_smoothing >= 0", "label_smoothing <= 1", "z_loss >= 0", *requires),
         unbounded=("softcap",),
         per_entry=("labels",),
@@ -129,13 +168,15 @@ def _prototype(
     ignore_index: Any = -100,
     label_smoothing: Any = 0,
     z_loss: Any = 0,
+    where: Any = None,
     reduction: str = "mean",
 ) -> None:
     """The loss of a classifier: -log(softmax(logits)[labels]), with PyTorch's options.
 
     It acts on softcap(scale * logits). `labels` holds class numbers, or probabilities shaped like `logits`. `weight`
-    has one entry for each class. `z_loss` adds that many logsumexp^2 to each counted row. `reduction` is "mean", "sum"
-    or "none". Half types give a float32 loss. An ignored row adds nothing, whatever it holds. A mean over no rows is 0.
+    has one entry for each class. `z_loss` adds that many logsumexp^2 to each counted row. Classes where `where` is
+    false are left out. `reduction` is "mean", "sum" or "none". Half types give a float32 loss. An ignored row adds
+    nothing, whatever it holds. A mean over no rows is 0.
     """
 
 
@@ -145,8 +186,6 @@ CrossEntropy.forms = Forms(
     weight_of=_form(_weight_of, _LABELS[0]),
     mean=_form(_mean, *_LABELS, per_entry=("weight",)),
     share=_form(_share, *_LABELS, per_entry=("weight",)),
-    sum=_form(_sum),
-    average=_form(_average),
 )
 cross_entropy = register(
     CrossEntropy(

@@ -22,7 +22,8 @@ _INPUTS = [Input("weight", "parameter", accepts="no shape"), Input("eps", "param
 def rms_norm(x: Node, weight: Operand = 1, *, axis: Any = -1, eps: Operand = 1e-6) -> Node:
     """Root-mean-square normalisation: x / sqrt(mean(x^2) + eps) * weight along an axis.
 
-    From Zhang and Sennrich (2019). `weight` broadcasts from the last axis. No square overflows or underflows.
+    From Zhang and Sennrich (2019). `weight` broadcasts from the last axis. An `eps` of None is the machine epsilon, as
+    in PyTorch. No square overflows or underflows.
     """
     return over_root_mean_square(x, number(eps)) * weight
 

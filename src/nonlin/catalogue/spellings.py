@@ -26,6 +26,7 @@ ALIASES: dict[str, tuple[str, ...]] = {
     "rms_norm": ("rms_normalization",),
     "layer_norm": ("layer_normalization",),
     "cross_entropy": ("cross_entropy_loss", "softmax_cross_entropy_loss"),
+    "binary_cross_entropy": ("binary_cross_entropy_with_logits", "bce_with_logits_loss"),
     "normal_cdf": ("ndtr",),
 }
 
@@ -33,7 +34,7 @@ _ALL_AXES = {"axis": None}
 
 # Where a library's defaults differ from ours.
 DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
-    "torch": {"prelu": {"slope": 0.25}, "rms_norm": {"eps": 2.0**-23}, "cross_entropy": {"axis": 1}},
+    "torch": {"prelu": {"slope": 0.25}, "rms_norm": {"eps": None}, "cross_entropy": {"axis": 1}},
     "hf": {"prelu": {"slope": 0.25}},
     "keras": {
         "leaky_relu": {"slope": 0.2},
@@ -58,6 +59,13 @@ KERAS_VARIANTS: dict[str, dict[str, Any]] = {
     "layer_normalization": {"eps": 1e-7},
 }
 KERAS_LOSSES = ("categoricalcrossentropy", "sparsecategoricalcrossentropy")
+
+# These libraries give one of our names to a function of probabilities, where ours takes logits.
+ON_PROBABILITIES = {
+    "torch": ("binarycrossentropy",),
+    "keras": ("binarycrossentropy", "kldivergence"),
+    "scipy": ("entropy",),
+}
 
 
 def _normalised(name: str) -> str:
@@ -101,6 +109,10 @@ def get(name: str | Activation, source: str | None = None) -> Activation:
     if own is None:
         raise UnknownNameError(f"no activation is named {name!r}.{suggestion(name.lower(), spellings)} See nl.names().")
     library = source.lower() if source else ""
+    if _normalised(name) in ON_PROBABILITIES.get(library, ()):
+        raise UnknownNameError(
+            f"in {library}, {name} takes probabilities, but nl.{own} takes logits: call that directly"
+        )
     if (library, _normalised(name)) == ("jax", "gelu"):
         return known["gelu_tanh"]
     if own == "glu" and library in ("torch", "jax", "keras"):

@@ -9,7 +9,7 @@ import numpy as np
 from nonlin.api.base import Activation
 from nonlin.api.gated import GatedActivation
 from nonlin.catalogue.registry import BUILT_INS
-from nonlin.catalogue.spellings import ALIASES, DEFAULTS, get, names
+from nonlin.catalogue.spellings import ALIASES, DEFAULTS, UnknownNameError, get, names
 from nonlin.cli.lookup import along_first_input, label, other_inputs, runnable
 from nonlin.cli.output import console, print_table
 
@@ -54,6 +54,14 @@ def written_parameters(facts: dict[str, Any]) -> str:
     )
 
 
+def _meaning(name: str, source: str) -> str:
+    """What another library calls by one of our names."""
+    try:
+        return label(get(name, source))
+    except UnknownNameError:
+        return "a function of probabilities"
+
+
 def details(f: Activation) -> dict[str, Any]:
     name = f.__name__
     is_built_in = name in BUILT_INS and BUILT_INS[name].definition is f.definition
@@ -61,7 +69,7 @@ def details(f: Activation) -> dict[str, Any]:
         **summary(f),
         "other_names": ALIASES.get(name, ()) if is_built_in else (),
         "elsewhere": {
-            source: meant for source in DEFAULTS if is_built_in and (meant := label(get(name, source))) != name
+            source: meant for source in DEFAULTS if is_built_in and (meant := _meaning(name, source)) != name
         },
         "error_bound": error_bound(f),
         "samples": _samples(runnable(f)),

@@ -79,9 +79,18 @@ def refuse_to_overwrite_code(output: Path, texts: Iterable[str]) -> None:
         raise ValueError(f"{output} holds Python code, which would be lost: choose another file for -o")
 
 
+# What a built-in needs to be a plain function of its inputs. prelu has no default slope, so it gets PyTorch's first.
+_DISPLAY_ARGUMENTS: dict[str, dict[str, Any]] = {
+    "prelu": {"slope": 0.25},
+    "sample": {"uniform": 0.5},
+    "binary_cross_entropy": {"reduction": "none"},
+}
+
+
 def runnable(f: Activation) -> Activation:
-    """Make `f` callable on its inputs alone: prelu has no default slope, so it gets PyTorch's first one."""
-    return get("prelu", "torch") if f is get("prelu") else f
+    """Bind what `f` needs to be called on its inputs alone, with the same result each time."""
+    arguments = _DISPLAY_ARGUMENTS.get(f.__name__)
+    return f.bind(**arguments) if arguments and f is get(f.__name__) else f
 
 
 def other_inputs(f: Activation, x: Any) -> list[Any]:

@@ -144,6 +144,10 @@ class Frontend:
         """A boolean identity matrix that combines with `like`. This one is a view of 2·size bytes."""
         return np.ndarray((size, size), bool, bytes(size) + b"\1" + bytes(size), size, (-1, 1))
 
+    def random_uniform(self, shape: Shape, like: Array) -> Array:
+        """Numbers in [0, 1) that combine with `like`, from the library's default generator."""
+        return np.random.random(shape)
+
     def split(self, x: Array, layout: PackedLayout) -> tuple[Array, Array]:
         x = self.as_array(x)
         gate, up = halves(x.shape, layout)

@@ -28,8 +28,8 @@ class Row:
         self.weight = decay(where(self.on_top, 0, self.below)).named("weight")  # +inf entries tie
         self.total = at_least(row_sum(self.weight).named("total"), 1)
         # For the logarithms: the total less 1, from a cheaper exponential.
-        self._term = where(self.on_top, 0, summed_decay(self.below)).named("term")
-        others = row_sum(self._term).named("others") * sum_unit()
+        self.scaled_weight = where(self.on_top, 0, summed_decay(self.below)).named("term")
+        others = row_sum(self.scaled_weight).named("others") * sum_unit()
         self.excess = kept(at_least((count(self.on_top).named("ties") - 1) + others, 0).named("excess"))
         self.log_total = log1p_of_sum(self.excess).named("log_total")
 
@@ -37,7 +37,7 @@ class Row:
     def probability(self) -> Node:
         """softmax, from what the logarithms compute."""
         reciprocal = 1 / (1 + self.excess)
-        return where(self.on_top, reciprocal, self._term * (sum_unit() * reciprocal))
+        return where(self.on_top, reciprocal, self.scaled_weight * (sum_unit() * reciprocal))
 
     def centred(self, values: Node) -> Node:
         """`values` less their mean under the probabilities, times `summand_scale`."""

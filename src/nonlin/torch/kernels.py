@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from nonlin.api.base import Activation
-from nonlin.api.loss import _Loss
 from nonlin.catalogue.losses import cross_entropy
 from nonlin.frontends.pytorch import FRONTEND
 from nonlin.frontends.pytorch.autograd import apply
@@ -16,7 +15,7 @@ from nonlin.frontends.pytorch.fast_path.table import run_kernel
 from nonlin.frontends.pytorch.operands import NAMES
 from nonlin.frontends.pytorch.state import can_run_directly
 from nonlin.graph.program import Program
-from nonlin.runtime.call import OutputSpec, working_dtype
+from nonlin.runtime.call import OutputSpec
 from nonlin.runtime.checks import run_checks
 
 
@@ -44,8 +43,8 @@ def gradients_and_value(
 
 def losses_leaving_gradient(dy: Tensor, logits: Tensor, labels: Tensor, options: dict[str, Any]) -> Tensor:
     """The loss of each row of a matrix, which is then overwritten with its gradient. Each row is summed only once."""
-    loss = _Loss(cross_entropy, logits, labels, None, options)
-    request, values = loss.rows.resolve(loss.args, {**loss.options, "dtype": working_dtype(loss.own_dtype)})
+    loss = cross_entropy.analyse((logits, labels), options)
+    request, values = loss.formula.resolve(loss.args, loss.options)
     operands = FRONTEND.prepare(request, values)
     call = FRONTEND.analyse(request, operands)
     run_checks(request.checks, values, FRONTEND.readable)

@@ -114,5 +114,8 @@ class JaxFrontend(Frontend):
     def identity_mask(self, size: int, like: Array) -> Array:
         return jnp.eye(size, dtype=bool)
 
+    def random_uniform(self, shape: tuple[int, ...], like: Array) -> Array:
+        raise TypeError(f"JAX has no default generator: pass uniform=jax.random.uniform(key, {shape})")
+
 
 FRONTEND = JaxFrontend()

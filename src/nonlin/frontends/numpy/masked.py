@@ -30,8 +30,11 @@ def _leaving_out(program: Program, masked: tuple[int, ...]) -> Program:
     def leave_out(node: Node, args: list[Node]) -> Node | None:
         if node.op in REDUCTIONS:
             return make(node.op, where(hidden, REDUCTIONS[node.op].identity, args[0]))
-        if isinstance(node.attr, RowPrimitive) and not masks.keys().isdisjoint(walk(node.args[:1])):
-            return node.attr(where(hidden, -math.inf, args[0]), *args[1:])
+        rows = [arg for arg in node.args if arg.per_element]
+        if isinstance(node.attr, RowPrimitive) and not masks.keys().isdisjoint(walk([*node.args[:1], *rows])):
+            first, *others = args
+            others = [where(hidden, -math.inf, arg) if arg.per_element else arg for arg in others]
+            return node.attr(where(hidden, -math.inf, first), *others)
         return count(~hidden) if node is length() else None
 
     outputs = rewrite(program.outputs, leave_out)
@@ -61,7 +64,7 @@ def evaluate_masked(
     if own := tuple(index - seeds for index in masks if index >= seeds):
         run_checks(call.checks, values[seeds:], lambda x: x if np.ma.isMaskedArray(x) else inner.readable(x))
         # What lies under a mask may be anything, so a masked parameter gets no guard.
-        unchecked = [check for check in inner.unchecked(request, values) if set(own).isdisjoint(check.positions)]
+        unchecked = [check for check in inner.unchecked(request, data) if set(own).isdisjoint(check.positions)]
         request = request.on(_without(program, own), checks=(), unchecked=tuple(unchecked))
         data = [*data, *(masks[seeds + i] for i in own)]
     outputs = map(inner.as_array, inner.evaluate(request, data))

@@ -33,7 +33,7 @@ from nonlin.targets.emitter import NUMBER
 _NUMBERS = (float, int, np.floating, np.integer)
 
 
-def _without_symbolic_numbers(operands: Sequence[Array]) -> list[Array]:
+def without_symbolic_numbers(operands: Sequence[Array]) -> list[Array]:
     """Make each number that varies under a compiler a product, which the compiler traces without fixing its value."""
     return [
         torch.ones((), dtype=torch.float64, device="cpu").mul(x) if isinstance(x, SYMBOLIC_NUMBERS) else x
@@ -100,7 +100,7 @@ class TorchFrontend(Frontend):
 
     def run(self, program: Program, spec: OutputSpec, operands: Sequence[Array]) -> Sequence[Tensor]:
         run = containers.apply_distributed if any(map(containers.is_distributed, operands)) else apply
-        return run(program, spec, _without_symbolic_numbers(operands))
+        return run(program, spec, without_symbolic_numbers(operands))
 
     def write(self, call: Call, operands: Sequence[Array], out: Array) -> None:
         in_place.check_out(out, call.result_shape(0), DTYPES[call.spec.dtypes[0]], operands)
@@ -108,7 +108,7 @@ class TorchFrontend(Frontend):
         if any(map(containers.is_distributed, operands)):
             target.copy_(self.run(call.program, call.spec, [x.clone() if x is out else x for x in operands])[0])
         else:
-            in_place.write(call.program, call.spec, _without_symbolic_numbers(operands), target)
+            in_place.write(call.program, call.spec, without_symbolic_numbers(operands), target)
 
     def squeeze(self, y: Array, axes: tuple[int, ...]) -> Array:
         return reduce(Tensor.squeeze, axes, y)  # one axis at a time, which is all that older DTensors can do
@@ -121,6 +121,10 @@ class TorchFrontend(Frontend):
 
     def identity_mask(self, size: int, like: Array) -> Tensor:
         return torch.eye(size, dtype=torch.bool, device=like.device)
+
+    def random_uniform(self, shape: Shape, like: Array) -> Tensor:
+        dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
+        return torch.rand(shape, dtype=dtype, device=like.device)
 
     def packed(
         self, request: Request, x: Array, parameters: Sequence[Array], layout: PackedLayout, out: Array = None

@@ -108,7 +108,7 @@ def _spellings(*, is_float64: bool) -> list[tuple[Activation, _Polynomial]]:
         smooth.gelu: [x * normal_cdf(x)],
         smooth.gelu_tanh: [x * gate for gate in sigmoids(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))],
         smooth.silu: [x * gate for gate in sigmoids(x)],
-        smooth.quick_gelu: [x * gate for gate in sigmoids(1.702 * x)],
+        smooth.quick_gelu: [x * gate for gate in sigmoids(smooth.QUICK_GELU_BETA * x)],
         smooth.mish: [x * _call("tanh", softplus) for softplus in softpluses],
         smooth.sqrt_softplus: [_call("sqrt", softplus) for softplus in (softpluses[:2] if is_float64 else softpluses)],
         saturating.laplace: [normal_cdf((x + -laplace["mu"]) * (1 / laplace["sigma"]))],
