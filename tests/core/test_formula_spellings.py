@@ -109,6 +109,7 @@ def test_pytorchs_sign_of_nan_is_not_numpys():
         (lambda x: F.layer_norm(x, (3, 4)), r"x.shape\[-1:\]"),
         (lambda x: x / x.max(**ROW).shape[-1], "shape of a reduction"),
         (lambda x: x[..., 0], "cannot slice"),
+        (lambda x: x[..., 0][..., None], "cannot slice"),
         (lambda x: x.sum(-1) - x[..., 0], "cannot slice"),
         (lambda x: nl.entmax(x, alpha=1 + nl.sigmoid(x)), "one number for each row"),
         (lambda x: nl.softmax(x, bias=x > 0), "pass a mask as where"),
@@ -135,6 +136,9 @@ def test_arguments_that_would_mean_something_else_are_refused():
         nl.activation(lambda x: F.layer_norm(x, [4]))(X)
     with pytest.raises(ValueError, match="takes its length"):
         nl.activation(lambda x, a: x / x.shape[-1] * a)(np.ones((2, 1)), np.ones(3))
+    for options in ({}, {"a": 2.0}):
+        with pytest.raises(ValueError, match="takes its length"):
+            nl.activation(lambda x, a=2.0: x / (a * x.max(**ROW)).shape[-1])(X, **options)
     with pytest.raises(ValueError, match="only one value for each row"):
         nl.activation(lambda x, e=0.1: nl.rms_norm(x, eps=e))(X, np.ones(5))
     assert nl.activation(lambda x, bias: x.sum(**ROW) * bias)(X, X > 0).shape == X.shape  # the name means nothing
@@ -146,6 +150,8 @@ def test_a_shape_never_depends_on_whether_a_parameter_is_passed(default):
         lambda x, a=default: np.where(a > 1, x.max(**ROW), x),
         lambda x, a=default: np.where(a > 1, x.max(-1), 0),
         lambda x, a=default: np.where(a > 1, x.sum(**ROW), x**0),
+        lambda x, a=default: np.where(default > 1, a, x) * x.sum(**ROW) ** 0,
+        lambda x, a=default: a * x.sum(-1) ** 0,
         lambda x, b, a=default: np.where(a > 1, x.sum(**ROW), 1) * b[..., None] * x,
     ]
     for formula in formulas:

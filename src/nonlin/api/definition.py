@@ -147,8 +147,14 @@ class Definition:
         omitted = tuple([name for name in general.names if name not in given and name in self.defaults])
         if not omitted:
             return general
-        values = {name: self.if_none[name] if name in nones else self.defaults[name] for name in omitted}
-        return general.cached(("specialised", omitted, nones), lambda: general.fixed(values))
+
+        def build() -> Program:
+            if self.ulp is None and general.spans_rows:  # refuse a user's formula as if each default had been passed
+                general.sharing(tuple(map(general.names.index, omitted)))
+            values = {name: self.if_none[name] if name in nones else self.defaults[name] for name in omitted}
+            return general.fixed(values)
+
+        return general.cached(("specialised", omitted, nones), build)
 
     def __deepcopy__(self, memo: Any) -> Definition:
         return self

@@ -70,7 +70,7 @@ def infer(name: str, inputs: Sequence[Node], outputs: Sequence[Node]) -> Inferre
         if astuple(inferred) != astuple(declared):
             replacements[x] = make("input", attr=inferred)
     has_rows = any(mixes_row(node) or node.op in (*ROW_LEAVES, "length_of") for node in nodes)
-    if any(lacks_axis) and not has_rows:
+    if not has_rows and any(node.op == "dropped" for node in nodes):
         raise FormulaError(advice.NO_SLICES)
     new_outputs = without_marks(outputs, replacements, has_rows=has_rows)
     return Inferred([replacements.get(x, x) for x in inputs], new_outputs, lacks_axis, _ranges_of_indices(nodes))

@@ -139,7 +139,8 @@ def _returns(parts: Sequence[Any], lacks_axis: Sequence[bool], *, is_tuple: bool
         if any(lacks_axis) and not lacks_axis[index]:
             keeps_axis.append(index)
         if is_tuple:
-            reads.append(tuple([node.attr.name for node in walk([number(part)]) if node.op == "input"]))
+            nodes = walk([number(part)], lambda node: () if node.op == "length_of" else node.args)
+            reads.append(tuple([node.attr.name for node in nodes if node.op == "input"]))
     return Returns(is_tuple, tuple(integer), tuple(widened), tuple(keeps_axis), tuple(reads))
 
 

@@ -13,12 +13,13 @@ from nonlin.graph.node import (
     Node,
     binary,
     condition,
+    const,
     is_integer,
     is_truth,
     make,
     number,
 )
-from nonlin.graph.ops import at_least, at_most, copysign, frozen, integer, is_nan, sqrt, twin, where
+from nonlin.graph.ops import at_least, at_most, copysign, depending_on, frozen, integer, is_nan, sqrt, twin, where
 from nonlin.graph.primitive import Machine, Primitive
 from nonlin.primitives.exponential import exp, exp2, expm1
 from nonlin.primitives.hyperbolic import arcsinh, arctanh, cosh, sinh
@@ -45,11 +46,14 @@ def _typed_like(result: Node, *choices: Any) -> Node:
 
 def _shaped_like(result: Node, *args: Any) -> Node:
     """A result that has been simplified, as `x ** 0` is, still has the shape of its arguments."""
-    if not result.per_element:
-        for x in args:
-            if isinstance(x, Node) and x.per_element:
-                result = make("filled", number(result), number(x))
+    for x in args:
+        if isinstance(x, Node) and x.op != "const":
+            result = depending_on(result, x)
     return result
+
+
+def _power(base: Node, exponent: Node) -> Node:
+    return _shaped_like(const(1), base) if exponent.equals(0) else power(base, exponent)
 
 
 def _pairwise(pick: Callable[[Node, Node], Node], first: Any, second: Any, /) -> Node:
@@ -73,7 +77,9 @@ def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 def _where(test: Any, /, *branches: Any) -> Node:
     if len(branches) != 2:
         raise FormulaError("np.where needs both branches in a formula: write np.where(condition, a, b)")
-    return _typed_like(_shaped_like(where(test, *branches), test, *branches), *branches)
+    result, given = where(test, *branches), (condition(test), *map(number, branches))
+    is_simplified = list(map(id, result.args)) != list(map(id, given))
+    return _typed_like(_shaped_like(result, test, *branches) if is_simplified else result, *branches)
 
 
 def _round(a: Any, decimals: Any = 0) -> Node:
@@ -117,7 +123,7 @@ def _entr(x: Node) -> Node:
 
 def _on_numbers(function: Callable[..., Any]) -> Callable[..., Node]:
     """The function with its arguments taken as numbers, so that a truth value counts as 0 or 1."""
-    return lambda *args: _shaped_like(function(*map(number, args)), *args)
+    return lambda *args: function(*map(number, args))
 
 
 def _filled(value: float) -> Callable[..., Node]:
@@ -140,7 +146,7 @@ _NUMERIC: dict[str, Callable[..., Any]] = {
     "isnan": is_nan,
     "isinf": lambda x: abs(x) == math.inf,
     "isfinite": lambda x: abs(x) < math.inf,
-    "power": power,
+    "power": _power,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
     "sqrt": sqrt,
