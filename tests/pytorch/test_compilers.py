@@ -1,4 +1,5 @@
 import base64
+import os
 import pickle
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torchscript import needs_torchscript
 
 import nonlin as nl
 import nonlin.torch
@@ -138,6 +140,7 @@ def test_a_decomposed_export_keeps_the_bounds():
         assert (worst := measure(f, at, got=y.numpy())).passes, (f, worst)
 
 
+@pytest.mark.slow
 def test_an_aot_inductor_package_needs_no_nonlin(tmp_path):
     model, x = Model(), torch.randn(5, 4)
     options = {"aot_inductor.precompile_headers": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
@@ -169,7 +172,7 @@ torch.testing.assert_close(torch.export.load("model.pt2").module()(x), want)
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120, cwd=tmp_path)
 
 
-def test_a_learned_call_of_the_operator_is_still_seen_when_it_must_be():
+def test_a_repeated_call_of_the_operator_is_still_seen_when_it_must_be():
     x, slope = torch.randn(2, 5)
     module = make_fx(lambda x, slope: nl.selu(x, 2.0, slope))(x, slope)
     for _ in range(3):
@@ -186,22 +189,27 @@ def test_the_operator_reads_only_programs():
         torch.ops.nonlin.evaluate([torch.ones(1)], text, '{"numbers": [null], "axes": [], "dtypes": ["float32"]}')
 
 
+jit_trace = pytest.param(lambda call, example: torch.jit.trace(call, example), marks=needs_torchscript, id="jit")
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_tracers_of_real_tensors_see_the_call():
+@pytest.mark.parametrize(
+    "trace", [lambda call, x: make_fx(call)(x), lambda call, x: make_fx(call, pre_dispatch=True)(x), jit_trace]
+)
+def test_tracers_of_real_tensors_see_the_call(trace):
     example, x = torch.randn(2, 5)
 
     def call(x):
         return nl.mish(x)
 
-    for trace in (make_fx(call), make_fx(call, pre_dispatch=True), lambda example: torch.jit.trace(call, example)):
-        for _ in range(3):  # so that the quickest route is open
-            call(example)
-        assert_close(trace(example)(x), F.mish(x))
+    for _ in range(3):  # so that the fast path knows the call
+        call(example)
+    assert_close(trace(call, example)(x), F.mish(x))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "error::torch.jit.TracerWarning")
 @pytest.mark.parametrize(
-    "trace", [torch.jit.trace, lambda model, _: pickle.loads(pickle.dumps(torch.fx.symbolic_trace(model)))]
+    "trace", [jit_trace, lambda model, _: pickle.loads(pickle.dumps(torch.fx.symbolic_trace(model)))]
 )
 def test_a_traced_model_runs_and_trains_on_other_sizes(trace):
     model, (example, x) = Model(), leaves("cpu", (3, 4), (7, 4))
@@ -217,3 +225,27 @@ def test_fx_sees_each_method_as_one_node():
     traced, inputs = torch.fx.symbolic_trace(call), (torch.randn(3, 4), torch.randn(4), torch.tensor([0, 1, 1]))
     assert {"leaky_relu", "tanh", "logsumexp", "cross_entropy"} <= {node.name for node in traced.graph.nodes}
     assert_close(traced(*inputs), call(*inputs))
+
+
+def test_compiling_a_call_changes_no_setting_and_its_graph_is_cached(tmp_path):
+    script = """
+import torch, nonlin as nl
+from torch._dynamo.utils import counters
+from torch._functorch._aot_autograd import autograd_cache
+from torch._inductor import config
+
+def settings():
+    return [each.save_config_portable() for each in (config, torch._functorch.config, torch._dynamo.config)]
+
+def check_and_run(module, inputs):
+    for node in module.graph.nodes:
+        autograd_cache.check_node_safe(node)  # it raises for a function that keeps a graph out of the cache
+    return module
+
+before = settings()
+for backend in (check_and_run, "inductor"):
+    torch.compile(lambda x: nl.gelu(x), backend=backend, fullgraph=True)(torch.ones(3))
+assert settings() == before and counters["aot_autograd"]["autograd_cache_saved"] == 1
+"""
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300, env=environment)

@@ -60,7 +60,7 @@ def test_memory_format_is_kept(device):
 
 @settings(max_examples=40)
 @given(data=st.data())
-def test_any_layout_gives_the_result_of_a_packed_copy(data, device):
+def test_any_layout_gives_the_result_of_a_contiguous_copy(data, device):
     shape = data.draw(st.lists(st.integers(0, 5), min_size=1, max_size=3))
     order = data.draw(st.permutations(range(len(shape))))
 
@@ -189,12 +189,9 @@ def test_a_bad_out_is_left_unwritten(device):
 
 def test_bad_input(device):
     x = torch.ones(3, device=device)
-    freed = x.clone()
-    freed.untyped_storage().resize_(0)
     for call, error, message in [
         (lambda: nl.gelu(x.cfloat()), TypeError, "real numbers"),
         (lambda: nl.gelu(x.to_sparse()), TypeError, "dense"),
-        (lambda: nl.gelu(freed), RuntimeError, "no memory"),
         (lambda: nl.swiglu(x), TypeError, "missing up"),
         (lambda: nl.swiglu(x, x[:2]), ValueError, "broadcast"),
         (lambda: nl.swiglu(x, x.to("meta")), RuntimeError, "one device"),
@@ -280,3 +277,58 @@ def test_a_repeated_call_notices_every_change(device):
     x.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="no memory"):
         nl.relu(x)
+
+
+USES_OF_A_VIEW = {
+    "input": nl.gelu,
+    "rows": nl.softmax,
+    "parameter": lambda view: nl.celu(torch.ones_like(view), view),
+    "bound parameter": lambda view: nl.celu.bind(alpha=view)(torch.ones_like(view)),
+    "out": lambda view: nl.gelu(torch.ones_like(view), out=view),
+    "in place": lambda view: nl.gelu(view, out=view),
+    "cotangent": lambda view: nl.gelu(torch.ones_like(view, requires_grad=True)).backward(view),
+    "packed": lambda view: nl.swiglu.packed(view, layout="gate_first"),
+    "loss": lambda view: nl.cross_entropy(view, torch.zeros(5, dtype=torch.int64, device=view.device)),
+    "weight": lambda view: nl.gated_mlp(torch.ones_like(view), view, view, torch.ones(3, 5, device=view.device)),
+    "vmap": torch.func.vmap(nl.gelu),
+    "operator": lambda view: make_fx(lambda x: nl.gelu(x))(torch.ones_like(view))(view),
+}
+
+
+@pytest.mark.parametrize("bytes_left", [0, 10 * 8 * 4 - 1])
+@pytest.mark.parametrize("use", USES_OF_A_VIEW)
+def test_a_view_beyond_its_storage_is_refused(use, bytes_left, device):
+    view = torch.rand(10, 8, device=device).add(1)[5:]
+    for _ in range(3):  # so that the fast path knows the call
+        USES_OF_A_VIEW[use](view)
+    view.untyped_storage().resize_(bytes_left)
+    with pytest.raises(RuntimeError, match=r"no memory|out of bounds for storage"):
+        USES_OF_A_VIEW[use](view)
+
+
+@pytest.mark.parametrize("call", [nl.gelu, nl.softmax, torch.func.vmap(nl.gelu)])
+def test_a_backward_pass_refuses_an_input_that_was_freed(call, device):
+    view = torch.randn(10, 8, device=device)[5:].requires_grad_()
+    for _ in range(3):
+        call(view).backward(torch.ones_like(view))
+    y = call(view)
+    view.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="no memory"):
+        y.backward(torch.ones_like(y))
+
+
+def test_the_profiler_sees_every_call(device):
+    x = torch.randn(4, 8, device=device, requires_grad=True)
+
+    def step():
+        nl.softmax(nl.gelu(x)).sum().backward()
+        nl.swiglu.packed(x, layout="gate_first")
+        nl.relu(y := x.detach().clone(), out=y)
+
+    for _ in range(3):
+        step()
+    with torch.profiler.profile() as profile:
+        for _ in range(5):
+            step()
+    counts = {event.key: event.count for event in profile.key_averages() if event.key.startswith("nonlin::")}
+    assert counts == {f"nonlin::{name}": 5 for name in ("gelu", "gelu_vjp", "softmax", "softmax_vjp", "swiglu", "relu")}
