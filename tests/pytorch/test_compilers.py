@@ -227,6 +227,7 @@ def test_fx_sees_each_method_as_one_node():
     assert_close(traced(*inputs), call(*inputs))
 
 
+@pytest.mark.slow
 def test_compiling_a_call_changes_no_setting_and_its_graph_is_cached(tmp_path):
     script = """
 import torch, nonlin as nl

@@ -4,7 +4,7 @@ import gc
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -13,63 +13,16 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import nonlin as nl
-from nonlin.api.method import Method
-from nonlin.frontends.pytorch import threads
-from nonlin.frontends.pytorch.backward import BackwardPlan
-from nonlin.frontends.pytorch.fast_path.table import Table
-from nonlin.frontends.pytorch.launch import Launch
+
+from .paths import NotReplayed, Watching, only_the_fast_path, only_the_plain_path, replayed, same
 
 pytestmark = pytest.mark.fast_path
 
 
-class Watching(TorchDispatchMode):
-    """Under any mode, a call goes through the operator."""
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        return operator(*args, **(kwargs or {}))
-
-
-class NotReplayed(AssertionError):
-    pass
-
-
-@contextmanager
-def only_the_fast_path():
-    def refuse(*args, **options):
-        raise NotReplayed
-
-    with pytest.MonkeyPatch.context() as patch:
-        for owner, name in ((Method, "evaluate"), (BackwardPlan, "_plain_gradients"), (Launch, "run")):
-            patch.setattr(owner, name, refuse)
-        yield
-
-
-@contextmanager
-def only_the_plain_path():
-    """Entries are keyed by the function that counts threads, and none is recorded under this one."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(threads, "team_size", lambda count=threads.team_size: count())
-        patch.setattr(Table, "record_call", lambda *args, **options: None)
-        yield
-
-
-def replayed(call, *args, **options):
-    """The result of a third call, which must be a replay."""
-    for _ in range(2):
-        call(*args, **options)
-    with only_the_fast_path():
-        return call(*args, **options)
-
-
 def strides_of(y):
     return [stride for stride, size in zip(y.stride(), y.shape, strict=True) if size > 1]
-
-
-def same(got, want):
-    assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
 def with_gradients(call, x, w):

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._inductor.compile_fx import compile_fx
 from torch.testing import assert_close
 
 import nonlin as nl
 from nonlin import accuracy
 from nonlin.frontends.pytorch.compile.steps import Step
+
+from .paths import interpreted
 
 OPERATOR = torch.ops.nonlin.evaluate.default
 
@@ -20,22 +21,6 @@ OPERATOR = torch.ops.nonlin.evaluate.default
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-
-
-def interpreted(call, **options):
-    """The call through all of Inductor but its code generator, and a list that gets the operators of each graph."""
-    graphs = []
-
-    def inner_compile(module, *args, **kwargs):
-        graphs.append([node.target for node in module.graph.nodes if isinstance(node.target, torch._ops.OpOverload)])
-        module.recompile()
-        return torch._functorch.aot_autograd.make_boxed_func(module.forward)
-
-    @torch._functorch.config.patch(enable_autograd_cache=False)
-    def backend(module, inputs):
-        return compile_fx(module, inputs, inner_compile=inner_compile)
-
-    return torch.compile(call, backend=backend, fullgraph=True, **options), graphs
 
 
 def with_gradients(call, *inputs):

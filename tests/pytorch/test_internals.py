@@ -49,16 +49,12 @@ def private_names_in(source):
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and is_private(node.attr):
             root = ast.unparse(node.value).split(".")[0]
-            is_own = ast.unparse(node.value) in ("self", "cls")
-            if (
-                root in from_torch
-                or node.attr.startswith("_dynamo")
-                or (node.attr in private_attributes() and not is_own)
-            ):
+            is_torchs = node.attr in private_attributes() and ast.unparse(node.value) not in ("self", "cls")
+            if is_torchs or root in from_torch or node.attr.startswith("_dynamo"):
                 found.append(node.attr)
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            if node.value.startswith("torch._") or node.value in private_attributes():
-                found.append(node.value)
+        text = node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
+        if text.startswith("torch._") or text in private_attributes():
+            found.append(text)
     return found
 
 

@@ -178,3 +178,14 @@ def test_a_built_in_inside_a_formula_may_broadcast():
         return [of_built_ins(x, x[0], x[:, :1]), of_built_ins(x, 0.5)]
 
     assert_runs_alike(exported(call, torch.randn(3, 16))[1], call, torch.randn(5, 16), atol=2e-5)
+
+
+@both_exporters
+def test_several_results_and_an_index(dynamo):
+    def formula(x, labels):
+        stream = x + 1
+        return stream, x.log_softmax(-1).gather(-1, labels), stream.square().mean(-1), x.argmax(-1)
+
+    ours = nl.activation(formula)
+    run = exported(lambda x: ours(x, x.argmin(1, keepdim=True)), torch.randn(3, 16), dynamo=dynamo)[1]
+    assert_runs_alike(run, lambda x: formula(x, x.argmin(1, keepdim=True)), torch.randn(5, 16))

@@ -4,6 +4,7 @@ A NaN fails every comparison, so most formulas put the branch that holds `x` las
 """
 
 from nonlin.catalogue.registry import built_in
+from nonlin.frontends.hints import KEEPS_RESULT
 from nonlin.graph.derivatives import keep_nan
 from nonlin.graph.node import Node, Operand, number
 from nonlin.graph.ops import minus, times, where
@@ -36,6 +37,9 @@ def relu(x: Node) -> Node:
     The slope is 0 at 0.
     """
     return where(x <= 0, 0, x)
+
+
+KEEPS_RESULT.add(relu.definition.program)
 
 
 @built_in()

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from nonlin.graph.loops import changing
 from nonlin.graph.lowering import expand_rows
-from nonlin.graph.node import REDUCTIONS, placeholder, substitute, walk
+from nonlin.graph.node import REDUCTIONS, Node, placeholder, substitute, walk
 from nonlin.graph.primitive import Machine, Precision
 from nonlin.graph.program import Program
 
@@ -21,6 +21,18 @@ class Saving(NamedTuple):
     forward: Program
     backward: Program
     extra: int
+    precision: Precision
+
+    def reading_saved(self, vjp: Program) -> Program:
+        """Like `backward`, for the vjp of only some of the outputs."""
+        saved = dict(zip(self.forward.outputs[-self.extra :], self.backward.inputs[-self.extra :], strict=True))
+        return vjp.cached(("reading saved", self.forward), lambda: _reading(saved, vjp, self.precision))
+
+
+def _reading(saved: dict[Node, Node], vjp: Program, precision: Precision) -> Program:
+    """The vjp, with a further input in the place of each saved value."""
+    gradients = substitute(expand_rows(vjp.outputs, Machine(precision), keep=_KEPT), saved)
+    return Program(vjp.name, [*vjp.inputs, *saved.values()], gradients, short=vjp.short, per_row=vjp.per_row)
 
 
 def saving(program: Program, by: tuple[int, ...], precision: Precision) -> Saving:
@@ -34,7 +46,7 @@ def saving(program: Program, by: tuple[int, ...], precision: Precision) -> Savin
         saved = {node: placeholder("saved", "parameter", "row") for node in read[:_MOST_SAVED]}
         per_row = (*program.per_row, *[True] * len(saved))
         forward = Program(program.name, program.inputs, [*outputs, *saved], short=program.short, per_row=per_row)
-        inputs, gradients = [*vjp.inputs, *saved.values()], substitute(gradients, saved)
-        return Saving(forward, Program(vjp.name, inputs, gradients, short=vjp.short, per_row=vjp.per_row), len(saved))
+        backward = vjp.cached(("reading saved", forward), lambda: _reading(saved, vjp, precision))
+        return Saving(forward, backward, len(saved), precision)
 
     return program.cached(("saving", by, precision), build)

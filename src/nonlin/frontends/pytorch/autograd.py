@@ -35,11 +35,20 @@ def requiring_grad(operands: Operands) -> tuple[int, ...]:
     return tuple([index for index, x in enumerate(operands) if isinstance(x, Tensor) and x.requires_grad])
 
 
+def gradient_positions(spec: OutputSpec, operands: Operands) -> tuple[int, ...]:
+    """The positions of the operands that a call's node differentiates by. Integer outputs alone need no node."""
+    return requiring_grad(operands) if _has_float_output(spec) else ()
+
+
+def _has_float_output(spec: OutputSpec) -> bool:
+    return any(dtype in FLOATS for dtype in spec.dtypes)
+
+
 def apply(program: Program, spec: OutputSpec, operands: Operands) -> Sequence[Tensor]:
     """The outputs, with any reduced axes kept, by whichever route the operands need."""
     if not can_run_directly(operands):
         return _apply_operator(program, spec, operands)
-    if not (by := requiring_grad(operands)):
+    if not (by := gradient_positions(spec, operands)):
         return run_kernel(program, spec, operands)
     plan = BackwardPlan(program, spec, operands, by, may_save=True)
     return attach_node(plan, run_kernel(*plan.forward, operands), *operands)
@@ -77,7 +86,7 @@ def _apply_operator(program: Program, spec: OutputSpec, operands: Operands) -> S
         return decompose.for_export(program, spec, operands)
     # A stored graph holds the call alone, and a transform may differentiate the backward pass.
     is_transformed, is_stored = internals.is_transformed(), is_recording_to_store()
-    saves_for = () if is_transformed or is_stored else requiring_grad(operands)
+    saves_for = () if is_transformed or is_stored else gradient_positions(spec, operands)
     if saves_for and not saving_that_pays(
         program, spec, saves_for, common_shape(program, list(map(shape_of, operands)))
     ):
@@ -125,7 +134,8 @@ class NonlinOperator(Function):
         ctx.mark_non_differentiable(*saved_values)
         ctx.save_for_forward(*tensors)
         ctx.set_materialize_grads(False)  # a tangent of zeros could meet an infinite slope
-        if by := tuple([at for at, x in zip(ctx.tensor_positions, tensors, strict=True) if x.requires_grad]):
+        by = tuple([at for at, x in zip(ctx.tensor_positions, tensors, strict=True) if x.requires_grad])
+        if by and _has_float_output(spec):
             ctx.plan = BackwardPlan(program, spec, operands, by, may_save=by == saves_for)
             ctx.plan.save(ctx, operands, output if ctx.plan.saving else results)
 
@@ -138,9 +148,12 @@ class NonlinOperator(Function):
         tangents = tangents[3:]  # those of the tensors
         spec, operands, _ = decode_call(ctx.call, ctx.saved_tensors)
         by = tuple([at for at, dx in zip(ctx.tensor_positions, tangents, strict=True) if dx is not None])
-        outputs = apply(ctx.program.jvp(by), spec, (*tensors_in(tangents), *operands))
-        changes = [dy if dtype in FLOATS else None for dy, dtype in zip(outputs, spec.dtypes, strict=True)]
-        return *changes, *[None] * (ctx.output_count - len(changes))
+        changes: dict[int, Tensor] = {}
+        if floats := tuple([index for index, dtype in enumerate(spec.dtypes) if dtype in FLOATS]):
+            program = ctx.program.select(floats).jvp(by)
+            outputs = apply(program, spec.of_outputs(floats), (*tensors_in(tangents), *operands))
+            changes = dict(zip(floats, outputs, strict=True))
+        return tuple(map(changes.get, range(ctx.output_count)))
 
     @staticmethod
     def vmap(info: Any, axes: Sequence[Any], run: Any, program: str, call: str, *tensors: Tensor) -> tuple[Any, int]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from nonlin.frontends.hints import KEEPS_RESULT
 from nonlin.frontends.pytorch import internals
 from nonlin.frontends.pytorch.fast_path.table import NO_OPTIONS, Table
 from nonlin.frontends.pytorch.fast_path.task import Operands, Task
@@ -13,19 +14,11 @@ from nonlin.frontends.pytorch.operands import NAMES, shape_of, unsqueezed
 from nonlin.frontends.pytorch.saved_values import saving_that_pays, with_saved_values
 from nonlin.frontends.pytorch.state import can_run_directly
 from nonlin.graph.node import walk
-from nonlin.graph.ops import where
 from nonlin.graph.program import Program
 from nonlin.runtime.call import FLOATS, OutputSpec, common_shape
 
 # `autograd.apply`, which a backward pass calls in turn when it may be differentiated itself.
 Apply: TypeAlias = Callable[[Program, OutputSpec, Operands], Sequence[Tensor]]
-
-
-def keeps_result(program: Program) -> bool:
-    x = program.inputs[0]
-    return program.cached(
-        "is_rectifier", lambda: len(program.inputs) == 1 and program.outputs[0] is where(x <= 0, 0, x)
-    )
 
 
 def _inputs_read(program: Program) -> list[bool]:
@@ -73,7 +66,7 @@ class BackwardPlan:
         self._kernels: dict[tuple[int, ...], GradientKernel] = {}
         self._float_results = [index for index, dtype in enumerate(spec.dtypes) if dtype in FLOATS]
 
-        self.keeps_result = keeps_result(program) and spec.dtypes == self._gradient_dtypes
+        self.keeps_result = program in KEEPS_RESULT and spec.dtypes == self._gradient_dtypes
         vjp = program.vjp(by)
         is_read = vjp.cached("inputs read", lambda: _inputs_read(vjp))[self.result_count :]
         needs_shapes = any(spec.collapsed(program))  # a cotangent then does not tell the operands' common shape
@@ -86,11 +79,9 @@ class BackwardPlan:
     def kernel_for(self, results: tuple[int, ...]) -> GradientKernel:
         """The kernel for the cotangents of these results. Zeros for the others could meet an infinite slope."""
         if (kernel := self._kernels.get(results)) is None:
-            program = self._program
-            is_whole = len(results) == self.result_count
-            vjp = (program if is_whole else _select(program, results)).vjp(self.by)
+            vjp = self._program.select(results).vjp(self.by)
             spec = self._spec.of_gradients(vjp, self._gradient_shapes, self._shape, self._gradient_dtypes)
-            final = self.saving.backward if self.saving else vjp
+            final = self.saving.reading_saved(vjp) if self.saving else vjp
             table = final.cached((Table, spec, self._missing_axes), Table)
             kernel = self._kernels[results] = GradientKernel(vjp, final, spec, table)
         return kernel
@@ -147,11 +138,3 @@ class BackwardPlan:
                 kernel.table.record(Task(kernel.final, kernel.spec, squeezed=self._missing_axes), operands)
         pairs = zip(outputs, self._missing_axes, strict=True)
         return [y.view(y.shape[len(axes) :]) if axes else y for y, axes in pairs]
-
-
-def _select(program: Program, results: tuple[int, ...]) -> Program:
-    outputs, per_row = [program.outputs[i] for i in results], [program.per_row[i] for i in results]
-    return program.cached(
-        ("select", results),
-        lambda: Program(program.name, program.inputs, outputs, short=program.short, per_row=per_row),
-    )

@@ -102,8 +102,12 @@ def map_nested(evaluate: Evaluate, request: Request, operands: Sequence[Any]) ->
     results = list(zip(*map(with_parts, zip(*(x.unbind() for x in nested), strict=True)), strict=True))
     if not is_jagged:
         return tuple(torch.nested.as_nested_tensor(list(parts)) for parts in results)
-    if request.derived(request.program).reduces and ragged in axes:  # every entry gives one shape
-        return tuple(map(torch.stack, results))
     lengths = first.lengths()
     offsets = first.offsets() if lengths is None else torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-    return tuple(jagged(torch.cat(parts, ragged - 1), offsets, None) for parts in results)
+
+    def joined(parts: Sequence[Tensor], is_per_row: bool) -> Tensor:
+        if is_per_row and ragged in axes:  # every entry gives one shape
+            return torch.stack(list(parts))
+        return jagged(torch.cat(list(parts), ragged - 1), offsets, None)
+
+    return tuple(map(joined, results, request.derived(request.program).per_row))

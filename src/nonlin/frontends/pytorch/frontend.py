@@ -23,6 +23,7 @@ from nonlin.frontends.pytorch.operands import (
     device_of,
     tensors_in,
     to_tensor,
+    unsqueezed,
 )
 from nonlin.frontends.pytorch.state import can_run_directly, is_jit_tracing, require_memory_if_eager
 from nonlin.graph.program import Program
@@ -96,19 +97,32 @@ class TorchFrontend(Frontend):
         if not x.is_cpu or not can_run_directly([x]):
             return None
         require_memory_if_eager([x])
-        return (x.detach().float() if x.dtype == torch.bfloat16 else x.detach()).numpy()
+        # Not by `Tensor.numpy`, after which the storage can never be resized, as FSDP must to free a parameter.
+        return np.from_dlpack(x.detach().float() if x.dtype == torch.bfloat16 else x.detach())
 
     def run(self, program: Program, spec: OutputSpec, operands: Sequence[Array]) -> Sequence[Tensor]:
         run = containers.apply_distributed if any(map(containers.is_distributed, operands)) else apply
         return run(program, spec, without_symbolic_numbers(operands))
 
     def write(self, call: Call, operands: Sequence[Array], out: Array) -> None:
-        in_place.check_out(out, call.result_shape(0), DTYPES[call.spec.dtypes[0]], operands)
-        target = out.view(call.spec.shapes(call.program, call.shape)[0]) if call.squeezed[0] else out
+        self.write_tuple(call, operands, (out,))
+
+    def write_tuple(self, call: Call, operands: Sequence[Array], outs: tuple[Array, ...]) -> list[Array]:
+        targets = list(outs)  # with any reduced axes
+        for index, out in enumerate(outs):
+            if out is not None:
+                in_place.check_out(out, call.result_shape(index), DTYPES[call.spec.dtypes[index]], operands)
+                targets[index] = unsqueezed(out, call.squeezed[index])
+        in_place.check_separate(tensors_in(outs))
         if any(map(containers.is_distributed, operands)):
-            target.copy_(self.run(call.program, call.spec, [x.clone() if x is out else x for x in operands])[0])
+            kept = [x.clone() if any(x is out for out in outs) else x for x in operands]
+            outputs: Sequence[Tensor] = in_place.copy_into(targets, self.run(call.program, call.spec, kept))
         else:
-            in_place.write(call.program, call.spec, without_symbolic_numbers(operands), target)
+            outputs = in_place.write(call.program, call.spec, without_symbolic_numbers(operands), targets)
+        return [
+            self.squeeze(y, axes) if out is None else out
+            for y, out, axes in zip(outputs, outs, call.squeezed, strict=True)
+        ]
 
     def squeeze(self, y: Array, axes: tuple[int, ...]) -> Array:
         return reduce(Tensor.squeeze, axes, y)  # one axis at a time, which is all that older DTensors can do

@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from nonlin.frontends.numpy import operands as numpy_operands
+from nonlin.frontends.numpy import require_separate
 from nonlin.frontends.pytorch import internals
-from nonlin.frontends.pytorch.autograd import apply, attach_node, requiring_grad
+from nonlin.frontends.pytorch.autograd import apply, attach_node, gradient_positions
 from nonlin.frontends.pytorch.backward import Apply, BackwardPlan
 from nonlin.frontends.pytorch.fast_path.table import run_kernel
 from nonlin.frontends.pytorch.fast_path.task import Operands
 from nonlin.frontends.pytorch.operands import device_of, shares_storage, tensors_in
+from nonlin.frontends.pytorch.outputs import OutputLayout, ask_for_huge_pages
 from nonlin.frontends.pytorch.state import can_run_directly, require_memory_if_eager
 from nonlin.graph.program import Program
 from nonlin.runtime.call import OutputSpec
@@ -60,6 +62,12 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: torch.dtype, operands: Op
         numpy_operands.check_out(addresses, addresses.shape, addresses.dtype)
 
 
+def check_separate(outs: Sequence[Tensor]) -> None:
+    """Raise if two of the tensors overlap."""
+    if len(outs) > 1 and can_run_directly(outs):
+        require_separate(list(map(_address_array, outs)))
+
+
 def _autograd_allows_writing(out: Tensor, *, records_node: bool) -> bool:
     """Whether a kernel may write `out`. If not, `copy_` raises PyTorch's own error, or mends the history of `out`."""
     if out.is_inference():
@@ -88,25 +96,58 @@ class InPlacePlan(BackwardPlan):
         return of_overwritten_values, *super().gradients(ctx, cotangents, apply)
 
 
-def _copied_if_overwritten(operands: Operands, out: Tensor) -> Operands:
-    return [x.clone() if isinstance(x, Tensor) and _may_share_memory(x, out) else x for x in operands]
+def _copied_if_overwritten(operands: Operands, outs: Sequence[Tensor]) -> Operands:
+    """The operands for a backward pass, which needs the values that are about to be overwritten."""
+    return [
+        x.clone() if isinstance(x, Tensor) and any(_may_share_memory(x, out) for out in outs) else x for x in operands
+    ]
 
 
-def write(program: Program, spec: OutputSpec, operands: Operands, out: Tensor, plan: InPlacePlan | None = None) -> None:
-    """Compute into `out`, which has been checked and has any reduced axes. `plan` is given if it is known already."""
-    tensors, by = tensors_in(operands), plan.by if plan else requiring_grad(operands)
-    kernel_may_write = (
-        can_run_directly([*tensors, out])
-        and not (by and program.spans_rows)  # such a kernel has saved values as further outputs
-        and _autograd_allows_writing(out, records_node=bool(by))
-        and not any(_would_clobber(out, x) for x in tensors)
+def _kernel_may_write(spec: OutputSpec, operands: Operands, outs: Sequence[Tensor], *, records_node: bool) -> bool:
+    tensors = tensors_in(operands)
+    # Each of several sums may take a kernel of its own, which reads the operands again.
+    conflicts = shares_storage if spec.sums and len(spec.dtypes) > 1 else _would_clobber
+    return (
+        can_run_directly([*tensors, *outs])
+        and all(_autograd_allows_writing(out, records_node=records_node) for out in outs)
+        and not any(conflicts(out, x) for out in outs for x in tensors)
     )
-    if not kernel_may_write:
-        operands = _copied_if_overwritten(operands, out) if torch.is_grad_enabled() else operands
-        out.copy_(apply(program, spec, operands)[0])
-    elif by:
+
+
+def write(
+    program: Program,
+    spec: OutputSpec,
+    operands: Operands,
+    outs: Sequence[Tensor | None],
+    plan: InPlacePlan | None = None,
+) -> Sequence[Tensor]:
+    """Compute into `outs`, which have been checked and have any reduced axes. An output whose entry is None is new.
+
+    `plan` is given if it is known already.
+    """
+    given, by = tensors_in(outs), plan.by if plan else gradient_positions(spec, operands)
+    # A node can overwrite one output only, and a kernel along rows has its saved values as further outputs.
+    has_node_for_it = len(outs) == len(given) == 1 and not program.spans_rows
+    if (by and not has_node_for_it) or not _kernel_may_write(spec, operands, given, records_node=bool(by)):
+        results = apply(program, spec, _copied_if_overwritten(operands, given) if torch.is_grad_enabled() else operands)
+        return copy_into(outs, results)
+    if by:
         plan = plan or InPlacePlan(program, spec, operands, by)
-        attach_node(plan, (out,), out, *(operands if plan.keeps_result else _copied_if_overwritten(operands, out)))
-    else:
-        run_kernel(program, spec, operands, [out])
-        increment_version(out)
+        kept = operands if plan.keeps_result else _copied_if_overwritten(operands, given)
+        return attach_node(plan, tuple(given), *given, *kept)
+    if len(given) < len(outs):
+        new = OutputLayout(program, spec, operands).allocate(operands)
+        outs = [ask_for_huge_pages(y) if out is None else out for y, out in zip(new, outs, strict=True)]
+    results = run_kernel(program, spec, operands, tensors_in(outs))
+    increment_version(given)
+    return results
+
+
+def copy_into(outs: Sequence[Tensor | None], results: Sequence[Tensor]) -> list[Tensor]:
+    """Copy each result that has an `out`. One that autograd may refuse goes first, to raise before any write."""
+    pairs = [(out, y) for out, y in zip(outs, results, strict=True) if out is not None]
+    if len(pairs) > 1 and can_run_directly(tensors_in(outs)):
+        pairs.sort(key=lambda pair: _autograd_allows_writing(pair[0], records_node=torch.is_grad_enabled()))
+    for out, y in pairs:
+        out.copy_(y)
+    return [y if out is None else out for out, y in zip(outs, results, strict=True)]

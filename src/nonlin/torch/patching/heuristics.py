@@ -17,7 +17,7 @@ from nonlin.torch.patching.terms import Unsupported
 
 _CLASS_NAMES = re.compile(r"elu|silu|swish|mish|glu|activation$|rms_?norm|softmax|experts$", re.IGNORECASE)
 _FUNCTIONS = {*ACTIVATIONS, *ROWS, "glu", "rms_norm", "rsqrt", "cross_entropy"} - {"threshold"}
-_INDIRECT_ACCESS = {"getattr", "children", "named_children", "_modules"}
+_INDIRECT_ACCESS = re.compile(r"getattr|(named_)?children|_?modules")
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -50,7 +50,8 @@ def is_never_called(name: str, ancestors: Sequence[nn.Module]) -> bool:
     forward = type(parent).forward
     if runs_on_liger(parent):
         return name not in names_in(parent.forward)
-    if forward is nn.Module.forward or hasattr(parent, "__iter__") or names_in(forward) & _INDIRECT_ACCESS:
+    has_indirect_access = any(map(_INDIRECT_ACCESS.fullmatch, names_in(forward)))
+    if forward is nn.Module.forward or hasattr(parent, "__iter__") or has_indirect_access:
         return False
     return not any(name in _names_in_class(cast(type, type(module))) for module in ancestors)
 

@@ -12,18 +12,18 @@ from nonlin.cache import BoundedCache
 from nonlin.frontends.base import Frontend
 from nonlin.frontends.fast_path import FastPath, RecordedCall
 from nonlin.frontends.pytorch import in_place
-from nonlin.frontends.pytorch.autograd import attach_node, requiring_grad
+from nonlin.frontends.pytorch.autograd import attach_node, gradient_positions, requiring_grad
 from nonlin.frontends.pytorch.backward import BackwardPlan
 from nonlin.frontends.pytorch.fast_path.entry import Positions
 from nonlin.frontends.pytorch.fast_path.table import Table, overlaps_an_operand
 from nonlin.frontends.pytorch.fast_path.task import Operands, Task
 from nonlin.frontends.pytorch.operands import FLOATS, TensorOrFloat, has_no_gaps, tensors_in, unsqueezed
 from nonlin.frontends.pytorch.state import can_run_directly
-from nonlin.runtime.call import Call
+from nonlin.runtime.call import Call, Request
 
 
 def _task_with_new_outputs(call: Call, operands: Operands) -> Task:
-    if not (by := requiring_grad(operands)):
+    if not (by := gradient_positions(call.spec, operands)):
         return Task(call.program, call.spec)
     plan = BackwardPlan(call.program, call.spec, call.aligned(operands), by, may_save=True, squeezed=call.squeezed)
 
@@ -43,14 +43,21 @@ def _task_with_out(call: Call, operands: Operands, out: Tensor) -> Task:
     if not (may_be_refused or requiring_grad([*operands, out])):
         return Task(call.program, call.spec, finish=_count_the_change)
     # What autograd allows depends on the history of `out`, which no signature holds. So the plain path writes it.
-    by = requiring_grad(operands)
+    by = gradient_positions(call.spec, operands)
     plan = in_place.InPlacePlan(call.program, call.spec, call.aligned(operands), by) if by else None
 
     def write(outputs: tuple[Tensor, ...], *operands: TensorOrFloat) -> tuple[Tensor, ...]:
-        in_place.write(call.program, call.spec, call.aligned(operands), unsqueezed(outputs[0], call.squeezed[0]), plan)
+        outs = list(map(unsqueezed, outputs, call.squeezed))
+        in_place.write(call.program, call.spec, call.aligned(operands), outs, plan)
         return outputs
 
     return Task(call.program, call.spec, finish=write, finish_runs_kernel=True)
+
+
+def _depends_on_exact_length(request: Request) -> bool:
+    """Whether the formula states the length of its rows, or a check compares a position with that."""
+    is_stated = any(x.attr.length is not None for x in request.program.inputs)
+    return is_stated or any(check.kind == "position" for check in request.checks)
 
 
 class TensorFastPath(FastPath):
@@ -82,7 +89,12 @@ class TensorFastPath(FastPath):
             return
         call = self._frontend.analyse(request, operands)
         task = _task_with_out(call, operands, *outs) if outs else _task_with_new_outputs(call, operands)
-        task = task._replace(request=request, align=call.aligned if call.restored else None, squeezed=call.squeezed)
+        task = task._replace(
+            checks=tuple([check.shifted(request.seeds) for check in call.checks]),
+            needs_exact_length=_depends_on_exact_length(request),
+            align=call.aligned if call.restored else None,
+            squeezed=call.squeezed,
+        )
         positions = Positions(recorded.operand_positions, [recorded.out_position] if outs else [])  # type: ignore[list-item]
         self._table.record_call(task, recorded.args, recorded.options, operands, positions)
         self.replay = self._table.replay

@@ -21,6 +21,7 @@ from nonlin.runtime.cpu.arguments import MAX_RANK, size_class_of
     ROW_COUNT,  # a product
     LENGTH,  # a product
     SIZE_CLASSES,  # of those two, in a byte each
+    EXACT_LENGTH,  # or zero for any of its class
     OPERAND_COUNT,
     OUTPUT_COUNT,
     ALLOCATE,  # (shape, strides, dtype)
@@ -31,7 +32,7 @@ from nonlin.runtime.cpu.arguments import MAX_RANK, size_class_of
     FILL,  # (operands, outputs) runs the kernel, if no plan does
     FINISH,  # (outputs, *operands) gives the results
     HEADER_WORDS,
-) = range(14)
+) = range(15)
 
 # An operand is the value at POSITION, or else the object DEFAULT. If IS_NUMBER, it is made a Python float.
 POSITION, DEFAULT, IS_NUMBER, OPERAND_WORDS = range(4)
@@ -86,6 +87,7 @@ def make_entry(
         ROW_COUNT: writer.product(prepared.row_count_factors),
         LENGTH: writer.product(prepared.length_factors),
         SIZE_CLASSES: size_class_of(rows) << 8 | size_class_of(length),
+        EXACT_LENGTH: length if prepared.task.needs_exact_length else 0,
         OPERAND_COUNT: len(operands),
         OUTPUT_COUNT: len(positions.outputs) + len(prepared.new_outputs),
         ALLOCATE: writer.address(prepared.allocate),

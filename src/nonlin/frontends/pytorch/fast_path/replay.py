@@ -101,9 +101,10 @@ class _ReplayPrinter(_SignaturePrinter):
         with function.loop(0, candidates[TUPLE_LENGTH]) as index, function.when(found.word == 0):
             candidate = candidates[TUPLE_ITEMS + index]
             words = bytes_data(candidate[TUPLE_ITEMS])
-            rows = size_class(function, self.product(words[field.ROW_COUNT]))
-            length = size_class(function, self.product(words[field.LENGTH]))
-            with function.when(words[field.SIZE_CLASSES] == rows << 8 | length):
+            rows, length = self.product(words[field.ROW_COUNT]), self.product(words[field.LENGTH])
+            is_of_class = words[field.SIZE_CLASSES] == size_class(function, rows) << 8 | size_class(function, length)
+            has_length = (words[field.EXACT_LENGTH] == 0) | (words[field.EXACT_LENGTH] == length)
+            with function.when(is_of_class & has_length):
                 tensors = frame + 8 * signature.TENSORS
                 verdict = self.api("PyObject_Vectorcall", words[field.GUARD], tensors, frame[signature.TENSOR_COUNT], 0)
                 self.api("Py_DecRef", verdict)

@@ -15,7 +15,8 @@ from nonlin.frontends.pytorch.launch import Launch, launch_for
 from nonlin.frontends.pytorch.operands import NAMES, TensorOrFloat, has_no_gaps, tensors_in, unsqueezed, view_of
 from nonlin.frontends.pytorch.outputs import HUGE_PAGES_FROM, OutputLayout, ask_for_huge_pages
 from nonlin.graph.program import Program
-from nonlin.runtime.call import OutputSpec, Request
+from nonlin.runtime.call import OutputSpec
+from nonlin.runtime.checks import Check
 from nonlin.runtime.cpu import plan, planner
 from nonlin.runtime.layout import View, layout_of
 from nonlin.targets.llvm.formats import item_size
@@ -28,7 +29,8 @@ class Task(NamedTuple):
 
     program: Program
     spec: OutputSpec
-    request: Request | None = None  # whose checks come first
+    checks: tuple[Check, ...] = ()  # of the operands, before anything is written
+    needs_exact_length: bool = False  # whether it serves only rows of this very length
     align: Callable[[Operands], Operands] | None = None  # adds the row's axes to the operands that lack them
     squeezed: Sequence[tuple[int, ...]] = ()  # for the first outputs, the axes that they lack
     finish: Callable[..., Sequence[Tensor]] | None = None  # (outputs, *operands) gives the results
@@ -112,24 +114,19 @@ class PreparedTask:
         return plan.can_resize(self._kernel_plan, rows, length, [item_size(view.format) for view in views])
 
     def _checked_views(self, aligned: Operands) -> list[View | None]:
-        """For each input, how it lies if a check reads it. No check reads a device's memory, which would stall it."""
-        if (request := self.task.request) is None:
-            return []
-        numbers = {position for check in request.checks for position in check.positions}
-        arrays = {position for check in request.checks if not check.spares_arrays for position in check.positions}
+        """For each operand, how it lies if a check reads it. None reads a device's memory, which would stall it."""
+        checks = self.task.checks
+        numbers = {position for check in checks for position in check.positions}
+        arrays = {position for check in checks if not check.spares_arrays for position in check.positions}
         views: list[View | None] = []
-        for position, x in enumerate(aligned[request.seeds :]):
+        for position, x in enumerate(aligned):
             is_read = position in arrays and x.is_cpu if isinstance(x, Tensor) else position in numbers
             views.append(view_of(x) if is_read else None)
         return views
 
     def _plan_checks(self, aligned: Operands) -> bytes:
-        request, views = self.task.request, self._checked_views(aligned)
-        if request is None or not any(views):
-            return b""
-        return request.recent(
-            tuple(views), lambda: planner.plan_checks(request.program, request.checks, views, request.seeds)
-        )
+        views = self._checked_views(aligned)
+        return planner.plan_checks(self.task.program, self.task.checks, views) if any(views) else b""
 
     def make_plans(self, layout_key: bytes, operands: Operands, outputs: Sequence[Tensor]) -> Plans:
         """Plan for sizes and strides that `plans_by_layout` lacks. The replay calls this."""
