@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import nonlin
 from nonlin.frontends.pytorch import internals
@@ -89,6 +90,17 @@ def test_every_probe_passes_on_this_pytorch(name):
     if name == "openmp_functions" and sys.platform != "linux":
         pytest.skip("only builds for Linux have GNU OpenMP")
     assert getattr(internals, name)() is not None
+
+
+def test_a_probe_passes_inside_the_dispatcher():
+    class Probing(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            for name in ("guard_maker", "storage_offsets", "dlpack_describer", "allocators"):
+                getattr(internals, name).__wrapped__()  # it raises if it fails
+            return operator(*args, **kwargs)
+
+    with Probing(), torch.inference_mode(), torch.device("meta"):
+        assert torch.ones(1).is_meta
 
 
 def test_every_probe_has_a_case_that_fails_it():

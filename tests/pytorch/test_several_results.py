@@ -22,7 +22,7 @@ def plain_scores(z, labels):
 @nl.activation
 def scores(z, labels):
     logs = nl.log_softmax(z)
-    return np.take_along_axis(logs, labels[..., None], -1)[..., 0], -(np.exp(logs) * logs).sum(-1), z.argmax(-1)
+    return -nl.cross_entropy(z, labels, reduction="none"), -(np.exp(logs) * logs).sum(-1), z.argmax(-1)
 
 
 def plain_add_and_norm(x, residual):

@@ -18,6 +18,8 @@ from nonlin import accuracy
 
 DTYPES = {"float64": np.float64, "float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
+NOT_MEASURABLE = {"cross_entropy", "binary_cross_entropy", "kl_divergence", "js_divergence", "sample"}  # by one input
+
 
 def to_torch(x, device="cpu"):
     with np.errstate(invalid="ignore"):
@@ -204,7 +206,7 @@ def test_bad_input(device):
             call()
 
 
-@pytest.mark.parametrize("name", sorted(set(nl.names()) - {"cross_entropy"}))
+@pytest.mark.parametrize("name", sorted(set(nl.names()) - NOT_MEASURABLE))
 def test_plain_operations_serve_other_devices(name, by_operations):
     f, x = nl.get(name), accuracy.samples("float32", 300)
     f = f.bind(slope=0.25) if name == "prelu" else f

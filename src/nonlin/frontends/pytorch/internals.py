@@ -7,6 +7,7 @@ answer that sends the caller down a slower way through public interfaces.
 import ctypes
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import BuiltinFunctionType
 from typing import Any, NamedTuple
@@ -464,13 +465,16 @@ def guard_maker() -> Callable[[Sequence[Tensor]], Callable[..., bool]]:
         any_sizes: Any = [[None] * x.ndim for x in tensors]
         return TensorGuards(*tensors, dynamic_dims_sizes=any_sizes, dynamic_dims_strides=any_sizes).check
 
-    with torch.inference_mode(False):
+    def check() -> None:
         guard = make([x := _sample()])
         _require(guard(_sample(7)) is True, "another size to pass")
         _require(not guard(_sample().requires_grad_()), "`requires_grad` to count")
         _require(not guard(x.view(torch.complex64).conj().imag), "a pending negation to count")
         with torch.inference_mode():
             _require(not guard(x), "the thread's dispatch keys to count")
+
+    with ThreadPoolExecutor(1) as fresh_thread:  # this one may be inside the dispatcher, with keys switched off
+        fresh_thread.submit(check).result()
     return make
 
 

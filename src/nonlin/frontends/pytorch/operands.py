@@ -65,17 +65,19 @@ def shares_storage(a: Tensor, b: Tensor) -> bool:
     return -second.nbytes() < second.data_ptr() - first.data_ptr() < first.nbytes()
 
 
+def _bytes_spanned(x: Tensor) -> int:
+    return x.itemsize * (1 + sum([(size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)]))
+
+
 def require_memory(tensors: Iterable[Tensor]) -> None:
     """Raise if a tensor reaches beyond its storage. FSDP leaves such views behind when it frees a parameter."""
     for x in tensors:
-        if x.device.type not in ("cpu", "cuda", "mps", "xpu") or not x.numel():
-            continue
         try:
             held = x.untyped_storage().nbytes()
-        except NotImplementedError:  # a transform's wrapper, whose contents are checked once they are unwrapped
+        except RuntimeError:  # a transform's wrapper, whose contents are checked once they are unwrapped
             continue
-        last = x.storage_offset() + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        if (needed := (last + 1) * x.itemsize) > held:
+        needed = x.storage_offset() * x.itemsize + (x.nbytes if x.is_contiguous() else _bytes_spanned(x))
+        if needed > held and x.numel() and x.device.type in ("cpu", "cuda", "mps", "xpu"):  # others may be lazy
             raise RuntimeError(
                 f"a tensor of shape {tuple(x.shape)} has no memory: it needs {needed} bytes of its storage, "
                 f"which was freed or resized to {held}"
