@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from nonlin.graph.node import Node
+from nonlin.targets.source.text import braced
 
 
 class Precedence(IntEnum):
@@ -78,6 +79,10 @@ class Dialect:
     def variable(self, name: str, value: str) -> str:
         """Declare a number that will change."""
         return self.declare(name, value)
+
+    def if_rarely(self, test: str, body: list[str]) -> list[str]:
+        """Run statements if a test holds in any lane, which it seldom does."""
+        return braced(f"if ({test})", body)
 
     def rarely(self, name: str, test: str, lines: list[str], slow: str, fast: str) -> list[str]:
         """Declare `name` as `fast`, or as `slow` where the test holds. `lines` compute what only `slow` needs."""

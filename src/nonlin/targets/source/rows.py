@@ -4,11 +4,12 @@ A language supplies its loops, and says how it reads and writes the entries that
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import ClassVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar, NamedTuple
 
 from nonlin.graph.node import REDUCTIONS, Node, const, walk
 from nonlin.graph.ops import length, position
+from nonlin.graph.rare import is_rare
 from nonlin.graph.schedule import Loop, Pass, schedule_of
 from nonlin.targets.emitter import pending
 from nonlin.targets.source.dialect import Expression
@@ -19,7 +20,17 @@ from nonlin.targets.source.simplify import simplify
 from nonlin.targets.source.text import variable_name
 
 
+class Accumulator(NamedTuple):
+    """How a language reduces by one operation. Each text is filled with `name`, and with `identity` or `term`."""
+
+    start: str  # the statement that declares the running state
+    update: str  # the statement that takes a term into it
+    result: str  # its value, lane by lane
+    across_lanes: str  # the value `name`, reduced over all lanes, in every lane
+
+
 class RowPasses(ABC):
+    accumulators: ClassVar[Mapping[str, Accumulator]]  # by the operation that combines two terms
     stashes: ClassVar[bool] = True  # whether an output holds a costly value from one pass to the next
     own_names: ClassVar[tuple[str, ...]] = ()  # of other variables that the language's loops declare
 
@@ -56,10 +67,6 @@ class RowPasses(ABC):
         """Visit each entry of the row."""
 
     @abstractmethod
-    def loop_by_blocks(self, opening: list[str], body: list[str], closing: list[str]) -> list[str]:
-        """Visit each entry of the row, with more statements before and after each block of entries."""
-
-    @abstractmethod
     def repeat(self, before_test: list[str], test: str, body: list[str]) -> list[str]:
         """Loop until the test fails."""
 
@@ -76,20 +83,8 @@ class RowPasses(ABC):
         """Store the current entries of an output, or its one value for this row."""
 
     @abstractmethod
-    def accumulate(self, combine: str, running: str, term: str, identity: float) -> str:
-        """Return the statement that combines the current terms into a running sum or maximum."""
-
-    @abstractmethod
-    def across_lanes(self, combine: str, partial: str) -> str:
-        """Return the sum or maximum of a value over all lanes, in every lane."""
-
-    @abstractmethod
-    def start_sum(self, name: str) -> tuple[str, str]:
-        """Return the statement that declares a long sum, and the expression for its value."""
-
-    @abstractmethod
-    def add_to_sum(self, name: str, term: str) -> str:
-        """Return the statement that adds a term to a long sum."""
+    def within_row(self, term: str, identity: float) -> str:
+        """Return the current terms of a reduction, with its identity in any lanes beyond the row's end."""
 
     def skip_unless(self, test: str) -> list[str]:
         """Go on to the next entries if the test holds for none of the current ones. A language may decline to."""
@@ -112,24 +107,30 @@ class RowPasses(ABC):
     def statements(self) -> list[str]:
         """Return the body of the function."""
         before, after, sums = self._choose_stash(), [], {}
+        adder = self.accumulators["add"]
         for slot, _ in self._outputs:
             if slot.argument.span == "column":
                 before += self.loop(self.write(slot, self._literal(0)))
             elif slot.argument.span == "scalar":
                 name = sums[id(slot)] = self.names.claim_variable(f"total_{self.name(slot.argument)}")
-                declaration, value = self.start_sum(name)
-                before.append(declaration)
-                after += self.write(slot, value)
+                before.append(self._spell(adder.start, name))
+                after += self.write(slot, self._spell(adder.result, name))
         shared = [node for node in (length(), *self._inputs) if node in self._nodes and not node.per_element]
         row = self._declare_leaves(self.scope, shared)
         for step in self._schedule.steps:
-            row += self._search(step) if isinstance(step, Loop) else self._pass(step)
+            if isinstance(step, Loop):
+                row += self._search(step)
+            else:
+                row += self._pass(step) if step.guard is None else self._guarded_pass(step, step.guard)
         results = [(slot, node) for slot, node in self._outputs if not slot.argument.varies_along_row]
         lines, values = self.scope.evaluate([node for _, node in results])
         row += lines
         for (slot, _), value in zip(results, values, strict=True):
-            row += [self.add_to_sum(sums[id(slot)], value)] if id(slot) in sums else self.write(slot, value)
+            row += [self._spell(adder.update, sums[id(slot)], value)] if id(slot) in sums else self.write(slot, value)
         return [*before, *self.each_row(row), *after]
+
+    def _spell(self, pattern: str, name: str, term: str = "", identity: float = 0) -> str:
+        return self.printer.fill(pattern.format(name=name, term=term, identity=self._literal(identity), **self.own))
 
     def _literal(self, value: float) -> str:
         return self.printer.operation(const(value), []).text
@@ -188,29 +189,34 @@ class RowPasses(ABC):
         elif self._stash is not None and each.stashed:
             store = self.write(self._stash, stored[0])
             body += store if self._can_stash is None else self.only_if(self._can_stash, store)
-        loop = self._reduce(body, each.reductions, values[: len(terms)]) if each.reductions else self.loop(body)
-        return [*ahead, *loop]
+        return [*ahead, *self._reduce(body, each.reductions, values[: len(terms)])]
+
+    def _guarded_pass(self, each: Pass, guard: Node) -> list[str]:
+        """Print a pass that only some rows need. In the others its results are zeros, which nothing uses."""
+        outer = self.scope
+        # The other rows need these values too, in their usual forms.
+        shared = [node for node in outer.pending(each.roots) if is_rare(node) and not node.per_element]
+        lines, (test, *_) = outer.evaluate([guard, *shared], [guard])
+        lines += [self.printer.variable(outer.name(node), self._literal(0)) for node in each.reductions]
+        self.scope = outer.inner()
+        body = self._pass(each)
+        self.scope = outer
+        return [*lines, *self.printer.if_rarely(test, body)]
 
     def _reduce(self, body: list[str], reductions: Sequence[Node], terms: Sequence[str]) -> list[str]:
-        """Visit each entry, and declare the result of each reduction. Sums go by blocks, to keep errors small."""
-        before, opening, closing, after = [], [], [], []
-        claim, printer = self.scope.names.claim_variable, self.printer
+        """Visit each entry, and declare the result of each reduction."""
+        before, steps, after = [], [], []
         for node, term in zip(reductions, terms, strict=True):
             identity, combine = REDUCTIONS[node.op]
-            name = self.scope.name(node)
-            running = result = partial = claim(f"partial_{name}")
-            if combine == "add":
-                running = claim(f"block_{name}")
-                declaration, result = self.start_sum(partial)
-                before.append(declaration)
-                opening.append(printer.variable(running, self._literal(identity)))
-                closing.append(self.add_to_sum(partial, running))
-            else:
-                before.append(printer.variable(running, self._literal(identity)))
-            body = [*body, self.accumulate(combine, running, term, identity)]
-            after.append(printer.declare(name, self.across_lanes(combine, result)))
-        loop = self.loop_by_blocks(opening, body, closing) if opening else self.loop(body)
-        return [*before, *loop, *after]
+            is_declared = node in self.scope.known
+            name = self.scope.known[node].text if is_declared else self.scope.name(node)
+            partial = self.scope.names.claim_variable(f"partial_{name}")
+            start, update, result, across_lanes = self.accumulators[combine]
+            before.append(self._spell(start, partial, identity=identity))
+            steps.append(self._spell(update, partial, self.within_row(term, identity)))
+            value = self._spell(across_lanes, self._spell(result, partial))
+            after.append(f"{name} = {value};" if is_declared else self.printer.declare(name, value))
+        return [*before, *self.loop([*body, *steps]), *after]
 
     def _search(self, loop: Loop) -> list[str]:
         """Print an `iterate` node. Rows are searched one at a time, so a finished row need not be held still."""

@@ -5,20 +5,29 @@ from collections.abc import Callable, Sequence
 from nonlin.targets.source.dialect import Expression
 from nonlin.targets.source.printer import Printer
 from nonlin.targets.source.routine import Argument, Routine, Slot
-from nonlin.targets.source.rows import RowPasses
+from nonlin.targets.source.rows import Accumulator, RowPasses
 from nonlin.targets.source.text import braced
 
 _TYPES = {"real": "$real", "index": "int64_t", "mask": "uint8_t"}
 _LOAD_SUFFIXES = {"real": "", "index": "_index", "mask": "_mask"}
+_ACCUMULATORS = {
+    "add": Accumulator(
+        "$long_sum {name} = $empty_sum();", "$add_term(&{name}, {term});", "$total({name})", "$add_lanes({name})"
+    ),
+    "max": Accumulator(
+        "$vector {name} = {identity};", "{name} = $max_v({name}, {term});", "{name}", "$max_lanes({name})"
+    ),
+}
 
 
 class CLoops(RowPasses):
-    own_names = ("start", "stop", "can_stash")
+    accumulators = _ACCUMULATORS
+    own_names = ("count", "can_stash", "left")  # the last is declared by a macro
 
     def __init__(self, printer: Printer, routine: Routine, number: Callable[[float], Expression]) -> None:
         """`number` prints a constant that is not a vector."""
         super().__init__(printer, routine)
-        self._number, self._fill, self._remaining = number, printer.fill, f"{self.cols} - {self.i}"
+        self._number, self._fill, self._count = number, printer.fill, self.own["count"]
 
     def parameters(self) -> dict[str, str]:
         """Return the declaration of each parameter of the function, by its name."""
@@ -37,15 +46,8 @@ class CLoops(RowPasses):
         steps = [f"{self.row}++", *(f"{self.name(x)} += {x.values_in_row(self.cols)}" for x in moving)]
         return braced(f"for (size_t {self.row} = 0; {self.row} < {self.own['rows']}; {', '.join(steps)})", body)
 
-    def loop(self, body: list[str], start: str = "0", stop: str | None = None) -> list[str]:
-        i = self.i
-        return braced(self._fill(f"for (size_t {i} = {start}; {i} < {stop or self.cols}; {i} += $LANES)"), body)
-
-    def loop_by_blocks(self, opening: list[str], body: list[str], closing: list[str]) -> list[str]:
-        start, stop, cols = self.own["start"], self.own["stop"], self.cols
-        end = self._fill(f"const size_t {stop} = {start} + $BLOCK < {cols} ? {start} + $BLOCK : {cols};")
-        head = self._fill(f"for (size_t {start} = 0; {start} < {cols}; {start} += $BLOCK)")
-        return braced(head, [end, *opening, *self.loop(body, start, stop), *closing])
+    def loop(self, body: list[str]) -> list[str]:
+        return braced(self._fill(f"$EACH_VECTOR({self.i}, {self._count}, {self.cols},"), body, ")")
 
     def repeat(self, before_test: list[str], test: str, body: list[str]) -> list[str]:
         return braced("for (;;)", [*before_test, self._fill(f"if (!$any({test})) break;"), *body])
@@ -60,7 +62,7 @@ class CLoops(RowPasses):
         """Return the start of a call that loads or stores the current entries, up to its last argument."""
         suffix = "_alternate" if slot.is_interleaved else _LOAD_SUFFIXES[slot.argument.kind]
         address = f"{self.name(slot.argument)} + {slot.offset(self.i, self.cols)}"
-        return f"{self.printer.use(verb + suffix)}({address}, {self._remaining}"
+        return f"{self.printer.use(verb + suffix)}({address}, {self._count}"
 
     def read(self, slot: Slot) -> str:
         x = slot.argument
@@ -78,18 +80,8 @@ class CLoops(RowPasses):
         cast = "(int32_t)" if y.kind == "index" else ""
         return [self._fill(f"*{self.name(y)} = {cast}$first({value});")]
 
-    def accumulate(self, combine: str, running: str, term: str, identity: float) -> str:
-        live = f"$first_lanes({term}, {self._remaining}, {self._number(identity).text})"
-        return self._fill(f"{running} = ${combine}_v({running}, {live});")
-
-    def across_lanes(self, combine: str, partial: str) -> str:
-        return self._fill(f"${combine}_lanes({partial})")
-
-    def start_sum(self, name: str) -> tuple[str, str]:
-        return self._fill(f"$long_sum {name} = {{$splat(0), $splat(0)}};"), f"{name}.rounded"
-
-    def add_to_sum(self, name: str, term: str) -> str:
-        return self._fill(f"$add_term(&{name}, {term});")
+    def within_row(self, term: str, identity: float) -> str:
+        return self._fill(f"$first_lanes({term}, {self._count}, {self._number(identity).text})")
 
     def stash_test(self, output: Argument, inputs: Sequence[Argument]) -> tuple[str, str] | None:
         if not inputs:

@@ -52,7 +52,8 @@ class CPrinter(Printer):
     snippets = SNIPPETS | VECTOR_SNIPPETS
 
     def __init__(self, precision: Precision, prefix: str) -> None:
-        super().__init__(Machine(precision, fused=False, branches="by block"), prefix, _settings(precision))
+        machine = Machine(precision, fused=False, branches="by block", skips_passes=True, saves_values=False)
+        super().__init__(machine, prefix, _settings(precision))
 
     @contextmanager
     def _printing(self, overload: str) -> Iterator[None]:
@@ -141,9 +142,11 @@ class CPrinter(Printer):
         return f"{self._type()} {name} = {value};"
 
     def rarely(self, name: str, test: str, lines: list[str], slow: str, fast: str) -> list[str]:
-        if self.overload:
-            test, slow = self.fill(f"$RARELY($any({test}))"), self.fill(f"$where_v({test}, {slow}, {name})")
-        return [self.variable(name, fast), *braced(f"if ({test})", [*lines, f"{name} = {slow};"])]
+        chosen = self.fill(f"$where_v({test}, {slow}, {name})") if self.overload else slow
+        return [self.variable(name, fast), *self.if_rarely(test, [*lines, f"{name} = {chosen};"])]
+
+    def if_rarely(self, test: str, body: list[str]) -> list[str]:
+        return super().if_rarely(self.fill(f"$RARELY($any({test}))") if self.overload else test, body)
 
     def suffixes(self, routine: Routine) -> Sequence[str]:
         return ("", "_array") if routine.has_function else ("",)

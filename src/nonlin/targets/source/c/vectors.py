@@ -60,6 +60,26 @@ typedef $uint $vector_bits;
 #  define $GATHER(x, index) {($real)x[0 index], ($real)x[1 index]}
 #endif
 """,
+    "EACH_VECTOR": """
+/* Runs a block for each vector of a row, which starts at i and holds `count` entries. The last, partial vector gets a
+ * copy of the block, so that the loop over the whole ones has no test for it. */
+#if $LANES > 1
+#  define $EACH_VECTOR(i, count, cols, ...) { \\
+    size_t i = 0; \\
+    for (size_t left = cols / $LANES; left; left--, i += $LANES) { const size_t count = $LANES; __VA_ARGS__ } \\
+    if (cols % $LANES) do { const size_t count = cols % $LANES; __VA_ARGS__ } while (0); }
+#else
+#  define $EACH_VECTOR(i, count, cols, ...) for (size_t i = 0; i < cols; i++) { const size_t count = 1; __VA_ARGS__ }
+#endif
+""",
+    "ALWAYS_INLINE": """
+/* Even when optimising for size, since a call would keep a running sum in memory. */
+#if defined(__GNUC__) && defined(__OPTIMIZE_SIZE__)
+#  define $ALWAYS_INLINE $INLINE __attribute__((always_inline))
+#else
+#  define $ALWAYS_INLINE $INLINE
+#endif
+""",
     "RARELY": """
 #if defined(__GNUC__)
 #  define $RARELY(test) __builtin_expect((test), 0)
@@ -220,18 +240,18 @@ $INLINE $mask $lane_mask(size_t count) {
 /* The first `count` lanes of x, and `fill` in the others. */
 $INLINE $vector $first_lanes($vector x, size_t count, $real fill) {
 #if $LANES > 1
-    if ($RARELY(count < $LANES)) return $where_v($lane_mask(count), x, $splat(fill));
+    if (count < $LANES) return $where_v($lane_mask(count), x, $splat(fill));
 #endif
     (void)count, (void)fill;
     return x;
 }
 """,
     "load": """
-/* The first vector of x, of which `count` entries remain. Nothing beyond them is read. */
+/* The first vector of x, of `count` entries. Nothing beyond them is read. */
 $INLINE $vector $load(const $real *x, size_t count) {
 #if $LANES > 1
     $vector entries;
-    if ($RARELY(count < $LANES)) {
+    if (count < $LANES) {
 #  if $VECTOR_BYTES == 32
         entries = $X86(maskload)((const $vector *)(const void *)x, $lane_mask(count));
 #  else
@@ -250,10 +270,10 @@ $INLINE $vector $load(const $real *x, size_t count) {
 }
 """,
     "store": """
-/* Write as many lanes as y has room for. */
+/* Write the first `count` lanes of x. */
 $INLINE void $store($real *y, size_t count, $vector x) {
 #if $LANES > 1
-    if ($RARELY(count < $LANES)) {
+    if (count < $LANES) {
 #  if $VECTOR_BYTES == 32
         $X86(maskstore)(($vector *)(void *)y, $lane_mask(count), x);
 #  elif $LANES == 4
@@ -278,23 +298,42 @@ $INLINE $vector $places(size_t i) {
     return ($real)(ptrdiff_t)i + $load(lanes, 8);
 }
 """,
-    "BLOCK": """
-/* The entries of a row that are added plainly. With few lanes, fewer roundings follow when those are added up. */
-#define $BLOCK ($LANES > 1 ? 4 * $LANES : 6)
-""",
     "long_sum": """
-/* Kahan's summation in each lane, whose error does not grow with the number of terms. */
+/* A sum whose error does not grow with its length. In each lane a few terms are added plainly, as a block, and the
+ * blocks by Kahan's summation. */
 typedef struct {
-    $vector rounded, excess;
+    $vector rounded, excess, block;
+    int room; /* for more terms in the block */
 } $long_sum;
 """,
+    "BLOCK": """
+/* One lane can afford longer blocks, since no lanes are added up at the end. */
+#define $BLOCK ($LANES > 1 ? 4 : 6)
+""",
+    "empty_sum": """
+$ALWAYS_INLINE $long_sum $empty_sum(void) {
+    const $long_sum sum = {$splat(0), $splat(0), $splat(0), $BLOCK};
+    return sum;
+}
+""",
     "add_term": """
-$INLINE void $add_term($long_sum *sum, $vector term) {
+$ALWAYS_INLINE void $add_term($long_sum *sum, $vector term) {
     $IN_ORDER
-    const $vector corrected = term - sum->excess, after = sum->rounded + corrected;
-    const $vector excess = (after - sum->rounded) - corrected;
-    sum->excess = $where_v($abs_v(excess) <= $largest, excess, $splat(0)); /* an infinite sum stays so */
-    sum->rounded = after;
+    sum->block += term;
+    if (--sum->room == 0) {
+        const $vector corrected = sum->block - sum->excess, after = sum->rounded + corrected;
+        const $vector added = after - sum->rounded;
+        sum->excess = $where_v($abs_v(added) <= $largest, added - corrected, $splat(0)); /* an infinite sum stays so */
+        sum->rounded = after;
+        sum->block = $splat(0);
+        sum->room = $BLOCK;
+    }
+}
+""",
+    "total": """
+$ALWAYS_INLINE $vector $total($long_sum sum) {
+    $IN_ORDER
+    return sum.rounded + (sum.block - sum.excess);
 }
 """,
 }
@@ -347,7 +386,7 @@ VECTOR_SNIPPETS |= {
     "max_lanes": _ACROSS_LANES.format(noun="largest", combine="max"),
     "load_alternate": _LOAD_BY_LANE.format(
         name="load_alternate",
-        comment="Every other entry of x, of which `count` remain.",
+        comment="Every other entry of x, `count` in all.",
         stored="$real",
         whole=_WHOLE_VECTOR.format(step=2),
         entry="x[2 * lane]",

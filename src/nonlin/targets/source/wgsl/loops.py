@@ -2,11 +2,21 @@
 
 from nonlin.targets.source.printer import Printer
 from nonlin.targets.source.routine import Argument, Routine, Slot
-from nonlin.targets.source.rows import RowPasses
+from nonlin.targets.source.rows import Accumulator, RowPasses
 from nonlin.targets.source.text import braced, words_in
 from nonlin.targets.source.wgsl.bindings import Bindings
 
-_UPDATES = {"add": "{0} += {1};", "max": "{0} = $larger({0}, {1});"}
+_ACCUMULATORS = {
+    "add": Accumulator(
+        "var {name} = $LongSum();",
+        "$add_term(&{name}, {term});",
+        "{name}.blocks + {name}.block",
+        "$workgroup_add({lane}, {name})",
+    ),
+    "max": Accumulator(
+        "var {name} = {identity};", "{name} = $larger({name}, {term});", "{name}", "$workgroup_max({lane}, {name})"
+    ),
+}
 
 
 class WgslLoops(RowPasses):
@@ -17,7 +27,8 @@ class WgslLoops(RowPasses):
     """
 
     stashes = False  # on a GPU, arithmetic is cheaper than a second trip through memory
-    own_names = ("group", "groups", "lane", "block", "part", "parts")
+    accumulators = _ACCUMULATORS
+    own_names = ("group", "groups", "lane", "part", "parts")
 
     def __init__(self, printer: Printer, routine: Routine, bindings: Bindings) -> None:
         super().__init__(printer, routine)
@@ -54,15 +65,9 @@ class WgslLoops(RowPasses):
         head = f"for (var {row} = {self._workgroup}; {row} < {rows}; {row} += {self.own['parts']})"
         return braced(head, [*starts, *body])
 
-    def loop(self, body: list[str], start: str | None = None, stop: str | None = None) -> list[str]:
-        i, start, stop = self.i, start or self.lane, stop or self.cols
-        return braced(self._fill(f"for (var {i} = {start}; {i} < {stop}; {i} += $ROW_LANES)"), body)
-
-    def loop_by_blocks(self, opening: list[str], body: list[str], closing: list[str]) -> list[str]:
-        block, cols = self.own["block"], self.cols
-        inner = self.loop(body, f"{block} + {self.lane}", self._fill(f"min({block} + $ROW_BLOCK, {cols})"))
-        head = self._fill(f"for (var {block} = 0u; {block} < {cols}; {block} += $ROW_BLOCK)")
-        return braced(head, [*opening, *inner, *closing])
+    def loop(self, body: list[str]) -> list[str]:
+        i = self.i
+        return braced(self._fill(f"for (var {i} = {self.lane}; {i} < {self.cols}; {i} += $ROW_LANES)"), body)
 
     def repeat(self, before_test: list[str], test: str, body: list[str]) -> list[str]:
         return braced("loop", [*before_test, *braced(f"if !{test}", ["break;"]), *body])
@@ -85,14 +90,5 @@ class WgslLoops(RowPasses):
         store = [self._bindings.write(slot.argument, self._index(slot), value)]
         return store if slot.argument.varies_along_row else braced(f"if {self.lane} == 0u", store)
 
-    def accumulate(self, combine: str, running: str, term: str, identity: float) -> str:
-        return self._fill(_UPDATES[combine].format(running, term))
-
-    def across_lanes(self, combine: str, partial: str) -> str:
-        return self._fill(f"$workgroup_{combine}({self.lane}, {partial})")
-
-    def start_sum(self, name: str) -> tuple[str, str]:
-        return self.printer.variable(name, "0.0"), name
-
-    def add_to_sum(self, name: str, term: str) -> str:
-        return f"{name} += {term};"
+    def within_row(self, term: str, identity: float) -> str:
+        return term  # a lane beyond the row's end takes no step

@@ -18,7 +18,7 @@ reinterpret_cast require resource restrict self set shared sizeof smooth snorm s
 subroutine super target template this thread_local throw trait try type typedef typeid typename typeof union unless
 unorm unsafe unsized use using varying virtual volatile wgsl where with writeonly yield
 abs array arrayLength bitcast bool f16 f32 fma max min read read_write round select sqrt storage u32 uniform vec3
-workgroup workgroupBarrier workgroupUniformLoad groups id so_far index count
+workgroup workgroupBarrier workgroupUniformLoad groups id so_far index count function ptr i32
 """
 
 _ACROSS_WORKGROUP = """
@@ -94,9 +94,22 @@ fn $wrapped(index: u32, count: u32) -> u32 {
 // The invocations that share one row.
 const $ROW_LANES = ${row_lanes}u;
 """,
-    "ROW_BLOCK": """
-// A row is summed block by block, which keeps the error small even where the compiler reorders sums.
-const $ROW_BLOCK = 64u * $ROW_LANES;
+    "LongSum": """
+// A sum that is taken block by block, which keeps its error small even where the compiler reorders.
+struct $LongSum {
+    blocks: f32,
+    block: f32,
+    terms: u32,
+}
+""",
+    "add_term": """
+fn $add_term(sum: ptr<function, $LongSum>, term: f32) {
+    (*sum).block += term;
+    (*sum).terms += 1u;
+    if (*sum).terms == 64u {
+        *sum = $LongSum((*sum).blocks + (*sum).block, 0.0, 0u);
+    }
+}
 """,
     "scratch": "var<workgroup> $scratch: array<f32, $ROW_LANES>;",
     "workgroup_add": _ACROSS_WORKGROUP.format(

@@ -4,10 +4,15 @@ from collections.abc import Callable, Sequence
 
 from nonlin.targets.source.printer import Printer
 from nonlin.targets.source.routine import Argument, Routine, Slot
-from nonlin.targets.source.rows import RowPasses
+from nonlin.targets.source.rows import Accumulator, RowPasses
 from nonlin.targets.source.text import braced, words_in
 
-_OPERATORS = {"add": "{} + {}", "max": "$max({}, {})"}
+_ACCUMULATORS = {
+    "add": Accumulator(
+        "var {name}: $Sum(T) = .{{}};", "$add_term(T, &{name}, {term});", "$sum_total(T, {name})", "$add_lanes({name})"
+    ),
+    "max": Accumulator("var {name} = {identity};", "{name} = $max({name}, {term});", "{name}", "$max_lanes({name})"),
+}
 
 
 def _from(array: str, start: str) -> str:
@@ -16,7 +21,8 @@ def _from(array: str, start: str) -> str:
 
 
 class ZigLoops(RowPasses):
-    own_names = ("stop", "can_stash")
+    accumulators = _ACCUMULATORS
+    own_names = ("count", "is_whole", "can_stash")
 
     def __init__(self, printer: Printer, routine: Routine, number: Callable[[float], str]) -> None:
         """`number` prints a constant that is not a vector."""
@@ -70,21 +76,15 @@ class ZigLoops(RowPasses):
         row = self.row if self.row in words_in([*views, *body]) else "_"
         return braced(f"for (0..{self.own['rows']}) |{row}|", [*views, *body])
 
-    def _steps(self, test: str, body: list[str]) -> list[str]:
-        return braced(self._fill(f"while ({test}) : ({self.i} += $lanes(F))"), body)
-
     def statements(self) -> list[str]:
         lines = super().statements()
         return [f"var {self.i}: usize = undefined;", *lines] if self.i in words_in(lines) else lines
 
     def loop(self, body: list[str]) -> list[str]:
-        return [f"{self.i} = 0;", *self._steps(f"{self.i} < {self.cols}", body)]
-
-    def loop_by_blocks(self, opening: list[str], body: list[str], closing: list[str]) -> list[str]:
-        stop = self.own["stop"]
-        end = self._fill(f"const {stop} = @min({self.i} + 4 * $lanes(F), {self.cols});")
-        block = [end, *opening, *self._steps(f"{self.i} < {stop}", body), *closing]
-        return [f"{self.i} = 0;", *braced(f"while ({self.i} < {self.cols})", block)]
+        """The last, partial vector gets a copy of the body, so that the loop over whole ones has no test for it."""
+        i, count, is_whole = self.i, self.own["count"], self.own["is_whole"]
+        head = self._fill(f"while ($next_count(F, {is_whole}, {self.cols} - {i})) |{count}| : ({i} += {count})")
+        return [f"{i} = 0;", *braced(f"inline for (.{{ true, false }}) |{is_whole}|", braced(head, body))]
 
     def repeat(self, before_test: list[str], test: str, body: list[str]) -> list[str]:
         return braced("while (true)", [*before_test, self._fill(f"if (!$any({test})) break;"), *body])
@@ -97,10 +97,10 @@ class ZigLoops(RowPasses):
         return self._fill(first if op == "length" else f"{first} + $std.simd.iota($Scalar(T), $lanes(F))")
 
     def _rest(self, slot: Slot) -> str:
-        """Return the slice that starts at the current entries of an argument."""
+        """Return the slice that holds the current entries of an argument."""
         x = slot.argument
         rest = _from(self._row_views.get(id(x), self.name(x)), slot.offset(self.i, self.cols))
-        return f"{rest}[0 .. {self.cols} - {self.i}]" if x.layout and not slot.is_interleaved else rest
+        return rest if slot.is_interleaved else f"{rest}[0..{self.own['count']}]"
 
     def read(self, slot: Slot) -> str:
         x = slot.argument
@@ -122,18 +122,8 @@ class ZigLoops(RowPasses):
             return [self._fill(f"$scatter({2 if slot.is_interleaved else 1}, {self._rest(slot)}, {value});")]
         return [self._fill(f"$store({self._type(y)}, {self._rest(slot)}, {value});")]
 
-    def accumulate(self, combine: str, running: str, term: str, identity: float) -> str:
-        live = f"$first_lanes({term}, {self.cols} - {self.i}, {self._number(identity)})"
-        return self._fill(f"{running} = {_OPERATORS[combine].format(running, live)};")
-
-    def across_lanes(self, combine: str, partial: str) -> str:
-        return self._fill(f"${combine}_lanes({partial})")
-
-    def start_sum(self, name: str) -> tuple[str, str]:
-        return self._fill(f"var {name}: $Sum(T) = .{{}};"), f"{name}.rounded"
-
-    def add_to_sum(self, name: str, term: str) -> str:
-        return self._fill(f"$add_term(T, &{name}, {term});")
+    def within_row(self, term: str, identity: float) -> str:
+        return self._fill(f"$first_lanes({term}, {self.own['count']}, {self._number(identity)})")
 
     def stash_test(self, output: Argument, inputs: Sequence[Argument]) -> tuple[str, str]:
         """Also, f16 is too narrow to keep a value."""

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from nonlin.graph.node import Node
 from nonlin.graph.primitive import DOUBLE, SINGLE, Machine
@@ -19,6 +20,7 @@ _USAGE = (
     "An output slice may be one of the inputs of the same length, but may not overlap one in any other way."
 )
 _BUILTINS = {"abs": "@abs", "sqrt": "@sqrt"}
+_MACHINE = Machine(SINGLE, fused=False, branches="by vector", skips_passes=True, saves_values=False)
 _SHORT_BODY = 12  # lines
 _SHIFTS = {"<<": "shl", ">>": "shr"}
 _WORD = re.compile(r'//.*|".*?"|struct {.*}|\.\.|[.@$]?\w+')  # of these, only a bare word can be a variable
@@ -34,7 +36,7 @@ class ZigPrinter(Printer):
     keywords, reserved, snippets = frozenset(KEYWORDS.split()), frozenset(RESERVED.split()), SNIPPETS
 
     def __init__(self, prefix: str) -> None:
-        super().__init__(Machine(SINGLE, fused=False, branches="by vector"), prefix, {})
+        super().__init__(_MACHINE, prefix, {})
 
     def file(self, routines: Sequence[Routine], preamble: Sequence[str]) -> str:
         parts = self.publish(routines)
@@ -94,8 +96,11 @@ class ZigPrinter(Printer):
         return f"var {name} = {value};"
 
     def rarely(self, name: str, test: str, lines: list[str], slow: str, fast: str) -> list[str]:
-        block = ["@branchHint(.unlikely);", *lines, f"{name} = {call(self.use('where'), test, slow, name).text};"]
-        return [self.variable(name, fast), *braced(f"if ({call(self.use('any'), test).text})", block)]
+        chosen = call(self.use("where"), test, slow, name).text
+        return [self.variable(name, fast), *self.if_rarely(test, [*lines, f"{name} = {chosen};"])]
+
+    def if_rarely(self, test: str, body: list[str]) -> list[str]:
+        return super().if_rarely(call(self.use("any"), test).text, ["@branchHint(.unlikely);", *body])
 
     def truth(self, value: bool) -> Expression:
         return Expression(f"({self.literal(int(value)).text} != {self.literal(0).text})")
@@ -107,7 +112,7 @@ class ZigPrinter(Printer):
         """Return the statements for f32 and for f64, as one body."""
         before, forms = self.machine, []
         for precision in (SINGLE, DOUBLE):
-            self.machine = Machine(precision, fused=False, branches="by vector")
+            self.machine = replace(_MACHINE, precision=precision)
             forms.append(statements())
         self.machine = before
         return merge(forms[0], forms[1], lambda: self.fill("switch ($Scalar(T))"))

@@ -133,6 +133,13 @@ fn $Native(comptime F: type) type {
     return @Vector($lanes(F), $Working(F));
 }
 """,
+    "next_count": """
+/// How many of the remaining entries the next step takes: a whole vector, or else the last few.
+inline fn $next_count(comptime F: type, comptime is_whole: bool, remaining: usize) ?usize {
+    if (is_whole) return if (remaining >= $lanes(F)) $lanes(F) else null;
+    return if (remaining > 0) @min(remaining, $lanes(F) - 1) else null;
+}
+""",
     "to_float": """
 /// A float, an integer or a bool, in the type that arithmetic on F is done in.
 inline fn $to_float(comptime F: type, x: anytype) $Working(F) {
@@ -166,20 +173,14 @@ fn $scatter(comptime step: usize, y: anytype, x: anytype) void {
     "load": """
 /// The first vector of x, with zeros past its end.
 inline fn $load(comptime F: type, x: []const F) $Native(F) {
-    if (x.len < $lanes(F)) {
-        @branchHint(.unlikely);
-        return $gather(F, 1, x);
-    }
+    if (x.len < $lanes(F)) return $gather(F, 1, x);
     return $widen(@as(@Vector($lanes(F), F), x[0..$lanes(F)].*));
 }
 """,
     "store": """
 /// Write as much of a vector as y has room for.
 inline fn $store(comptime F: type, y: []F, x: $Native(F)) void {
-    if (y.len < $lanes(F)) {
-        @branchHint(.unlikely);
-        return $scatter(1, y, x);
-    }
+    if (y.len < $lanes(F)) return $scatter(1, y, x);
     y[0..$lanes(F)].* = @bitCast(@as(@Vector($lanes(F), F), @floatCast(x)));
 }
 """,
@@ -193,18 +194,29 @@ inline fn $first_lanes(x: anytype, count: usize, fill: $Scalar(@TypeOf(x))) @Typ
 }
 """,
     "Sum": """
-/// Kahan's summation in each lane, whose error does not grow with the number of terms.
+/// A sum whose error does not grow with its length. In each lane four terms are added plainly, as
+/// a block, and the blocks by Kahan's summation.
 fn $Sum(comptime T: type) type {
-    return struct { rounded: T = @splat(0), excess: T = @splat(0) };
+    return struct { rounded: T = @splat(0), excess: T = @splat(0), block: T = @splat(0), terms: u2 = 0 };
 }
 """,
     "add_term": """
-fn $add_term(comptime T: type, state: *$Sum(T), term: T) void {
-    const corrected = term - state.excess;
+inline fn $add_term(comptime T: type, state: *$Sum(T), term: T) void {
+    state.block += term;
+    state.terms +%= 1;
+    if (state.terms != 0) return;
+    const corrected = state.block - state.excess;
     const after = state.rounded + corrected;
-    const excess = (after - state.rounded) - corrected;
-    state.excess = $where(excess - excess == $splat(T, 0), excess, $splat(T, 0)); // an infinite sum stays so
+    const added = after - state.rounded;
+    const is_finite = @abs(added) < $splat(T, $std.math.inf($Scalar(T)));
+    state.excess = $where(is_finite, added - corrected, $splat(T, 0)); // an infinite sum stays so
     state.rounded = after;
+    state.block = @splat(0);
+}
+""",
+    "sum_total": """
+inline fn $sum_total(comptime T: type, state: $Sum(T)) T {
+    return state.rounded + (state.block - state.excess);
 }
 """,
     "add_lanes": _ACROSS_LANES.format(noun="sum", name="add_lanes", combined="result + other"),
