@@ -48,6 +48,7 @@ class Machine:
     stalls: bool = False  # a subnormal makes a product many times slower
     has_windows: bool = False  # a pass visits only the positions in its `Pass.window`
     instructions: frozenset[str] = frozenset()  # those of `graph.ops.OPTIONAL` that it prints
+    saves_values: bool = True  # a forward pass may save values of each row for its backward pass
 
     def has(self, op: str) -> bool:
         return op in self.instructions

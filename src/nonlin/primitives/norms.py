@@ -4,7 +4,7 @@ That power needs a pass of its own to find the largest entry. A target that can 
 instead, scales the sum, and takes the longer way only for a row whose sum has overflowed, underflowed or cancelled.
 """
 
-from nonlin.graph.node import Node
+from nonlin.graph.node import Node, const
 from nonlin.graph.ops import (
     alternative,
     at_least,
@@ -18,8 +18,10 @@ from nonlin.graph.ops import (
     row_min,
     row_sum,
     sqrt,
+    twin,
     where,
 )
+from nonlin.graph.primitive import Machine, RowReduction
 from nonlin.primitives.arithmetic import largest
 from nonlin.primitives.scaling import inverse_binade, summand_scale
 
@@ -32,7 +34,9 @@ def _unit(size: Node, eps: Node) -> Node:
 
 
 def _is_out_of_range(squares: Node, eps: Node) -> Node:
-    return ~((squares <= largest()) & (fma(length(), eps, squares) > length() * _LEAST_MEAN_SQUARE))
+    """Whether a sum of squares has lost digits, or its reciprocal would."""
+    total = fma(length(), eps, squares).named("total")
+    return ~((total <= 0.25 * largest()) & (total > length() * _LEAST_MEAN_SQUARE))
 
 
 def _unless(test: Node, general: Node, usual: Node) -> Node:
@@ -45,14 +49,24 @@ def _normalised(scaled: Node, squares: Node, eps: Node) -> Node:
     return scaled * sqrt(at_least(length(), 1) / denominator).named("gain")
 
 
+@RowReduction
+def unit_to_save(machine: Machine, unit: Node) -> Node:
+    """A scale that only derivatives need. It is 1 on a machine that saves nothing for them, which spares two steps."""
+    return unit if machine.saves_values else const(1)
+
+
 def over_root_mean_square(x: Node, eps: Node) -> Node:
     """x / sqrt(mean(x²) + eps)."""
     plain = row_sum(x * x).named("plain")
     is_hard = _is_out_of_range(plain, eps)
-    unit = frozen(kept(_unless(is_hard, _unit(row_max(abs(x)), eps), _unit(sqrt(plain), eps)))).named("unit")
-    scaled = x * unit
-    squares = _unless(is_hard, row_sum(scaled * scaled), plain * unit * unit).named("squares")
-    return _normalised(scaled, squares, eps * unit * unit)
+
+    def scaled_by(usual_unit: Node) -> Node:
+        unit = frozen(kept(_unless(is_hard, _unit(row_max(abs(x)), eps), usual_unit))).named("unit")
+        scaled = x * unit
+        squares = _unless(is_hard, row_sum(scaled * scaled), plain * unit * unit).named("squares")
+        return _normalised(scaled, squares, eps * unit * unit)
+
+    return twin(scaled_by(unit_to_save(_unit(sqrt(plain), eps))), scaled_by(_unit(sqrt(plain), eps)))
 
 
 def _cancels(total: Node, squares: Node) -> Node:
