@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from nonlin.torch import linear_loss, sweep
+from nonlin.torch.logits import array, autograd, chunks, frontend
 
 VOCABULARY = 50
 SMALL = {
@@ -62,11 +62,16 @@ SPECIAL = {
 _KINDS = {"bart": "Seq2SeqLM", "bert": "MaskedLM", "modernbert": "MaskedLM", "t5": "Seq2SeqLM"}
 
 
+def set_chunking(monkeypatch, chunk_size, is_worth_chunking):
+    for module in (chunks, autograd):
+        monkeypatch.setattr(module, "chunk_size", chunk_size)
+    for module in (array, frontend):
+        monkeypatch.setattr(module, "is_worth_chunking", is_worth_chunking)
+
+
 def use_chunks_of_four_tokens(monkeypatch):
     """Or the loss of a tiny model would take one plain call."""
-    for module in (sweep, linear_loss):
-        monkeypatch.setattr(module, "chunk_size", lambda *_: 4)
-    monkeypatch.setattr(linear_loss, "is_worthwhile", lambda *_: True)
+    set_chunking(monkeypatch, lambda *_, **__: 4, lambda *_: True)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tiny_models import (
     assert_alike,
     graph_of,
+    set_chunking,
     small_chunks,  # noqa: F401
 )
 from torch.autograd import gradcheck, gradgradcheck
@@ -18,10 +19,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from nonlin.bench.memory import peak_bytes
-from nonlin.torch import linear_cross_entropy, linear_loss, sweep
+from nonlin.torch import linear_cross_entropy
+from nonlin.torch.logits import chunks, operands
 
 CLASSES = 13
-REAL = {"chunk_size": sweep.chunk_size, "is_worthwhile": sweep.is_worthwhile}
 
 
 def eager(x, matrix, labels, *, linear_bias=None, scale=1, softcap=None, z_loss=0, reduction="mean", **options):
@@ -105,23 +106,21 @@ def test_a_byte_label_is_not_taken_for_the_ignored_one():
 
 
 def test_the_padded_vocabulary_and_whole_chunks_of_a_gpu(monkeypatch):
-    monkeypatch.setattr(sweep, "_padded_size", lambda matrix: 64)
-    monkeypatch.setattr(sweep, "_chunks", lambda *_: [slice(0, 4), slice(4, 8), slice(8, 12)])
+    monkeypatch.setattr(chunks, "padded_classes", lambda weight: 64)
+    monkeypatch.setattr(chunks, "_may_skip_rows", lambda *_: False)
     arguments = inputs()
     assert_close(results(linear_cross_entropy, *arguments), results(eager, *arguments))
 
 
 @pytest.mark.parametrize(("dtype", "most"), [(torch.float32, 128), (torch.bfloat16, 768)])
-def test_one_plain_call_serves_until_a_sweep_would_hold_less(dtype, most, monkeypatch):
-    for name, function in REAL.items():
-        monkeypatch.setattr(sweep, name, function)
-        monkeypatch.setattr(linear_loss, name, function)
+def test_one_plain_call_serves_until_chunks_would_hold_less(dtype, most, monkeypatch):
+    set_chunking(monkeypatch, operands.chunk_size, operands.is_worth_chunking)
     peaks, options = [], {"softcap": 20.0}
     for tokens in (most, most + 1):
         x, matrix, _, labels = inputs((tokens,), dtype=dtype, width=512, classes=8192)
         arguments = x, (matrix / 32).detach().requires_grad_(), None, labels
         got = results(linear_cross_entropy, *arguments, **options)
-        assert any("LinearCross" in node.name() for node in graph_of(got[0])) == (tokens > most)
+        assert any("Logits" in node.name() for node in graph_of(got[0])) == (tokens > most)
         assert_alike(got, results(eager, *arguments, **options), max(3 * torch.finfo(dtype).eps, 2e-5))
         peaks.append(peak_bytes(partial(results, linear_cross_entropy, *arguments, **options)))
     assert peaks[0] < 1.3 * peaks[1]
@@ -205,10 +204,10 @@ def test_bad_input_is_named():
     for error, word, changes in [
         (ValueError, "labels", {"labels": labels + 200}),
         (ValueError, "labels", {"labels": labels[:, 1:]}),
-        (ValueError, "labels", {"labels": labels.float()}),
-        (TypeError, "labels", {"labels": labels.tolist()}),
-        (ValueError, "linear_weight", {"linear_weight": matrix.t()}),
-        (ValueError, "linear_bias", {"linear_bias": bias[1:]}),
+        (TypeError, "labels", {"labels": labels.float()}),
+        (TypeError, "must be a tensor", {"x": x.tolist()}),
+        (ValueError, "weight of shape", {"linear_weight": matrix.t()}),
+        (ValueError, "bias must have", {"linear_bias": bias[1:]}),
         (TypeError, "one dtype", {"x": x.float()}),
         (ValueError, "reduction", {"reduction": "batchmean"}),
         (ValueError, "softcap", {"softcap": 0}),

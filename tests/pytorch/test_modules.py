@@ -192,3 +192,34 @@ def test_gated_mlp_takes_any_kind_of_parameter(beta, recompute):
     gate = mlp.gate_proj(x)
     want = mlp.down_proj(gate * torch.sigmoid(torch.tensor(beta).float() * gate) * mlp.up_proj(x))
     assert_close(*[(y, torch.autograd.grad(y.square().sum(), (x, *mlp.parameters()))) for y in (mlp(x), want)])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_the_binary_loss_agrees_with_torch_nn(reduction, device):
+    x, target = torch.randn(4, 5, device=device, requires_grad=True), torch.rand(4, 5, device=device)
+    for options in ({}, {"weight": torch.rand(4, 1), "pos_weight": 3 * torch.rand(5)}):
+        theirs, ours = (
+            home.BCEWithLogitsLoss(reduction=reduction, **options).to(device) for home in (nn, nonlin.torch)
+        )
+        assert isinstance(ours, type(theirs)) and list(ours.state_dict()) == list(theirs.state_dict())
+        for loss in (ours, torch.fx.symbolic_trace(ours)):
+            assert_close(*[(y := f(x, target), torch.autograd.grad(y.square().sum(), x)) for f in (loss, theirs)])
+    with pytest.raises(ValueError, match="target's shape"):
+        ours(x, target[0])
+
+
+def test_activation_takes_a_plain_function_and_values_for_its_inputs(device):
+    def formula(weight, x, shift, beta=1.0):
+        return weight * torch.tanh(beta * x + shift)
+
+    module = Activation(formula, weight=nn.Parameter(torch.rand(3)), shift=0.5, beta=2.0).to(device)
+    assert (
+        list(module.state_dict()) == ["weight"] and repr(module) == "Activation(formula, shift=0.5, beta=2.0, weight)"
+    )
+    x = torch.randn(4, 3, device=device, requires_grad=True)
+    want = (y := formula(module.weight, x, 0.5, 2.0)), *torch.autograd.grad(y.sum(), (x, module.weight))
+    for twin in (module, pickle.loads(pickle.dumps(module)), torch.compile(module, backend="eager", fullgraph=True)):
+        assert_close(((y := twin(x)), *torch.autograd.grad(y.sum(), (x, twin.weight))), want)
+    with pytest.raises(TypeError, match=r"takes the inputs \(x\), but got 2"):
+        module(x, x)
+    assert_close(Activation(lambda x: x * torch.sigmoid(x))(x), F.silu(x))

@@ -12,6 +12,7 @@ from nonlin.api.graph_references import FUNCTIONS, text_of
 from nonlin.frontends.capture import is_capturing as is_capturing
 from nonlin.frontends.capture import proxy_in as proxy_in
 from nonlin.frontends.capture import run_while_capturing as run_while_capturing
+from nonlin.frontends.lazy import to_graph_argument
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,6 +28,8 @@ def capture(name: str, activation: Any, args: tuple[Any, ...], options: dict[str
     """Call a method of the activation, or a function in FUNCTIONS, with arguments that a graph can hold."""
     from nonlin.api.dynamo_node import SOURCE_DIGEST, nonlin_call
 
+    args = tuple([to_graph_argument(x) for x in args])
+    options = {keyword: to_graph_argument(x) for keyword, x in options.items()}
     call = name, activation.kind, _text_of(activation.definition.token), dict(activation.bound), args, options
     if is_capturing():
         return nonlin_call(*call, SOURCE_DIGEST)

@@ -8,6 +8,7 @@ from typing import Any
 
 from nonlin.api.graph_references import FUNCTIONS, KINDS, definition_of
 from nonlin.frontends.capture import graph_function
+from nonlin.frontends.lazy import from_graph_argument
 
 _SOURCE_FILES = sorted(Path(__file__).parents[1].rglob("*.py"))
 SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCE_FILES)).hexdigest()[:16]
@@ -34,6 +35,8 @@ def nonlin_call(
         activation = _activation(kind, text, *[(key, type(value), value) for key, value in bound.items()])
     else:
         activation = KINDS[kind](_activation(kind, text).definition, bound)
+    args = tuple(map(from_graph_argument, args))
+    options = {keyword: from_graph_argument(x) for keyword, x in options.items()}
     if name in FUNCTIONS:
         return FUNCTIONS[name](activation, *args, **options)
     return operator.attrgetter(name)(activation)(*args, **options)

@@ -9,8 +9,9 @@ if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError("nonlin.torch needs PyTorch: install nonlin's torch extra", name="torch")
 
 from nonlin.torch.feedforward import GatedMLP
-from nonlin.torch.layers import CrossEntropyLoss, LayerNorm, RMSNorm
+from nonlin.torch.layers import BCEWithLogitsLoss, CrossEntropyLoss, LayerNorm, RMSNorm
 from nonlin.torch.linear_loss import linear_cross_entropy
+from nonlin.torch.logits import Logits
 from nonlin.torch.modules import (
     CELU,
     ELU,
@@ -50,6 +51,7 @@ __all__ = [
     "GLU",
     "SELU",
     "Activation",
+    "BCEWithLogitsLoss",
     "CrossEntropyLoss",
     "GatedMLP",
     "Hardshrink",
@@ -60,6 +62,7 @@ __all__ = [
     "LeakyReLU",
     "LogSigmoid",
     "LogSoftmax",
+    "Logits",
     "Mish",
     "PReLU",
     "PatchReport",

@@ -1,4 +1,4 @@
-"""Counterparts of torch.nn's norms and loss. Each inherits everything but `forward`."""
+"""Counterparts of torch.nn's norms and losses. Each inherits everything but `forward`."""
 
 from typing import Any
 
@@ -35,6 +35,14 @@ def _class_axis(logits: Tensor) -> int:
     return min(logits.ndim - 1, 1)
 
 
+@torch.fx.wrap
+def _like(logits: Tensor, target: Tensor) -> Tensor:
+    """Return the target. As in PyTorch it must not broadcast, since that hides a missing or extra axis."""
+    if target.shape != logits.shape:
+        raise ValueError(f"the target's shape {tuple(target.shape)} must be the input's, {tuple(logits.shape)}")
+    return target
+
+
 class RMSNorm(nn.RMSNorm):
     """torch.nn.RMSNorm, by nl.rms_norm."""
 
@@ -64,3 +72,11 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
             label_smoothing=self.label_smoothing,
             reduction=self.reduction,
         )
+
+
+class BCEWithLogitsLoss(nn.BCEWithLogitsLoss):
+    """torch.nn.BCEWithLogitsLoss, by nl.binary_cross_entropy. Half types give a float32 loss."""
+
+    def forward(self, input: Tensor, target: Tensor) -> Any:
+        options = _given(weight=self.weight, pos_weight=self.pos_weight)
+        return losses.binary_cross_entropy(input, _like(input, target), reduction=self.reduction, **options)

@@ -3,6 +3,7 @@
 A counterpart inherits everything but `forward`, so its arguments, checks, state and `isinstance` are PyTorch's own.
 """
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,29 +11,41 @@ import torch
 from torch import Tensor, nn
 
 from nonlin.api import base
-from nonlin.catalogue import along_axis, exponential, gates, rectifiers, saturating, smooth, spellings
+from nonlin.catalogue import along_axis, exponential, gates, rectifiers, registry, saturating, smooth, spellings
 from nonlin.catalogue.torch_functions import softplus_with_threshold
 from nonlin.frontends.pytorch.operands import to_tensor
 from nonlin.torch.state import is_widened_by_autocast
 
 
 class Activation(nn.Module):
-    """A module for an activation or its name. Keywords set its parameters.
+    """A module for an activation, its name, or a function for `nl.activation`. Keywords set parameters and inputs.
 
-    An `nn.Parameter` is learned and any other tensor or array is a buffer, each under its own name.
+    An `nn.Parameter` is learned and any other tensor or array is a buffer, each under its own name. A call passes the
+    inputs that no keyword has set.
 
     >>> import torch, nonlin as nl, nonlin.torch
     >>> list(nonlin.torch.Activation(nl.swish, beta=torch.nn.Parameter(torch.ones(8))).state_dict())
     ['beta']
+    >>> nonlin.torch.Activation(lambda x, bias: nl.relu(x + bias), bias=torch.ones(2))(torch.tensor([-3.0, 3.0]))
+    tensor([0., 4.])
     """
 
-    def __init__(self, activation: base.Activation | str, /, **parameters: Any) -> None:
+    # Modules that version 0.2 saved lack these two.
+    _constant_inputs: tuple[tuple[str, Any], ...] = ()  # those that were set to something other than a tensor
+    _open_inputs: tuple[str, ...] | None = None  # those that a call passes, if any other was set
+
+    def __init__(self, activation: Callable[..., Any] | str, /, **values: Any) -> None:
         super().__init__()
-        whole = spellings.get(activation).bind(**parameters)
-        arrays = {name: value for name, value in whole.bound.items() if isinstance(value, Tensor | np.ndarray)}
+        given = spellings.get(activation) if isinstance(activation, str) else registry.activation(activation)
+        inputs = {name: value for name, value in values.items() if name in given.inputs}
+        whole = given.bind(**{name: value for name, value in values.items() if name not in inputs})
+        arrays = {name: x for name, x in (inputs | whole.bound).items() if isinstance(x, Tensor | np.ndarray)}
         numbers = {name: value for name, value in whole.bound.items() if name not in arrays}
         self.activation = type(whole)(whole.definition, numbers)
         self._tensor_names = tuple(arrays)
+        if inputs:
+            self._constant_inputs = tuple((name, value) for name, value in inputs.items() if name not in arrays)
+            self._open_inputs = tuple(name for name in given.inputs if name not in inputs)
         for name, value in arrays.items():
             if isinstance(value, nn.Parameter):
                 self.register_parameter(name, value)
@@ -43,16 +56,22 @@ class Activation(nn.Module):
 
     @property
     def is_stateless(self) -> bool:
-        """Whether the module holds no tensor."""
-        return not self._tensor_names
+        """Whether a call of the module is just a call of its activation."""
+        return not self._tensor_names and self._open_inputs is None
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         for name in self._tensor_names:
             options.setdefault(name, getattr(self, name))
-        return self.activation(*inputs, **options)
+        if self._open_inputs is None:
+            return self.activation(*inputs, **options)
+        if len(inputs) > len(self._open_inputs):
+            raise TypeError(f"this module takes the inputs ({', '.join(self._open_inputs)}), but got {len(inputs)}")
+        for name, value in self._constant_inputs:
+            options.setdefault(name, value)
+        return self.activation(**{self._open_inputs[index]: inputs[index] for index in range(len(inputs))}, **options)
 
     def extra_repr(self) -> str:
-        numbers = [f"{name}={value!r}" for name, value in self.activation.bound.items()]
+        numbers = [f"{name}={value!r}" for name, value in (*self._constant_inputs, *self.activation.bound.items())]
         return ", ".join([self.activation.__name__, *numbers, *self._tensor_names])
 
 

@@ -1,12 +1,12 @@
-"""Logits that are not computed until they must be.
+"""Let a model's own code run on logits, and put off what it does to them.
 
-A model's own code runs on them. They note its scales, soft cap, upcast and reshaping, and hand all that to our loss
-when PyTorch's is called. Anything else gets the real tensor, so no result rests on a guess.
+Scales, a soft cap, an upcast and reshaping are only recorded, and go to our loss when PyTorch's is called. Anything
+else gets the tensor that the model would have had, so no result rests on a guess.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,84 +14,94 @@ from torch.nn import functional
 
 from nonlin.catalogue.losses import cross_entropy
 from nonlin.frontends.pytorch.internals import is_in_function_forward
-from nonlin.torch.linear_loss import linear_cross_entropy
+from nonlin.torch.linear_loss import without_defaults
+from nonlin.torch.logits import Logits
 from nonlin.torch.state import autocast_dtype, is_plain, product_dtype
-from nonlin.torch.sweep import options_of
 
 
-class Origin:
-    """Logits that are there already, or with a `weight` the input of the layer that would give them."""
+class HeadOutput:
+    """What a last layer gave, and what has become of it. All deferred logits that derive from it share this object.
 
-    def __init__(
-        self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, on_compute: Any = None
-    ) -> None:
-        self.x, self.weight, self.bias = x, weight, bias
-        self.classes = x.shape[-1] if weight is None else weight.shape[0]
+    `on_compute` is told the name of the operation for which `Logits` had to be computed whole.
+    """
+
+    def __init__(self, logits: Logits | Tensor, on_compute: Callable[[str], None] | None = None) -> None:
+        self.logits, self.on_compute = logits, on_compute
         self.has_gradient = torch.is_grad_enabled()
-        self.is_scored, self.on_compute = False, on_compute
-        self.is_computed = False  # after which the real tensors count, since they may have been written to
+        self.reached_loss = False
+        self.is_computed = False  # from then on only the real tensors count, since they may have been written to
 
-    def compute(self, user: str) -> Tensor:
+    def compute(self, operation: str) -> Tensor:
         self.is_computed = True
         if self.on_compute is not None:
-            self.on_compute(user)
-        return self.x if self.weight is None else functional.linear(self.x, self.weight, self.bias)
+            self.on_compute(operation)
+        return self.logits.to_tensor() if isinstance(self.logits, Logits) else self.logits
 
-    def plus(self, bias: Tensor) -> "Origin | None":
-        if self.weight is None:
-            return Origin(self.x + bias)
-        if product_dtype(bias) != product_dtype(self.x):
+    def plus(self, bias: Tensor) -> "HeadOutput | None":
+        """Return the output with a bias added, or None if that would change its dtype."""
+        logits = self.logits
+        if not isinstance(logits, Logits):
+            return HeadOutput(logits + bias)
+        if product_dtype(bias) != logits.dtype:
             return None
-        return Origin(self.x, self.weight, bias if self.bias is None else self.bias + bias, self.on_compute)
+        return HeadOutput(logits.replaced(bias=bias if logits.bias is None else logits.bias + bias), self.on_compute)
 
-    def loss(self, rows: Tensor, labels: Tensor, options: dict[str, Any]) -> Any:
-        self.is_scored = True
-        if self.weight is None:
-            return cross_entropy(rows, labels, **options)
-        return linear_cross_entropy(rows, self.weight, labels, linear_bias=self.bias, **options)
+    def loss(self, rows: Logits | Tensor, labels: Tensor, options: dict[str, Any]) -> Any:
+        self.reached_loss = True
+        return cross_entropy(rows.whole_if_small() if isinstance(rows, Logits) else rows, labels, **options)
 
 
-def _is_number(value: Any) -> bool:
+class _MethodCall(NamedTuple):
+    name: str
+    args: tuple[Any, ...] = ()
+    options: dict[str, Any] | None = None
+
+
+def _is_scale(value: Any) -> bool:
     return isinstance(value, int | float) and 0 < value < math.inf
 
 
 class DeferredLogits:
-    """outer * tanh(inner * z) for the logits z of these rows of the origin, or outer * z while `inner` is None.
+    """Stands for outer * tanh(inner * rows), or for outer * rows while `inner` is None.
 
-    `user` names the operation that needs the real tensor, for the report.
+    `rows` is the last layer's output, after any slicing and reshaping of its leading axes.
     """
 
-    def __init__(self, origin: Origin) -> None:
-        self.origin, self.rows, self.outer = origin, origin.x, 1.0
+    def __init__(self, output: HeadOutput) -> None:
+        self.output, self.rows, self.dtype, self.outer = output, output.logits, output.logits.dtype, 1.0
         self.inner: float | None = None
-        self.dtype = origin.x.dtype if origin.weight is None else product_dtype(origin.x)
-        self.step: tuple[DeferredLogits, str, tuple[Any, ...], dict[str, Any]] | None = None  # how it came about
+        self.made_by: tuple[DeferredLogits, _MethodCall] | None = None
         self.tensor: Tensor | None = None
 
-    def value(self, user: str) -> Any:
-        """The tensor that the model would have had here."""
+    def computed(self, operation: str) -> Any:
+        """Return the tensor that the model would have had here. `operation` is what needs it, for the report."""
         if self.tensor is None:
-            with torch.set_grad_enabled(self.origin.has_gradient):
-                if self.step is None:
-                    self.tensor = self.origin.compute(user)
+            with torch.set_grad_enabled(self.output.has_gradient):
+                if self.made_by is None:
+                    self.tensor = self.output.compute(operation)
                 else:
-                    parent, name, args, options = self.step
-                    self.tensor = getattr(parent.value(user), name)(*args, **options)
+                    parent, call = self.made_by
+                    self.tensor = getattr(parent.computed(operation), call.name)(*call.args, **(call.options or {}))
         return self.tensor
 
-    def _then(self, name: str, args: tuple[Any, ...], options: dict[str, Any], changes: dict[str, Any] | None) -> Any:
-        """The result of a method. `changes` says what that does to these logits, if it can be noted."""
-        if changes is None or self.origin.is_computed or torch.is_grad_enabled() != self.origin.has_gradient:
-            return getattr(_real(self, name), name)(*_real(args, name), **_real(options, name))
-        after = DeferredLogits(self.origin)
+    def _run(self, call: _MethodCall) -> Any:
+        """Call a method of the real tensor."""
+        tensor, args, options = _computed((self, call.args, call.options or {}), call.name)
+        return getattr(tensor, call.name)(*args, **options)
+
+    def _defer(self, call: _MethodCall, **changes: Any) -> Any:
+        """Record a call of a method, whose effect is to change these attributes."""
+        if self.output.is_computed or torch.is_grad_enabled() != self.output.has_gradient:
+            return self._run(call)
+        after = DeferredLogits(self.output)
         after.rows, after.dtype = changes.get("rows", self.rows), changes.get("dtype", self.dtype)
         after.outer, after.inner = changes.get("outer", self.outer), changes.get("inner", self.inner)
-        after.step = self, name, args, options
+        after.made_by = self, call
         return after
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self.rows.shape[:-1], self.origin.classes))
+        return self.rows.shape
 
     @property
     def device(self) -> torch.device:
@@ -101,58 +111,61 @@ class DeferredLogits:
         return self.shape if dim is None else self.shape[dim]
 
     def __mul__(self, other: Any) -> Any:
-        return self._then("__mul__", (other,), {}, {"outer": self.outer * other} if _is_number(other) else None)
+        call = _MethodCall("__mul__", (other,))
+        return self._defer(call, outer=self.outer * other) if _is_scale(other) else self._run(call)
 
     __rmul__ = __mul__
 
     def __truediv__(self, other: Any) -> Any:
-        return self._then("__truediv__", (other,), {}, {"outer": self.outer / other} if _is_number(other) else None)
+        call = _MethodCall("__truediv__", (other,))
+        return self._defer(call, outer=self.outer / other) if _is_scale(other) else self._run(call)
 
     def __add__(self, other: Any) -> Any:
-        is_bias = is_plain(other) and other.shape in [(1,) * rank + (self.origin.classes,) for rank in (0, 1)]
-        is_fresh = self.step is None and not self.origin.is_computed and self.rows.ndim > 1
-        if is_bias and is_fresh and (origin := self.origin.plus(other.view(-1))) is not None:
-            return DeferredLogits(origin)
-        return self._then("__add__", (other,), {}, None)
+        is_bias = is_plain(other) and other.shape in [self.shape[-1:], (1, self.shape[-1])]
+        is_untouched = self.made_by is None and not self.output.is_computed and self.rows.ndim > 1
+        if is_bias and is_untouched and (output := self.output.plus(other.view(-1))) is not None:
+            return DeferredLogits(output)
+        return self._run(_MethodCall("__add__", (other,)))
 
     def tanh(self) -> Any:
-        return self._then("tanh", (), {}, {"inner": self.outer, "outer": 1.0} if self.inner is None else None)
+        call = _MethodCall("tanh")
+        return self._defer(call, inner=self.outer, outer=1.0) if self.inner is None else self._run(call)
 
     def contiguous(self) -> Any:
-        return self._then("contiguous", (), {}, {})
+        return self._defer(_MethodCall("contiguous"))
 
     def to(self, *args: Any, **options: Any) -> Any:
-        targets = [*args, *options.values()]
+        call, targets = _MethodCall("to", args, options), [*args, *options.values()]
         is_cast = len(targets) == 1 and isinstance(targets[0], torch.dtype)
         is_exact = is_cast and targets[0] in (torch.float32, self.dtype)
-        return self._then("to", args, options, {"dtype": targets[0]} if is_exact else None)
+        return self._defer(call, dtype=targets[0]) if is_exact else self._run(call)
 
     def float(self) -> Any:
         return self.to(torch.float32)
 
-    def _reshaped(self, name: str, sizes: tuple[Any, ...]) -> Any:
+    def _reshaped(self, call: _MethodCall) -> Any:
+        sizes = call.args
         shape = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
-        keeps_rows = len(shape) > 0 and shape[-1] == self.origin.classes
-        changes = {"rows": self.rows.reshape(*shape[:-1], self.rows.shape[-1])} if keeps_rows else None
-        return self._then(name, sizes, {}, changes)
+        keeps_classes = len(shape) > 0 and shape[-1] == self.shape[-1]
+        return self._defer(call, rows=self.rows.reshape(shape)) if keeps_classes else self._run(call)
 
     def view(self, *sizes: Any) -> Any:
-        return self._reshaped("view", sizes)
+        return self._reshaped(_MethodCall("view", sizes))
 
     def reshape(self, *sizes: Any) -> Any:
-        return self._reshaped("reshape", sizes)
+        return self._reshaped(_MethodCall("reshape", sizes))
 
     def __getitem__(self, index: Any) -> Any:
-        parts = index if isinstance(index, tuple) else (index,)
-        reaches_last = len(parts) >= self.rows.ndim or any(part is ... for part in parts)
+        call, parts = _MethodCall("__getitem__", (index,)), index if isinstance(index, tuple) else (index,)
+        reaches_classes = len(parts) >= self.rows.ndim or any(part is ... for part in parts)
         are_slices = all(part is ... or isinstance(part, slice) for part in parts)
-        keeps_rows = are_slices and (not reaches_last or parts[-1] == slice(None))
-        return self._then("__getitem__", (index,), {}, {"rows": self.rows[index]} if keeps_rows else None)
+        keeps_classes = are_slices and (not reaches_classes or parts[-1] == slice(None))
+        return self._defer(call, rows=self.rows[index]) if keeps_classes else self._run(call)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
-        return getattr(_real(self, name), name)
+        return getattr(_computed(self, name), name)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -160,12 +173,12 @@ class DeferredLogits:
         if func is torch.tanh and len(args) == 1 and not options:
             return args[0].tanh()
         if func is functional.cross_entropy and isinstance(args[0], DeferredLogits):
-            loss = args[0]._loss(*args[1:], **options)
+            loss = args[0]._cross_entropy(*args[1:], **options)
             if loss is not None:
                 return loss
-        return func(*_real(args, func.__name__), **_real(options, func.__name__))
+        return func(*_computed(args, func.__name__), **_computed(options, func.__name__))
 
-    def _loss(
+    def _cross_entropy(
         self,
         target: Any,
         weight: Any = None,
@@ -175,31 +188,33 @@ class DeferredLogits:
         reduction: str = "mean",
         label_smoothing: Any = 0.0,
     ) -> Any:
+        """Return what PyTorch's function would for these arguments, or None if ours cannot take them."""
         is_usual = size_average is None and reduce is None and type(target) is Tensor and self.rows.ndim == 2
-        if not is_usual or self.origin.is_computed:
+        if not is_usual or self.output.is_computed:
             return None
-        scale, cap = (self.outer, None) if self.inner is None else (self.inner * self.outer, self.outer)
-        options = options_of([scale, cap, label_smoothing, None], weight, ignore_index) | {"reduction": reduction}
+        scale, softcap = (self.outer, None) if self.inner is None else (self.inner * self.outer, self.outer)
+        options = without_defaults(scale=scale, softcap=softcap, weight=weight, label_smoothing=label_smoothing)
+        loss = self.output.loss(self.rows, target, options | {"ignore_index": ignore_index, "reduction": reduction})
         dtype = torch.promote_types(self.dtype, target.dtype)
-        is_widened = autocast_dtype(self.rows) is not None and dtype != torch.float64
-        return self.origin.loss(self.rows, target, options).to(torch.float32 if is_widened else dtype)
+        is_widened = autocast_dtype(target) is not None and dtype != torch.float64
+        return loss.to(torch.float32 if is_widened else dtype)
 
 
-def _real(value: Any, user: str) -> Any:
+def _computed(value: Any, operation: str) -> Any:
     """Replace deferred logits by their tensors, in lists, tuples and dicts too."""
     if type(value) in (tuple, list):
-        return type(value)(_real(entry, user) for entry in value)
+        return type(value)([_computed(entry, operation) for entry in value])
     if type(value) is dict:
-        return {name: _real(entry, user) for name, entry in value.items()}
+        return {name: _computed(entry, operation) for name, entry in value.items()}
     if not isinstance(value, DeferredLogits):
         return value
-    if value.origin.has_gradient and not torch.is_grad_enabled() and is_in_function_forward() is not False:
+    if value.output.has_gradient and not torch.is_grad_enabled() and is_in_function_forward() is not False:
         raise TypeError("an autograd.Function cannot take the logits of a patched model's loss: undo the patch")
-    return value.value(user)
+    return value.computed(operation)
 
 
 def _on_the_real_tensor(name: str) -> Callable[..., Any]:
-    return lambda self, *args: self._then(name, args, {}, None)
+    return lambda self, *args: self._run(_MethodCall(name, args))
 
 
 for _name in (

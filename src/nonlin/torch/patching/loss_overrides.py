@@ -12,8 +12,9 @@ from torch.nn import functional
 from nonlin.frontends.capture import run_while_capturing
 from nonlin.frontends.pytorch.internals import children_of
 from nonlin.torch.checkpointing import same_in_both_passes
+from nonlin.torch.logits import Logits
 from nonlin.torch.overrides import Override, attach, detach, has_foreign_method, overrides_of
-from nonlin.torch.patching.deferred_logits import DeferredLogits, Origin
+from nonlin.torch.patching.deferred_logits import DeferredLogits, HeadOutput
 from nonlin.torch.state import has_hooks, is_compiled, is_eager, is_plain
 
 LOSS_FUNCTION = "_loss_function"  # where Transformers keeps one that was set on a model
@@ -38,7 +39,7 @@ def is_cross_entropy_pytorchs() -> bool:
 
 def _deferred(logits: Any) -> Any:
     can_defer = (is_eager() or is_compiled()) and is_plain(logits) and logits.ndim and is_cross_entropy_pytorchs()
-    return DeferredLogits(Origin(logits)) if can_defer else logits
+    return DeferredLogits(HeadOutput(logits)) if can_defer else logits
 
 
 def default_loss_function(model: Any) -> Any:
@@ -80,7 +81,8 @@ class HeadOverride(Override):
             return self.run_original(module, *args, **options)
         if (model := _RUNNING.fused_by) is not None:
             if len(args) == 1 and is_plain(args[0]) and is_plain(module.weight):
-                return DeferredLogits(Origin(args[0], module.weight, module.bias, model.warn_of_other_use))
+                logits = Logits(args[0], module.weight, module.bias)
+                return DeferredLogits(HeadOutput(logits, model.warn_of_other_use))
             model.warn("the last layer's weight or input is not a plain tensor")
         return _deferred(self.run_original(module, *args, **options))
 
@@ -88,9 +90,9 @@ class HeadOverride(Override):
 def _resolved(output: Any) -> Any:
     """Replace the deferred logits in a model's output: by None if only the loss has needed them, else by a tensor."""
     if isinstance(output, DeferredLogits):
-        origin = output.origin
-        is_dropped = origin.weight is not None and origin.is_scored and not origin.is_computed
-        return None if is_dropped else output.value("return")
+        head = output.output
+        is_dropped = isinstance(head.logits, Logits) and head.reached_loss and not head.is_computed
+        return None if is_dropped else output.computed("return")
     if isinstance(output, dict) and any(isinstance(value, DeferredLogits) for value in output.values()):
         return type(output)(**{key: _resolved(value) for key, value in output.items()})
     return type(output)(map(_resolved, output)) if type(output) in (tuple, list) else output
