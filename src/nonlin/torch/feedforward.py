@@ -1,6 +1,6 @@
 """The gated feed-forward layer, whose backward pass keeps only gate and up, or not even those."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from nonlin.api import base
 from nonlin.catalogue import gates
 from nonlin.frontends.base import PackedLayout
+from nonlin.frontends.pytorch.internals import children_of
 from nonlin.torch.checkpointing import is_checkpointed, recomputed
 from nonlin.torch.gated_linear import NonlinGatedLayer, NonlinGatedLinear
 from nonlin.torch.modules import Activation
@@ -92,7 +93,7 @@ class GatedLayer:
         is_recorded = torch.is_grad_enabled()
         if not is_plain(x) or (is_recorded and x.requires_grad and not recompute):
             return None
-        weights = _plain_weights([getattr(module, name) for name in self.projections])
+        weights = _plain_weights([children_of(module).get(name) for name in self.projections])
         if not weights or self.layout == "interleaved" or self.options(module, x):
             return None
         if sum(weight.shape[0] for weight in weights) % 2:
@@ -147,7 +148,7 @@ class GatedMLP(nn.Module):
         self,
         dim: int,
         hidden: int,
-        activation: base.Activation | str = gates.swiglu,
+        activation: Callable[..., Any] | str = gates.swiglu,
         *,
         bias: bool = False,
         recompute: bool = False,

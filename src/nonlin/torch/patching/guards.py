@@ -4,9 +4,11 @@ import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from nonlin.torch.patching.sandbox import is_constant
+
+_describe = operator.attrgetter("__class__", "dtype", "ndim")
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -18,6 +20,7 @@ class Guards:
 
     def __init__(self) -> None:
         self.attributes: dict[str, Any] = {}  # the value at each dotted path from the module
+        self.tensors: dict[str, tuple[Any, ...]] = {}  # the type, dtype and rank of the tensor at each path
         self.presence: dict[tuple[str, str], bool] = {}  # whether the object at a path has an attribute of a name
         self._outside: dict[Hashable, tuple[Callable[[], Any], Any]] = {}  # how to read a value, and what it was
 
@@ -26,6 +29,9 @@ class Guards:
         value = read()
         self._outside[key] = read, value
         return value
+
+    def add_tensor(self, path: str, tensor: Tensor) -> None:
+        self.tensors[path] = _describe(tensor)
 
     def copy(self) -> "Guards":
         copy = Guards()
@@ -37,6 +43,7 @@ class Guards:
         read_attributes = operator.attrgetter(*self.attributes) if self.attributes else lambda module: ()
         readers = [read for read, _ in self._outside.values()]
         expected = (*self.attributes.values(), *[value for _, value in self._outside.values()])
+        tensors = [(operator.attrgetter(path), description) for path, description in self.tensors.items()]
         presence = [
             (operator.attrgetter(path) if path else lambda module: module, name, exists)
             for (path, name), exists in self.presence.items()
@@ -45,6 +52,9 @@ class Guards:
         def check(module: nn.Module) -> bool:
             try:
                 values = (*read_attributes(module), *map(operator.call, readers))
+                for find, description in tensors:
+                    if _describe(find(module)) != description:
+                        return False
                 for find, name, exists in presence:
                     if hasattr(find(module), name) != exists:
                         return False

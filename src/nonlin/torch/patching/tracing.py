@@ -73,7 +73,7 @@ class Trace(TorchFunctionMode):
     def uses_a_tensor_subclass(self) -> bool:
         """A sharded weight is a subclass, but only between calls."""
         paths = [term.function for term in walk(self.steps) if term.op == "attribute"]
-        return any(self.guards.attributes[f"{path}.__class__"] not in (Tensor, nn.Parameter) for path in paths)
+        return any(kind not in (Tensor, nn.Parameter) for kind, _, _ in map(self.guards.tensors.__getitem__, paths))
 
     def _run_method(self, module: Any, path: str, name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         kind = parametrize.type_before_parametrizations(module)  # LoRA on experts derives a new class for each call
@@ -145,7 +145,7 @@ class Trace(TorchFunctionMode):
                 raise Unsupported(f"it looks for an attribute {here}, which it lacks")
             value = getattr(target, name)
             if isinstance(value, Tensor):
-                attributes |= {f"{here}.{fact}": getattr(value, fact) for fact in ("__class__", "dtype", "ndim")}
+                self.guards.add_tensor(here, value)
                 sample = torch.ones((1,) * value.ndim, dtype=value.dtype, device=self.device)
                 return self._note(sample, Term("attribute", value.dtype, function=here))
         if isinstance(value, MethodType) and value.__self__ is target:
