@@ -99,6 +99,11 @@ def test_labels_never_decide_the_dtype(dtype):
     assert scores.vjp((DL.astype(dtype), None, LABELS, None), z, LABELS).dtype == dtype
 
 
+def test_an_input_that_is_compared_with_an_index_is_one():
+    is_right = nl.activation(lambda z, labels: z.argmax(-1) == labels)(X.astype("float32"), X.argmax(-1) % 30)
+    assert_array_equal(is_right, (X.argmax(-1) < 30).astype("float32"), strict=True)
+
+
 def test_a_cast_to_float32_lasts_until_it_is_undone():
     f = nl.activation(lambda x: (x.float().sum(-1) * 2, (x.float() * 2).to(x.dtype), x.astype(np.float32).type_as(x)))
     x = np.full(4096, 100, "float16")

@@ -1,8 +1,10 @@
 """An operation in a formula means what it does in the library whose spelling it has, or is refused."""
 
+import jax
 import numpy as np
 import pytest
 import scipy.special
+import scipy.stats
 import torch
 import torch.nn.functional as F
 from numpy.testing import assert_allclose, assert_array_equal
@@ -25,6 +27,7 @@ X = np.array([[0.3, -1.2, 2.0, 2.0, -1.2], [0.1] * 5, [0.0] * 5, [1.5, 0.0, -0.7
         lambda x: F.rms_norm(x, x.shape[-1:]) * 1e-8 + F.layer_norm(x, (5,)) + F.rms_norm(x, [x.size(-1)], eps=0.1),
         lambda x: torch.add(x, x * x, alpha=2) + torch.rsub(x, 1) + torch.sub(1 - x, other=x) + F.threshold(x, 0.2, 3),
         lambda x: torch.xlogy(x, x * x + 2) + torch.hypot(x, x + 1) + torch.log10(x + 2) + torch.logit(x, 0.05),
+        lambda x: torch.where(x > 0, input=torch.exp(input=x), other=torch.maximum(x, other=-2 * x)),
         lambda x: ((x > 0) * (x < 1)).to(x.dtype) * x + torch.isfinite(x) * x.sign() + (x > 1).any(-1, True),
     ],
 )
@@ -118,6 +121,12 @@ def test_pytorchs_sign_of_nan_is_not_numpys():
         (lambda x: x.sigmod(), "nearest name that works is sigmoid"),
         (lambda x: scipy.special.softmax(x, axis=-1), r"scipy's softmax .* nl.softmax"),
         (lambda x: scipy.special.logsumexp(x, axis=-1), r"scipy's logsumexp .* nl.logsumexp"),
+        (lambda x: scipy.stats.entropy(x, axis=-1), "calls a function of scipy|scipy's entropy"),
+        (lambda x: jax.numpy.tanh(x), "jax's tanh .* the tanh of NumPy"),
+        (lambda x: x.masked_fill(x > 0, torch.finfo(x.dtype).min), "-np.inf"),
+        (lambda x: x.sum(-1)[:, None], r"x\[..., None\]"),
+        (lambda x: x.values, "only x.max"),
+        (lambda x: torch.nn.Softmax(1)(x), "write axis=-1"),
         (lambda x: torch.topk(x, 2), "truncated_softmax"),
     ],
 )

@@ -28,12 +28,12 @@ from nonlin.graph.node import (
 from nonlin.graph.ops import frozen, sqrt, where
 from nonlin.primitives.casts import cast
 
-# PyTorch has these under NumPy's names. It lacks NumPy's others, or means something else by them, as with `equal`.
+# PyTorch has these under NumPy's or SciPy's names. It lacks the others, or means something else, as by `equal`.
 _SAME_NAMES = """
     absolute arcsinh arctan arctanh bitwise_and bitwise_or ceil clip copysign cos cosh divide entr erf exp exp2 expm1
     floor greater greater_equal hypot isfinite isinf isnan less less_equal log log10 log1p log2 logaddexp logical_and
     logical_not logical_or maximum minimum multiply negative not_equal ones_like positive reciprocal round sin sinh sqrt
-    square subtract where xlogy zeros_like
+    square subtract where xlogy zeros_like expit ndtr
 """
 _OTHER_NAMES = {
     "abs": "absolute",
@@ -128,6 +128,16 @@ def _applied_along_dim(name: str) -> Callable[..., Any]:
     return apply
 
 
+def _with_torch_keywords(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of NumPy's, whose operands may be passed by PyTorch's names for them."""
+
+    def call(*args: Any, **options: Any) -> Any:
+        operands = [options.pop(name) for name in ("condition", "input", "other") if name in options]
+        return function(*args, *operands, **options)
+
+    return call
+
+
 def _scaled(other: Any, alpha: Any) -> Any:
     return other if isinstance(alpha, Integral) and int(alpha) == 1 else number(alpha) * other
 
@@ -183,8 +193,8 @@ NUMPY_FUNCTIONS.update(
     logit=lambda x: inverses.logit(number(x)),
     ndtr=lambda x: saturating.normal_cdf(number(x)),
 )
-TORCH_FUNCTIONS.update({name: NUMPY_FUNCTIONS[name] for name in [*_SAME_NAMES.split(), "expit", "ndtr"]})
-TORCH_FUNCTIONS.update({name: NUMPY_FUNCTIONS[meant] for name, meant in _OTHER_NAMES.items()})
+_NUMPY_NAMES = {name: name for name in _SAME_NAMES.split()} | _OTHER_NAMES
+TORCH_FUNCTIONS.update({name: _with_torch_keywords(NUMPY_FUNCTIONS[meant]) for name, meant in _NUMPY_NAMES.items()})
 TORCH_FUNCTIONS.update({name: _applied(activation_for) for name, activation_for in TORCH_ACTIVATIONS.items()})
 TORCH_FUNCTIONS.update({name: _applied_along_dim(name) for name in ("softmax", "log_softmax", "softmin")})
 TORCH_FUNCTIONS.update(

@@ -23,6 +23,9 @@ NO_CONVERSIONS = (
     "library's array or variable asks for one, pass that as an argument too"
 )
 NO_TESTS_OF_DTYPES = "one formula serves every dtype, so it cannot test x.dtype: use that only as in y.to(x.dtype)"
+NO_LIMITS_OF_DTYPES = (
+    "one formula serves every dtype, so it cannot look one up: write a number, such as -np.inf or 1e-6"
+)
 ARITHMETIC_ON_TRUTH_VALUES = (
     "NumPy and PyTorch take + between two truth values as `or`, and refuse -: write a | b or ~a for the logic, "
     "or 1.0 * a + b to count"
@@ -45,6 +48,7 @@ _ALTERNATIVES = {
     "dot inner vdot vecdot einsum": "write np.sum(a * b, axis=-1)",
     "cosine_similarity": "write np.sum(F.normalize(a, dim=-1) * F.normalize(b, dim=-1), axis=-1)",
     "double half bfloat16": "pass dtype= when you call the activation",
+    "device": "leave that out, since a formula runs where its arguments are",
     "equal": "write a == b, which compares element by element",
     "erfc": "write 2 * nl.normal_cdf(-(2**0.5) * x)",
     "entropy": "write nl.entropy(logits), or scipy.special.entr(p).sum(axis=-1)",
@@ -66,6 +70,7 @@ _ALTERNATIVES = {
     "mod fmod remainder": "write a - b * np.floor(a / b)",
     "nan_to_num": "write np.where(np.isfinite(x), x, 0)",
     "nansum nanmean nanmax nanmin": "write np.where(np.isnan(x), 0, x), and reduce that",
+    "prelu": "write nl.prelu(x, slope)",
     "prod": "write np.exp(np.log(x).sum(axis=-1)) for positive x",
     "ptp": "write x.max(axis=-1) - x.min(axis=-1)",
     "softmax": "write nl.softmax(x)",
@@ -73,6 +78,8 @@ _ALTERNATIVES = {
     "take index_select": "write np.take_along_axis(x, labels[..., None], -1) or x.gather",
     "tan": "write np.sin(x) / np.cos(x)",
     "trunc fix": "write np.sign(x) * np.floor(abs(x))",
+    "values indices": "only x.max(-1) and x.min(-1) have that",
+    "var_mean std_mean": "call x.var or x.std, and x.mean",
     "zscore": "write nl.layer_norm(x, eps=0)",
     "cumsum cumprod median quantile roll flip diff matmul linear reshape view transpose permute T": _OUTSIDE,
     "stack concatenate cat": "return a tuple of the parts",
@@ -85,6 +92,8 @@ def alternative(name: str, known: Iterable[str]) -> str:
     known = list(known)
     if name in _ALTERNATIVE_BY_NAME:
         return _ALTERNATIVE_BY_NAME[name]
+    if name in known:  # another library's function of the same name was called
+        return f"write the {name} of NumPy, PyTorch or nonlin"
     if name.endswith("_") and name[:-1] in known:
         return f"a formula changes nothing in place, so use the result of {name[:-1]}"
     if nearest := difflib.get_close_matches(name, known, n=1, cutoff=0.8):

@@ -83,7 +83,7 @@ def without_marks(
 
     def unmarked(node: Node, args: list[Node]) -> Node | None:
         if reduces_shared_value(node, args) or (node.op == "length_of" and not args[0].per_element):
-            raise FormulaError(f"a value is used both as a row and as one number for each row. {advice.NO_SLICES}")
+            raise FormulaError(f"a value is used both as a row and as one number for each row, but {advice.NO_SLICES}")
         if node.op == "filled" and has_rows:
             return depending_on(*args)
         if node.op == "length_of":  # the sum is never computed, but makes a call check that the value spans the row

@@ -57,6 +57,7 @@ class Reduction(NamedTuple):
 REDUCTIONS = {"row_sum": Reduction(0.0, "add"), "row_max": Reduction(-math.inf, "max")}
 COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
 _LOGICAL = frozenset({*COMPARISONS, "and", "or", "not", "truth"})
+_PER_ROW = frozenset({"iterate", "length_of", "extreme", "shared", "restored"})  # whatever their arguments are
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 
 # The table of spellings: what each function means on nodes, by its name in its own library. A function takes that
@@ -99,9 +100,20 @@ def binary(op: str, first: Operand, second: Operand) -> Node:
         if op != "mul":
             raise FormulaError(advice.ARITHMETIC_ON_TRUTH_VALUES)
         return make("and", condition(first), condition(second))
+    if op in ("eq", "ne"):
+        first, second = _compared_with(first, second), _compared_with(second, first)
     result = make(op, number(first), number(second))
     stays_integer = op in ("add", "sub") and is_integer(first) and is_integer(second)
     return make("integer", result) if stays_integer else result
+
+
+def _compared_with(value: Operand, other: Operand) -> Operand:
+    """An input that is tested for equality with an index, as labels are with `argmax`, is an index too."""
+    if isinstance(value, Node) and isinstance(other, Node) and other.op == "integer":
+        source = value.args[0] if value.op == "restored" else value
+        if source.op == "input" and source.attr.role == "data":
+            return make("index", value)
+    return value
 
 
 def _boolean(value: Any) -> Node:
@@ -196,6 +208,8 @@ class Node:
                 return marked("restored", self)
             if type(index[1]) is int and index[1] in (0, -1):
                 return marked("dropped", self)
+        if type(index) is tuple and any(entry is None for entry in index):
+            raise FormulaError("a formula serves arrays of any rank, so it adds only a last axis: write x[..., None]")
         raise FormulaError(advice.NO_SLICES)
 
     def __iter__(self) -> Iterator[Node]:
@@ -206,12 +220,15 @@ class Node:
 
     @property
     def values(self) -> Node:
-        return next(iter(self))
+        if self.op != "extreme":
+            raise AttributeError(name="values", obj=self)
+        return self.args[1]
 
     @property
     def indices(self) -> Node:
-        _, indices = self
-        return indices
+        if self.op != "extreme":
+            raise AttributeError(name="indices", obj=self)
+        return self.args[2]
 
     @property
     def shape(self) -> _Shape:
@@ -296,7 +313,7 @@ def _is_per_element(op: str, args: tuple[Node, ...], attr: Any) -> bool:
         return bool(attr.extent == "element")
     if op == "call" and hasattr(attr, "reduces"):
         return not attr.reduces
-    if op in REDUCTIONS or op in ("iterate", "length_of", "extreme"):
+    if op in REDUCTIONS or op in _PER_ROW:
         return False
     return op == "position" or any([arg.per_element for arg in args])  # noqa: C419 (a list is faster than a generator)
 

@@ -2,11 +2,14 @@
 
 import inspect
 import numbers
+import re
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from nonlin.graph import advice
@@ -15,6 +18,7 @@ from nonlin.graph.marks import MARKS, infer, is_widened, without_marks
 from nonlin.graph.node import (
     NUMPY_FUNCTIONS,
     TORCH_FUNCTIONS,
+    DTypeOf,
     FormulaError,
     Input,
     Node,
@@ -144,38 +148,53 @@ def _returns(parts: Sequence[Any], lacks_axis: Sequence[bool], *, is_tuple: bool
     return Returns(is_tuple, tuple(integer), tuple(widened), tuple(keeps_axis), tuple(reads))
 
 
-def _library_function(error: Exception) -> tuple[str, str] | None:
-    """The library and the name of the function that the formula called, if the error arose in that one's own code."""
+def _is_public(module: str, name: str) -> bool:
+    """Whether users could have called this function of a module. JAX defines all of its own in private modules."""
+    package = ".".join(takewhile(lambda part: not part.startswith("_"), module.split(".")))
+    return not name.startswith("_") and hasattr(sys.modules.get(module if package == "jax" else package), name)
+
+
+def _library_call(error: Exception) -> tuple[str, str | None] | None:
+    """The library in whose own code the error arose, and the function that the formula called there, if that shows."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if any(frame.f_code.co_name == "handle_torch_function" for frame in frames):  # it handed the call to us whole
+    calls = [(frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame in frames]
+    calls = [(module, name) for module, name in calls if module.partition(".")[0] in _LIBRARIES]
+    if jitted := re.search(r"argument to <function (\w+).* as an abstract array", str(error)):  # JAX hides its frames
+        return "jax", jitted[1]
+    if not calls or any(name == "handle_torch_function" for _, name in calls):  # PyTorch handed the call to us whole
         return None
-    for frame in frames:
-        library, name = frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_name
-        if library in _LIBRARIES and not name.startswith("_") and name in frame.f_globals:
-            return library, name
-    return None
+    public = [name for module, name in calls if _is_public(module, name)]
+    return calls[0][0].partition(".")[0], public[0] if public else None
+
+
+def _explanation(name: str, error: Exception) -> str | None:
+    """What to write instead, if the error came from giving a placeholder to code that cannot take one."""
+    is_missing_attribute = isinstance(error, AttributeError) and isinstance(error.obj, Node)
+    if DTypeOf.__name__ in str(error):
+        return advice.NO_LIMITS_OF_DTYPES
+    if not (is_missing_attribute or isinstance(error, FormulaError) or Node.__name__ in str(error)):
+        return None
+    known = [*NUMPY_FUNCTIONS, *TORCH_FUNCTIONS]
+    library, function = _library_call(error) or (None, None)
+    if function:
+        return f"{library}'s {function} is not available in a formula: {advice.alternative(function, known)}"
+    if library and library != "torch":  # a module of PyTorch's only passes on an error that says enough
+        return f"{name} calls a function of {library} that is not available in a formula: {advice.alternative('', ())}"
+    if isinstance(error, AttributeError):
+        return f"an argument of a formula has no .{error.name}: {advice.alternative(str(error.name), known)}"
+    if isinstance(error, FormulaError):
+        return None
+    return (
+        f"{name} passes an argument to a function that cannot be compiled ({error}): "
+        "use NumPy's elementwise functions and nonlin's own, as in np.exp(x) and nl.sigmoid(x)"
+    )
 
 
 @contextmanager
 def _explaining_errors(name: str) -> Iterator[None]:
-    """Turn the errors that placeholders cause in other code into ones that say what to write."""
     try:
         yield
     except (TypeError, AttributeError, ValueError) as error:
-        is_attribute = isinstance(error, AttributeError) and isinstance(error.obj, Node)
-        if not (is_attribute or isinstance(error, FormulaError) or Node.__name__ in str(error)):
+        if (explanation := _explanation(name, error)) is None:
             raise
-        known = [*NUMPY_FUNCTIONS, *TORCH_FUNCTIONS]
-        if called := _library_function(error):
-            library, function = called
-            hint = advice.alternative(function, known)
-            raise FormulaError(f"{library}'s {function} is not available in a formula: {hint}") from error
-        if isinstance(error, AttributeError):
-            hint = advice.alternative(str(error.name), known)
-            raise FormulaError(f"an argument of a formula has no .{error.name}: {hint}") from error
-        if isinstance(error, FormulaError):
-            raise
-        raise FormulaError(
-            f"{name} passes an argument to a function that cannot be compiled ({error}): "
-            "use NumPy's elementwise functions and nonlin's own, as in np.exp(x) and nl.sigmoid(x)"
-        ) from error
+        raise FormulaError(explanation) from error

@@ -55,7 +55,7 @@ def cast(x: Node, dtype: Any) -> Node:
     )
 
 
-NUMPY_FUNCTIONS["astype"] = cast
+NUMPY_FUNCTIONS["astype"] = lambda x, dtype, *, copy=True: cast(x, dtype)
 METHODS.update(
     to=cast,
     type=cast,

@@ -136,8 +136,8 @@ def _gather(name: str, values: Any, indices: Any, axis: Any) -> Node:
     return condition(picked) if is_truth(values) else picked
 
 
-def _enter_reduction(name: str, reduce: Reduce) -> None:
-    """Enter a reduction that NumPy and PyTorch agree on."""
+def _register_reduction(name: str, reduce: Reduce) -> None:
+    """Register a reduction that NumPy and PyTorch agree on."""
 
     def as_numpy(a: Any, axis: Any = None, *, keepdims: Any = False) -> Node:
         return _along_row(name, reduce, a, axis, keepdims)
@@ -148,8 +148,8 @@ def _enter_reduction(name: str, reduce: Reduce) -> None:
     NUMPY_FUNCTIONS[name], TORCH_FUNCTIONS[name] = as_numpy, as_torch
 
 
-def _enter_spread(name: str, spread: Callable[[Node, Any], Node]) -> None:
-    """Enter `var` or `std`. NumPy divides by n, and PyTorch by n − 1."""
+def _register_spread(name: str, spread: Callable[[Node, Any], Node]) -> None:
+    """Register `var` or `std`. NumPy divides by n, and PyTorch by n − 1."""
 
     def as_numpy(a: Any, axis: Any = None, *, ddof: Any = 0, correction: Any = None, keepdims: Any = False) -> Node:
         return _along_row(name, lambda x: spread(x, ddof if correction is None else correction), a, axis, keepdims)
@@ -175,12 +175,12 @@ class Extremes(NamedTuple):
     indices: Node
 
 
-def _enter_extreme(name: str, pairwise: str, extreme: Reduce) -> None:
-    """Enter `max` or `min`. PyTorch's gives a position too, and its whole gradient goes to that one entry."""
+def _register_extreme(name: str, pairwise: str, extreme: Reduce) -> None:
+    """Register `max` or `min`. PyTorch's gives a position too, and its whole gradient goes to that one entry."""
     reduce, find = _or_nan(extreme), _position_of(extreme)
-    _enter_reduction(f"a{name}", reduce)
-    _enter_reduction(f"arg{name}", find)
-    _enter_reduction(name, reduce)
+    _register_reduction(f"a{name}", reduce)
+    _register_reduction(f"arg{name}", find)
+    _register_reduction(name, reduce)
 
     def at_first(x: Node) -> Node:
         return reduce(x) if is_truth(x) else twin(reduce(x), pick(x, number(find(x))))
@@ -210,14 +210,14 @@ def _changing_axis(name: str, mark: str) -> Callable[..., Node]:
     return change
 
 
-_enter_reduction("sum", row_sum)
-_enter_reduction("mean", _mean)
-_enter_reduction("any", lambda x: count(condition(x)) > 0)
-_enter_reduction("all", lambda x: count(~condition(x)) == 0)
-_enter_spread("var", _variance)
-_enter_spread("std", _standard_deviation)
-_enter_extreme("max", "maximum", row_max)
-_enter_extreme("min", "minimum", row_min)
+_register_reduction("sum", row_sum)
+_register_reduction("mean", _mean)
+_register_reduction("any", lambda x: count(condition(x)) > 0)
+_register_reduction("all", lambda x: count(~condition(x)) == 0)
+_register_spread("var", _variance)
+_register_spread("std", _standard_deviation)
+_register_extreme("max", "maximum", row_max)
+_register_extreme("min", "minimum", row_min)
 NUMPY_FUNCTIONS.update(
     norm=lambda x, ord=None, axis=None, keepdims=False: _norm("norm", x, ord, axis, keepdims),
     vector_norm=lambda x, *, axis=None, keepdims=False, ord=2: _norm("vector_norm", x, ord, axis, keepdims),
