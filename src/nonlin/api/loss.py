@@ -16,6 +16,7 @@ from nonlin.api.reduction import MEAN, Loss, LossCall, RowLoss
 from nonlin.api.rows import RowActivation
 from nonlin.cache import BoundedCache
 from nonlin.frontends import frontend_for
+from nonlin.frontends.base import is_same_shape
 from nonlin.frontends.wrappers import is_masked, require_lossless_conversion, unwrap_variable
 from nonlin.graph.derivatives import mixes_row
 from nonlin.graph.node import Node, walk
@@ -35,13 +36,12 @@ class Forms(NamedTuple):
     share: RowActivation  # (dy, labels): dy, over that total weight
 
 
-def _is_same_shape(shape: Shape, wanted: Shape) -> bool:
-    """Dask gives NaN for a size that it does not know."""
-    return len(shape) == len(wanted) and all(a == b or (a != a and b != b) for a, b in zip(shape, wanted, strict=True))
-
-
 def _describe(x: Any) -> tuple[str, Shape]:
     return frontend_for((x,)).describe(x)
+
+
+def _shape(x: Any) -> Shape:
+    return _describe(x)[1]
 
 
 def _split_arguments(loss: Loss, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
@@ -66,10 +66,10 @@ class BinaryCrossEntropy(Loss):
 
     def analyse(self, args: Sequence[Any], options: Mapping[str, Any]) -> LossCall:
         logits, labels, others = _split_arguments(self, args, options)
-        if Node not in (type(logits), type(labels)):
-            shape, label_shape = _describe(logits)[1], _describe(labels)[1]
-            if label_shape and not _is_same_shape(label_shape, shape):  # (n,) and (n, 1) would broadcast to (n, n)
-                raise ValueError(f"labels must have the shape of the logits, {shape}, not {label_shape}")
+        # Shapes (n,) and (n, 1) would broadcast to (n, n).
+        is_on_arrays = Node not in (type(logits), type(labels))
+        if is_on_arrays and not frontend_for((logits, labels)).is_shaped_like(logits, labels, _shape):
+            raise ValueError(f"labels must have the shape of the logits, {_shape(logits)}, not {_shape(labels)}")
         return super().analyse((logits, labels), others)
 
 
@@ -94,7 +94,7 @@ class CrossEntropyCall(LossCall):
         self.dtype, self.row_shape = working_dtype(dtype), shape[:axis] + shape[axis + 1 :]
         label_dtype, label_shape = _describe(labels)
         self.has_classes = label_dtype not in FLOATS
-        if label_dtype == "bool" or not _is_same_shape(label_shape, self.row_shape if self.has_classes else shape):
+        if label_dtype == "bool" or not is_same_shape(label_shape, self.row_shape if self.has_classes else shape):
             raise (TypeError if label_shape in (self.row_shape, shape) else ValueError)(
                 f"labels must be integers of shape {self.row_shape}, or probabilities (floats) of shape {shape}, "
                 f"but they are {label_dtype} of shape {label_shape}"

@@ -1,6 +1,7 @@
 """What a front end provides: how to read its library's arrays, and how to run a program on them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 from weakref import WeakSet
@@ -9,8 +10,9 @@ import numpy as np
 
 from nonlin.frontends.fast_path import FastPath
 from nonlin.graph.program import Program
-from nonlin.runtime.call import FLOATS, Call, OutputSpec, Request, Shape, check_dtypes, widest
+from nonlin.runtime.call import FLOATS, Call, OutputSpec, Request, Shape, check_dtypes, row_axes, widest
 from nonlin.runtime.checks import Check, run_checks, unreadable_checks
+from nonlin.runtime.layout import broadcast
 from nonlin.targets.emitter import NUMBER
 
 Array: TypeAlias = Any
@@ -30,6 +32,11 @@ def halves(shape: Sequence[int], layout: PackedLayout) -> tuple[slice, slice]:
         return slice(0, None, 2), slice(1, None, 2)
     first, last = slice(None, shape[-1] // 2), slice(shape[-1] // 2, None)
     return (first, last) if layout == "gate_first" else (last, first)
+
+
+def is_same_shape(shape: Shape, wanted: Shape) -> bool:
+    """Dask gives NaN for a size that it does not know."""
+    return len(shape) == len(wanted) and all(a == b or (a != a and b != b) for a, b in zip(shape, wanted, strict=True))
 
 
 def is_number(value: Any) -> bool:
@@ -147,6 +154,25 @@ class Frontend:
     def random_uniform(self, shape: Shape, like: Array) -> Array:
         """Numbers in [0, 1) that combine with `like`, from the library's default generator."""
         return np.random.random(shape)
+
+    def uniform_for_rows(self, logits: Array, axis: Any, parameters: Sequence[Array]) -> Array:
+        """A random number in [0, 1) for each row of a call, which its parameters may give more rows than the logits."""
+        shape, axes = self.shape_and_axes(logits, axis, parameters)
+        return self.random_uniform(tuple([n for index, n in enumerate(shape) if index not in axes]), logits)
+
+    def shape_and_axes(self, logits: Array, axis: Any, parameters: Sequence[Array]) -> tuple[Shape, tuple[int, ...]]:
+        """The shape of the operands together, and the positions of a row's axes in it."""
+        shape = self.describe(logits)[1]
+        if axis is not None and not isinstance(axis, int | tuple | list):  # another library's integer
+            axis = self.describe_rows(logits, axis)[2] - len(shape)
+        for x in parameters:
+            with suppress(ValueError):  # the call itself names the arguments that do not broadcast
+                shape = broadcast([shape, tuple(np.shape(x))])
+        return shape, row_axes(tuple(axis) if isinstance(axis, list) else axis, len(shape))
+
+    def is_shaped_like(self, x: Array, other: Array, shape_of: Callable[[Array], Shape]) -> bool:
+        """Whether `other` is one number, or pairs up with `x` entry for entry."""
+        return not (shape := shape_of(other)) or is_same_shape(shape, shape_of(x))
 
     def split(self, x: Array, layout: PackedLayout) -> tuple[Array, Array]:
         x = self.as_array(x)

@@ -8,12 +8,13 @@ import math
 import operator
 from collections.abc import Sequence
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 from dask.base import is_dask_collection
 
 from nonlin.frontends.base import Array, Frontend
-from nonlin.frontends.dask.chunking import da, is_split, join_rows, rechunk_like, with_index
+from nonlin.frontends.dask.chunking import da, is_split, join_rows, rechunk_like, uniform_in_unknown_chunks, with_index
 from nonlin.frontends.dask.tasks import BlockTask
 from nonlin.frontends.numpy import masked
 from nonlin.frontends.numpy.operands import numpy_dtype
@@ -131,6 +132,16 @@ class DaskFrontend(Frontend):
                 "convert it with to_dask_array or dask.array.from_delayed, or use map_partitions"
             )
         return da.from_array(masked.FRONTEND.as_array(x), asarray=False)
+
+    def uniform_for_rows(self, logits: Array, axis: Any, parameters: Sequence[Array]) -> Array:
+        """The numbers are lazy too. Dask's default generator seeds each chunk now, so a result never changes."""
+        logits = self.as_array(logits)
+        shape, axes = self.shape_and_axes(logits, axis, parameters)
+        kept = [index - len(shape) for index in range(len(shape)) if index not in axes]
+        if any(math.isnan(shape[index]) for index in kept):
+            return uniform_in_unknown_chunks(logits, tuple(index - len(shape) for index in axes))
+        chunks = [logits.chunks[i] if -i <= logits.ndim and logits.shape[i] == shape[i] else "auto" for i in kept]
+        return da.random.random(tuple(shape[index] for index in kept), chunks=tuple(chunks))
 
     def identity_mask(self, size: int, like: Array) -> Array:
         positions = da.arange(size, chunks=like.chunks[-1:])

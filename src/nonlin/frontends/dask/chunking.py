@@ -54,3 +54,18 @@ def rechunk_like(x: Array, y: Array, axis: int) -> Array:
     operands = *with_index(y), *with_index(sizes), *with_index(sizes.cumsum(axis))
     options = {"align_arrays": False, "adjust_chunks": chunks, "meta": y._meta}
     return da.blockwise(partial(_block_slice, axis), operands[1], *operands, **options)
+
+
+def _uniform_block(axes: tuple[int, ...], block: Array, seed: Array) -> Array:
+    shape = [1 if axis in axes else size for axis, size in enumerate(block.shape, -block.ndim)]
+    return np.random.default_rng(seed.item()).random(shape)
+
+
+def uniform_in_unknown_chunks(x: Array, axes: tuple[int, ...]) -> Array:
+    """Return a random number in [0, 1) for each row of `x`. Only its blocks can tell how many rows they hold."""
+    (rows,) = join_rows([x], axes)
+    seeds = da.random.randint(2**62, size=rows.numblocks, chunks=1, dtype=np.int64)
+    options = {"align_arrays": False, "adjust_chunks": dict(enumerate(rows.chunks, -x.ndim)) | dict.fromkeys(axes, 1)}
+    operands = *with_index(rows), *with_index(seeds)
+    meta = np.empty((0,) * x.ndim)
+    return da.blockwise(partial(_uniform_block, axes), operands[1], *operands, meta=meta, **options).squeeze(axes)

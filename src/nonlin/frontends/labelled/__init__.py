@@ -158,6 +158,13 @@ class LabelledFrontend(Frontend, ABC):
             weight = own.unlabelled_per_row(weight, "weight", others).squeeze(others)
         return labels, weight
 
+    def uniform_for_rows(self, logits: Array, axis: Any, parameters: Sequence[Array]) -> Array:
+        """The numbers have no labels, and come from the library of the array inside."""
+        labelled = [x for x in parameters if isinstance(x, self.kinds)] if self.has_named_axes else []
+        labels = self.labels(logits, labelled)  # only a parameter with named axes can add rows
+        array, others = labels.unlabelled(logits), list(map(labels.unlabelled, labelled))
+        return frontend_for([array]).uniform_for_rows(array, labels.axes(axis), others)
+
     def readable(self, x: Array) -> Any:
         return frontend_for([bare := self.as_array(x)]).readable(bare)
 

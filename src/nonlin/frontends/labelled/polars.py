@@ -3,7 +3,7 @@
 Nulls stay null, and a row leaves them out. A column of arrays has their axes too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -184,6 +184,15 @@ class PolarsFrontend(LabelledFrontend):
         if isinstance(x, pl.Expr):
             raise TypeError("this needs whole arrays, not a polars.Expr: call it on Series, or inside map_batches")
         return super().as_array(x)
+
+    def is_shaped_like(self, x: Array, other: Array, shape_of: Callable[[Array], Shape]) -> bool:
+        """Polars itself requires the columns of two expressions to be equally long."""
+        return isinstance(x, pl.Expr) or isinstance(other, pl.Expr) or super().is_shaped_like(x, other, shape_of)
+
+    def uniform_for_rows(self, logits: Array, axis: Any, parameters: Sequence[Array]) -> Array:
+        if isinstance(logits, pl.Expr):  # Polars may evaluate an expression twice, or share it between two uses
+            raise TypeError("a polars.Expr has no generator: pass a column of random numbers as uniform=")
+        return super().uniform_for_rows(logits, axis, parameters)
 
     def unwrap(self, x: Array) -> Array:
         return _values(x)

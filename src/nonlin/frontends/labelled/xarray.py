@@ -9,7 +9,7 @@ import xarray as xr
 
 from nonlin.frontends.base import Array
 from nonlin.frontends.labelled import LabelledFrontend, Labels
-from nonlin.runtime.call import Request, row_axes
+from nonlin.runtime.call import Request, Shape, row_axes
 
 
 class _DimensionLabels(Labels):
@@ -95,6 +95,18 @@ class XarrayFrontend(LabelledFrontend):
 
     def labels(self, primary: Array, others: Sequence[Array]) -> Labels:
         return _DimensionLabels(primary, others)
+
+    def is_shaped_like(self, x: Array, other: Array, shape_of: Callable[[Array], Shape]) -> bool:
+        if not (isinstance(x, self.kinds) and isinstance(other, self.kinds)):
+            return super().is_shaped_like(x, other, shape_of)
+        if other.sizes and dict(x.sizes) != dict(other.sizes):  # which their shapes would not show
+            raise ValueError(f"the operands must have the same dimensions, not {dict(x.sizes)} and {dict(other.sizes)}")
+        return True
+
+    def uniform_for_rows(self, logits: Array, axis: Any, parameters: Sequence[Array]) -> Array:
+        if isinstance(logits, xr.Dataset):
+            raise TypeError("nonlin draws no random numbers for a Dataset: pass uniform=, or one of its variables")
+        return super().uniform_for_rows(logits, axis, parameters)
 
     def unwrap(self, x: Array) -> Array:
         if isinstance(x, xr.Dataset):

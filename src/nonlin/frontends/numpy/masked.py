@@ -12,12 +12,19 @@ from nonlin.frontends import numpy as numpy_frontend
 from nonlin.frontends.base import Array, Frontend
 from nonlin.frontends.numpy.operands import check_out, to_array
 from nonlin.frontends.wrappers import require_lossless_conversion, type_name
-from nonlin.graph.node import REDUCTIONS, Node, make, placeholder, rewrite, walk
+from nonlin.graph.node import COMPARISONS, REDUCTIONS, Node, make, placeholder, rewrite, walk
 from nonlin.graph.ops import count, length, where
 from nonlin.graph.primitive import RowPrimitive
 from nonlin.graph.program import Program
 from nonlin.runtime.call import OutputSpec, Request
 from nonlin.runtime.checks import run_checks
+
+
+def _bounds_an_index(node: Node) -> bool:
+    """Whether the node compares the row's length with a label."""
+    if node.op not in COMPARISONS or not any(arg is length() for arg in node.args):
+        return False
+    return any(leaf.op == "input" and leaf.attr.role == "index" for leaf in walk(node.args))
 
 
 def _leaving_out(program: Program, masked: tuple[int, ...]) -> Program:
@@ -30,6 +37,8 @@ def _leaving_out(program: Program, masked: tuple[int, ...]) -> Program:
     def leave_out(node: Node, args: list[Node]) -> Node | None:
         if node.op in REDUCTIONS:
             return make(node.op, where(hidden, REDUCTIONS[node.op].identity, args[0]))
+        if _bounds_an_index(node):  # positions count the masked entries too
+            return make(node.op, *[old if old is length() else new for old, new in zip(node.args, args, strict=True)])
         rows = [arg for arg in node.args if arg.per_element]
         if isinstance(node.attr, RowPrimitive) and not masks.keys().isdisjoint(walk([*node.args[:1], *rows])):
             first, *others = args
