@@ -110,26 +110,26 @@ def in_zig(folder, functions, real="f32", **options):
 
 
 @cache
-def _device():
+def device():
     return wgpu.gpu.request_adapter_sync().request_device_sync(required_features=["shader-f16"])
 
 
-def _dispatch(module, entry_point, contents, workgroups, outputs):
+def dispatch(module, entry_point, contents, workgroups, outputs):
     """Bind `contents` in order, with an automatic layout, and return the buffers at the positions `outputs`."""
-    device = _device()
+    gpu = device()
     usage = "STORAGE|UNIFORM|COPY_SRC"
-    buffers = [device.create_buffer_with_data(data=x.tobytes() + bytes(-x.nbytes % 4), usage=usage) for x in contents]
-    pipeline = device.create_compute_pipeline(layout="auto", compute={"module": module, "entry_point": entry_point})
+    buffers = [gpu.create_buffer_with_data(data=x.tobytes() + bytes(-x.nbytes % 4), usage=usage) for x in contents]
+    pipeline = gpu.create_compute_pipeline(layout="auto", compute={"module": module, "entry_point": entry_point})
     entries = [{"binding": number, "resource": {"buffer": buffer}} for number, buffer in enumerate(buffers)]
-    encoder = device.create_command_encoder()
+    encoder = gpu.create_command_encoder()
     compute = encoder.begin_compute_pass()
     compute.set_pipeline(pipeline)
-    compute.set_bind_group(0, device.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries))
+    compute.set_bind_group(0, gpu.create_bind_group(layout=pipeline.get_bind_group_layout(0), entries=entries))
     compute.dispatch_workgroups(workgroups)
     compute.end()
-    device.queue.submit([encoder.finish()])
+    gpu.queue.submit([encoder.finish()])
     return [
-        np.frombuffer(device.queue.read_buffer(buffers[at]), contents[at].dtype)[: contents[at].size] for at in outputs
+        np.frombuffer(gpu.queue.read_buffer(buffers[at]), contents[at].dtype)[: contents[at].size] for at in outputs
     ]
 
 
@@ -137,7 +137,7 @@ def _dispatch(module, entry_point, contents, workgroups, outputs):
 def in_wgsl(folder, functions, **options):
     """`call` also takes `parts`, the number of partial sums, and `may_repeat`, which allows short inputs."""
     source = nl.export(functions, "wgsl", shader=True, **options)
-    module = _device().create_shader_module(code=source)
+    module = device().create_shader_module(code=source)
     pattern = r"Bindings of group 0:([^@]*)@compute.*\nfn nl_(\w+)_main"
     comments = {name: " ".join(text.replace("//", " ").split()) for text, name in re.findall(pattern, source)}
 
@@ -159,7 +159,7 @@ def in_wgsl(folder, functions, **options):
         else:
             workgroups = shape[0] if "for each row." in comment else parts
         written = [at for at, binding in enumerate(bindings) if binding[1] == "read_write"]
-        results = _dispatch(module, f"nl_{name}_main", [named[x] for x in kinds], workgroups, written)
+        results = dispatch(module, f"nl_{name}_main", [named[x] for x in kinds], workgroups, written)
         return tuple(results) if len(results) > 1 else results[0]
 
     yield call

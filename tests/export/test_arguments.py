@@ -33,8 +33,27 @@ CASES = {
     "own": (nl.activation(lambda x, w: nl.rms_norm(x, w)), {"x": "element", "w": "column"}),
     "block": (add_and_norm, {"x": "element", "residual": "element", "weight": "column"}),
     "pair": (pair, {"x": "element", "gain": "scalar"}),
+    "loss": (nl.cross_entropy.bind(reduction="none"), {"logits": "element", "labels": "row", "weight": "column"}),
+    "total": (
+        nl.cross_entropy.bind(reduction="sum", softcap=3),
+        {"logits": "element", "labels": "row", "ignore_index": "scalar", "label_smoothing": "scalar"},
+    ),
+    "soft": (nl.cross_entropy.bind(reduction="none"), {"logits": "element", "labels": "element"}),
+    "binary": (
+        nl.binary_cross_entropy.bind(reduction="sum"),
+        {"logits": "element", "labels": "element", "pos_weight": "column"},
+    ),
+    "entropy": (nl.entropy, {"logits": "element", "scale": "row"}),
+    "kl": (nl.kl_divergence, {"p_logits": "column", "q_logits": "element"}),
+    "js": (nl.js_divergence, {"p_logits": "element", "q_logits": "element", "beta": "scalar"}),
+    "draw": (
+        nl.sample,
+        {"logits": "element", "temperature": "scalar", "top_k": "row", "top_p": "scalar", "uniform": "row"},
+    ),
 }
-QUICK = ("norm", "attend", "channels", "steep", "block")
+QUICK = ("norm", "attend", "channels", "steep", "block", "loss", "draw")
+FRACTIONS = ("eps", "top_p", "scale", "beta", "labels", "label_smoothing", "temperature", "uniform")
+INTEGERS = ("top_k", "ignore_index")
 
 
 def draw(name, span, shape, random):
@@ -42,9 +61,12 @@ def draw(name, span, shape, random):
     size = {"element": shape, "column": (cols,), "row": (rows, 1), "scalar": ()}[span]
     if name == "where":
         return random.random(size) < 0.8
-    if name == "top_k":
-        return random.integers(0, 6, size)
-    limits = (0.3, 0.9) if name in ("eps", "top_p", "scale", "beta") else (-2, 2)
+    if name in INTEGERS:
+        return random.integers(0, 6, size) if size else 0
+    if (name, span) == ("labels", "row"):
+        return random.integers(0, cols, rows)
+    limits = (0.3, 0.9) if name in FRACTIONS else (-2, 2)
+    size = (rows,) if name == "uniform" else size
     return np.float32(random.uniform(*limits, size)).astype(float)
 
 
@@ -62,8 +84,9 @@ def check(call, name, shape, tolerance=2e-5):
     assert_close(call(name, *values.values(), shape=shape), want, name, tolerance)
     results = want if isinstance(want, tuple) else (want,)
     dy = [np.float32(random.uniform(-1, 1, y.shape)).astype(float) if y.dtype == float else None for y in results]
-    for x in values.keys() - {"where", "top_k"}:
-        routine = f"{name}_vjp" if f.inputs == (x,) else f"{name}_vjp_{x}"
+    inputs = [x for x in f.inputs if x != "labels"]
+    for x in [x for x, value in values.items() if np.asarray(value).dtype == float and f is not nl.sample]:
+        routine = f"{name}_vjp" if inputs == [x] else f"{name}_vjp_{x}"
         got = call(routine, *(each for each in dy if each is not None), *values.values(), shape=shape)
         assert_close(got, f.vjp(tuple(dy) if isinstance(want, tuple) else dy[0], **values, wrt=x), routine, tolerance)
 
@@ -149,6 +172,36 @@ def test_in_place_and_empty(tmp_path, to):
         assert call("block_vjp_weight", *cotangents, *inputs, shape=(0, 5)).tolist() == [0] * 5
 
 
+@pytest.mark.parametrize("to", documented.RUNNERS)
+def test_special_rows_of_the_losses_and_the_draw(tmp_path, to):
+    functions = ["cross_entropy", "binary_cross_entropy", "sample"]
+    with documented.RUNNERS[to](tmp_path, functions, arguments={"temperature": "row"}) as call:
+        logits = np.array([[-np.inf, -np.inf], [0, 0], [20, 10], [0, 0], [0, 0]])
+        labels = [-100, 0, 0, 2, -1 if to == "wgsl" else 2**32]
+        losses = call("cross_entropy", logits, labels, shape=(5, 2))
+        np.testing.assert_allclose(losses, [0, np.log(2), np.log1p(np.exp(-10)), np.nan, np.nan], rtol=1e-5)
+        gradient = call("cross_entropy_vjp", np.ones(5), logits, labels, shape=(5, 2))
+        assert gradient[:4].tolist() == [0, 0, -0.5, 0.5]
+        binary = call("binary_cross_entropy", [30, -30], [1, 1], shape=(1, 2))
+        np.testing.assert_allclose(binary, [np.exp(-30), 30], rtol=1e-5)
+
+        ends = [-np.inf, 0, 1, 1, -np.inf]
+        rows = [
+            (ends, 1, 0, 1),
+            (ends, 1, 1 - 2.0**-24, 3),
+            (ends, 0, 0.99, 2),
+            (ends, -1, 0.5, -1),
+            (ends, 1, 1.5, -1),
+            ([-np.inf] * 5, 1, 0.5, -1),
+            ([0, np.nan, 0, 0, 0], 1, 0.5, -1),
+        ]
+        *inputs, want = zip(*rows, strict=True)
+        assert call("sample", *inputs, shape=(len(rows), 5)).tolist() == list(want)
+        places = np.array([0, 1, 4097, 25_000, 49_151])
+        drawn = call("sample", np.zeros((5, 49_152)), np.ones(5), (places + 0.5) / 49_152, shape=(5, 49_152))
+        assert drawn.tolist() == places.tolist()
+
+
 def test_a_scalar_gradient_does_not_drift(tmp_path):
     x = np.full((300_000, 3), -0.1)
     arguments = {"slope": "scalar", "x": "element", "gain.x": "row"}
@@ -199,6 +252,8 @@ def test_half_arrays_keep_parameters_and_sums_in_single(tmp_path, to):
         ("rms_norm", {"arguments": {"eps": "column"}}, "eps of rms_norm holds at most one value for each row"),
         ("softmax", {"arguments": {"x": "row"}}, "reduces x along a row that only other arguments span"),
         (nl.rms_norm.bind(weight=np.ones(3)), {}, 'arguments={"weight": "column"}'),
+        (nl.cross_entropy.bind(reduction="mean"), {}, 'bind reduction="sum" or "none"'),
+        ("sample", {"arguments": {"uniform": "element"}}, "at most one value for each row"),
         ("gelu.packed", {}, "gelu is not a gated activation"),
         (nl.swiglu.packed, {"arguments": {"up": "column"}}, "gate and up from one array"),
         (

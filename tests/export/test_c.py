@@ -7,7 +7,7 @@ import pytest
 from export import cases, cortex_m
 from export.c_kernels import write_kernels
 from export.cortex_m import CortexM4
-from export.tools import EXAMPLES, STRICT, ZIG, driver, run
+from export.tools import STRICT, ZIG, driver, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -156,10 +156,3 @@ def test_int8_table_is_within_half_a_step(scale_in, scale_out, zero_in, zero_out
     x = scale_in * (np.arange(-128, 128) - zero_in)
     want = np.clip(x / (1 + np.exp(-x)) / scale_out + zero_out, -128, 127)
     assert np.abs(nl.int8_table("silu", codes) - want).max() <= 0.5 + 1e-9
-
-
-def test_example(tmp_path):
-    (tmp_path / "activations.h").write_text(nl.export(["gelu", "softmax"], "c"))
-    run("gcc", "-std=c99", *STRICT, "-I.", EXAMPLES / "c" / "classify.c", "-o", "classify", cwd=tmp_path)
-    printed = re.findall(r"class \d: (\S+)", run("./classify", cwd=tmp_path))
-    np.testing.assert_allclose(np.array(printed, float), nl.softmax(nl.gelu([-6, -0.5, 1, 3])), atol=1e-4)

@@ -77,8 +77,8 @@ def test_a_docstring_stays_a_comment(tmp_path, to, doc):
 
 @pytest.mark.parametrize("to", TARGETS)
 def test_no_variable_is_numbered(to):
-    functions = [*cases.ROWS, "geglu", "mish", "laplace"]
-    source = nl.export({name: cases.ALL[name] for name in functions}, to)
+    functions = [*cases.ROWS, "geglu", "mish", "laplace", "sample", "cross_entropy", "js_divergence"]
+    source = nl.export({name: cases.ALL.get(name, name) for name in functions}, to)
     assert re.findall(r"\b[a-z]\w*_\d+\b(?= =)", source) == []
 
 

@@ -100,9 +100,9 @@ def specialise(activation: Activation, chosen: Mapping[str, Span], dtype: str) -
     if definition.program.spans_rows and activation.bound.get("axis", -1) != -1:
         raise ValueError(f"exported {name} works on the last axis: export it with no axis bound")
     reduction = activation.bound.get("reduction", "none")
-    if reduction not in ("none", "sum"):
+    if reduction == "mean":
         raise ValueError(
-            f"cannot export {name} with reduction={reduction!r}, since exported code sees each row alone: bind "
+            f'cannot export {name} with reduction="mean", since exported code sees each row alone: bind '
             'reduction="sum" or "none", and divide by the weight of the rows that count'
         )
     if isinstance(activation, CrossEntropy) and chosen.get("labels") in ("element", "column"):

@@ -49,7 +49,7 @@ def value_bound(function: Specialised, to: str) -> str:
     definition = function.activation.definition
     if definition.ulp is None:
         return "Error: a few ULP for each function in it, which its algebra may magnify. `nonlin check` measures it."
-    if to == "wgsl":
+    if to == "wgsl" and not function.program.returns.integer:
         return _SHADER_BOUND
     if definition.bound:
         return f"Error bound, at any row length: {definition.bound.text.translate(_IN_ASCII)}."

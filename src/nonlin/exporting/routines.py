@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nonlin.api.base import Activation
+from nonlin.api.reduction import Loss
 from nonlin.exporting import comments
 from nonlin.exporting.arguments import Specialised, fixed_values, specialise
 from nonlin.exporting.int8 import Quantization, int8_table
@@ -35,7 +36,7 @@ def routines_of(
     routines = [_forward(each, variant, notes, to) for each, (variant, notes) in variants.items()]
     if derivatives and routines[0].has_function:
         routines += _slopes(name, function, to)
-    if derivatives and (chosen or not routines[0].has_function):
+    if derivatives and (chosen or isinstance(activation, Loss) or not routines[0].has_function):
         for each, (variant, _) in variants.items():
             routines += [_backward(each, variant, (by,), to) for by in _differentiable(variant)]
     return routines
@@ -105,7 +106,9 @@ def _forward(name: str, function: Specialised, comment: Sequence[str], to: str) 
         for index, (result, span) in enumerate(zip(_result_names(function), _result_spans(function), strict=True))
     ]
     if function.is_summed:
-        comment = [*comment, "y is the sum over everything."]
+        comment = [*comment, "y is the sum of the losses."]
+    elif isinstance(function.activation, Loss):
+        comment = [*comment, f"It gives the value for each {outputs[0].span}, and takes no mean."]
     routine = _routine(name, function, program, outputs, comment, to)
     is_all_real = all(x.kind == "real" for x in routine.arguments)
     return replace(routine, has_function=routine.is_elementwise and len(outputs) == 1 and is_all_real)

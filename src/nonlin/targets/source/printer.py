@@ -7,7 +7,7 @@ from string import Template
 from typing import ClassVar
 
 from nonlin.graph.node import Node, placeholder
-from nonlin.graph.primitive import Machine
+from nonlin.graph.primitive import SINGLE, Machine
 from nonlin.targets.source.dialect import Dialect, Expression, call
 from nonlin.targets.source.routine import Routine
 from nonlin.targets.source.scope import Scope
@@ -15,6 +15,8 @@ from nonlin.targets.source.simplify import simplify
 from nonlin.targets.source.text import IDENTIFIER, Names, comment_lines, variable_name
 
 Recipe = Callable[..., Node]
+# What C and Zig can do on a processor. Either may be built with or without FMA, and neither saves for a backward pass.
+ON_A_CPU = Machine(SINGLE, fused=False, branches="by vector", skips_passes=True, has_windows=True, saves_values=False)
 
 
 class Printer(Dialect, ABC):

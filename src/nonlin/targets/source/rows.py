@@ -63,8 +63,8 @@ class RowPasses(ABC):
         """Run the statements for each row."""
 
     @abstractmethod
-    def loop(self, body: list[str]) -> list[str]:
-        """Visit each entry of the row."""
+    def loop(self, body: list[str], start: str, stop: str) -> list[str]:
+        """Visit each entry of the row, from the index `start` up to `stop`."""
 
     @abstractmethod
     def repeat(self, before_test: list[str], test: str, body: list[str]) -> list[str]:
@@ -85,6 +85,10 @@ class RowPasses(ABC):
     @abstractmethod
     def within_row(self, term: str, identity: float) -> str:
         """Return the current terms of a reduction, with its identity in any lanes beyond the row's end."""
+
+    def as_index(self, name: str, place: str) -> str:
+        """Declare a place in the row as an index from 0 to the row's length, if the machine has windows."""
+        raise NotImplementedError
 
     def skip_unless(self, test: str) -> list[str]:
         """Go on to the next entries if the test holds for none of the current ones. A language may decline to."""
@@ -110,7 +114,7 @@ class RowPasses(ABC):
         adder = self.accumulators["add"]
         for slot, _ in self._outputs:
             if slot.argument.span == "column":
-                before += self.loop(self.write(slot, self._literal(0)))
+                before += self.loop(self.write(slot, self._literal(0)), "0", self.cols)
             elif slot.argument.span == "scalar":
                 name = sums[id(slot)] = self.names.claim_variable(f"total_{self.name(slot.argument)}")
                 before.append(self._spell(adder.start, name))
@@ -170,7 +174,11 @@ class RowPasses(ABC):
         return self.either(name, self._can_stash, self.read(self._stash), lines, value)
 
     def _pass(self, each: Pass, *, is_search: bool = False) -> list[str]:
-        ahead = self._hoist(each.roots)
+        ahead, bounds = self._hoist(each.roots), ["0", self.cols]
+        if self.printer.machine.has_windows and each.window is not None:
+            lines, places = self.scope.evaluate(each.window)
+            bounds = [self.scope.names.claim_variable(name) for name in ("start_index", "stop_index")]
+            ahead += [*lines, *map(self.as_index, bounds, places)]
         terms = [node.args[0] for node in each.reductions]
         scope, body = self.scope.inner(), []
         test = each.filter if is_search else None
@@ -189,7 +197,7 @@ class RowPasses(ABC):
         elif self._stash is not None and each.stashed:
             store = self.write(self._stash, stored[0])
             body += store if self._can_stash is None else self.only_if(self._can_stash, store)
-        return [*ahead, *self._reduce(body, each.reductions, values[: len(terms)])]
+        return [*ahead, *self._reduce(body, each.reductions, values[: len(terms)], bounds)]
 
     def _guarded_pass(self, each: Pass, guard: Node) -> list[str]:
         """Print a pass that only some rows need. In the others its results are zeros, which nothing uses."""
@@ -203,8 +211,8 @@ class RowPasses(ABC):
         self.scope = outer
         return [*lines, *self.printer.if_rarely(test, body)]
 
-    def _reduce(self, body: list[str], reductions: Sequence[Node], terms: Sequence[str]) -> list[str]:
-        """Visit each entry, and declare the result of each reduction."""
+    def _reduce(self, body: list[str], reductions: list[Node], terms: list[str], bounds: list[str]) -> list[str]:
+        """Visit each entry within the bounds, and declare the result of each reduction."""
         before, steps, after = [], [], []
         for node, term in zip(reductions, terms, strict=True):
             identity, combine = REDUCTIONS[node.op]
@@ -216,7 +224,7 @@ class RowPasses(ABC):
             steps.append(self._spell(update, partial, self.within_row(term, identity)))
             value = self._spell(across_lanes, self._spell(result, partial))
             after.append(f"{name} = {value};" if is_declared else self.printer.declare(name, value))
-        return [*before, *self.loop([*body, *steps]), *after]
+        return [*before, *self.loop([*body, *steps], *bounds), *after]
 
     def _search(self, loop: Loop) -> list[str]:
         """Print an `iterate` node. Rows are searched one at a time, so a finished row need not be held still."""

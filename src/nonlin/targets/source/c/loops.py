@@ -46,8 +46,11 @@ class CLoops(RowPasses):
         steps = [f"{self.row}++", *(f"{self.name(x)} += {x.values_in_row(self.cols)}" for x in moving)]
         return braced(f"for (size_t {self.row} = 0; {self.row} < {self.own['rows']}; {', '.join(steps)})", body)
 
-    def loop(self, body: list[str]) -> list[str]:
-        return braced(self._fill(f"$EACH_VECTOR({self.i}, {self._count}, {self.cols},"), body, ")")
+    def loop(self, body: list[str], start: str, stop: str) -> list[str]:
+        return braced(self._fill(f"$EACH_VECTOR({self.i}, {self._count}, {start}, {stop},"), body, ")")
+
+    def as_index(self, name: str, place: str) -> str:
+        return self._fill(f"const size_t {name} = $to_place($first({place}), {self.cols});")
 
     def repeat(self, before_test: list[str], test: str, body: list[str]) -> list[str]:
         return braced("for (;;)", [*before_test, self._fill(f"if (!$any({test})) break;"), *body])

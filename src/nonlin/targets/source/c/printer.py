@@ -16,7 +16,7 @@ from nonlin.targets.source.c.recipes import RECIPES
 from nonlin.targets.source.c.snippets import INCLUDES, SNIPPETS
 from nonlin.targets.source.c.vectors import DECLARED_BY, VECTOR_SNIPPETS, vector_settings
 from nonlin.targets.source.dialect import Expression, bitwise, call, integer_operand, signed
-from nonlin.targets.source.printer import Printer
+from nonlin.targets.source.printer import ON_A_CPU, Printer
 from nonlin.targets.source.routine import Routine
 from nonlin.targets.source.text import braced, comment_lines, decimal, words_in
 
@@ -52,7 +52,7 @@ class CPrinter(Printer):
     snippets = SNIPPETS | VECTOR_SNIPPETS
 
     def __init__(self, precision: Precision, prefix: str) -> None:
-        machine = Machine(precision, fused=False, branches="by block", skips_passes=True, saves_values=False)
+        machine = replace(ON_A_CPU, precision=precision, branches="by block")
         super().__init__(machine, prefix, _settings(precision))
 
     @contextmanager

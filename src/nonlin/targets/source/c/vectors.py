@@ -61,16 +61,26 @@ typedef $uint $vector_bits;
 #endif
 """,
     "EACH_VECTOR": """
-/* Runs a block for each vector of a row, which starts at i and holds `count` entries. The last, partial vector gets a
- * copy of the block, so that the loop over the whole ones has no test for it. */
+/* Runs a block for each vector from start up to stop. The vector is at i, and holds `count` entries. The last, partial
+ * one gets a copy of the block, so that the loop over the whole ones has no test for it. */
 #if $LANES > 1
-#  define $EACH_VECTOR(i, count, cols, ...) { \\
-    size_t i = 0; \\
-    for (size_t left = cols / $LANES; left; left--, i += $LANES) { const size_t count = $LANES; __VA_ARGS__ } \\
-    if (cols % $LANES) do { const size_t count = cols % $LANES; __VA_ARGS__ } while (0); }
+#  define $EACH_VECTOR(i, count, start, stop, ...) if (start < stop) { \\
+    size_t i = start; \\
+    for (size_t left = (stop - start) / $LANES; left; left--, i += $LANES) { \\
+        const size_t count = $LANES; __VA_ARGS__ } \\
+    if ((stop - start) % $LANES) do { const size_t count = (stop - start) % $LANES; __VA_ARGS__ } while (0); }
 #else
-#  define $EACH_VECTOR(i, count, cols, ...) for (size_t i = 0; i < cols; i++) { const size_t count = 1; __VA_ARGS__ }
+#  define $EACH_VECTOR(i, count, start, stop, ...) \\
+    for (size_t i = start; i < stop; i++) { const size_t count = 1; __VA_ARGS__ }
 #endif
+""",
+    "to_place": """
+/* The first index that is not below a place in a row. NaN gives 0. */
+$INLINE size_t $to_place($real place, size_t cols) {
+    if (place >= ($real)(ptrdiff_t)cols) return cols;
+    const ptrdiff_t whole = place > 0 ? (ptrdiff_t)place : 0;
+    return (size_t)whole + (($real)whole < place);
+}
 """,
     "ALWAYS_INLINE": """
 /* Even when optimising for size, since a call would keep a running sum in memory. */

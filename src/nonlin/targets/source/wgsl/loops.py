@@ -65,9 +65,9 @@ class WgslLoops(RowPasses):
         head = f"for (var {row} = {self._workgroup}; {row} < {rows}; {row} += {self.own['parts']})"
         return braced(head, [*starts, *body])
 
-    def loop(self, body: list[str]) -> list[str]:
-        i = self.i
-        return braced(self._fill(f"for (var {i} = {self.lane}; {i} < {self.cols}; {i} += $ROW_LANES)"), body)
+    def loop(self, body: list[str], start: str, stop: str) -> list[str]:
+        i = self.i  # the machine has no windows, so a loop starts at 0
+        return braced(self._fill(f"for (var {i} = {self.lane}; {i} < {stop}; {i} += $ROW_LANES)"), body)
 
     def repeat(self, before_test: list[str], test: str, body: list[str]) -> list[str]:
         return braced("loop", [*before_test, *braced(f"if !{test}", ["break;"]), *body])

@@ -80,11 +80,14 @@ class ZigLoops(RowPasses):
         lines = super().statements()
         return [f"var {self.i}: usize = undefined;", *lines] if self.i in words_in(lines) else lines
 
-    def loop(self, body: list[str]) -> list[str]:
+    def loop(self, body: list[str], start: str, stop: str) -> list[str]:
         """The last, partial vector gets a copy of the body, so that the loop over whole ones has no test for it."""
         i, count, is_whole = self.i, self.own["count"], self.own["is_whole"]
-        head = self._fill(f"while ($next_count(F, {is_whole}, {self.cols} - {i})) |{count}| : ({i} += {count})")
-        return [f"{i} = 0;", *braced(f"inline for (.{{ true, false }}) |{is_whole}|", braced(head, body))]
+        head = self._fill(f"while ($next_count(F, {is_whole}, {stop} -| {i})) |{count}| : ({i} += {count})")
+        return [f"{i} = {start};", *braced(f"inline for (.{{ true, false }}) |{is_whole}|", braced(head, body))]
+
+    def as_index(self, name: str, place: str) -> str:
+        return self._fill(f"const {name} = $to_place(({place})[0], {self.cols});")
 
     def repeat(self, before_test: list[str], test: str, body: list[str]) -> list[str]:
         return braced("while (true)", [*before_test, self._fill(f"if (!$any({test})) break;"), *body])

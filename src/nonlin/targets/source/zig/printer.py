@@ -8,7 +8,7 @@ from dataclasses import replace
 from nonlin.graph.node import Node
 from nonlin.graph.primitive import DOUBLE, SINGLE, Machine
 from nonlin.targets.source.dialect import Expression, bitwise, call, integer_operand
-from nonlin.targets.source.printer import Printer
+from nonlin.targets.source.printer import ON_A_CPU, Printer
 from nonlin.targets.source.routine import Routine
 from nonlin.targets.source.text import braced, comment_lines, decimal, words_in
 from nonlin.targets.source.zig.generic import merge
@@ -20,7 +20,6 @@ _USAGE = (
     "An output slice may be one of the inputs of the same length, but may not overlap one in any other way."
 )
 _BUILTINS = {"abs": "@abs", "sqrt": "@sqrt"}
-_MACHINE = Machine(SINGLE, fused=False, branches="by vector", skips_passes=True, saves_values=False)
 _SHORT_BODY = 12  # lines
 _SHIFTS = {"<<": "shl", ">>": "shr"}
 _WORD = re.compile(r'//.*|".*?"|struct {.*}|\.\.|[.@$]?\w+')  # of these, only a bare word can be a variable
@@ -36,7 +35,7 @@ class ZigPrinter(Printer):
     keywords, reserved, snippets = frozenset(KEYWORDS.split()), frozenset(RESERVED.split()), SNIPPETS
 
     def __init__(self, prefix: str) -> None:
-        super().__init__(_MACHINE, prefix, {})
+        super().__init__(ON_A_CPU, prefix, {})
 
     def file(self, routines: Sequence[Routine], preamble: Sequence[str]) -> str:
         parts = self.publish(routines)
@@ -112,7 +111,7 @@ class ZigPrinter(Printer):
         """Return the statements for f32 and for f64, as one body."""
         before, forms = self.machine, []
         for precision in (SINGLE, DOUBLE):
-            self.machine = replace(_MACHINE, precision=precision)
+            self.machine = replace(ON_A_CPU, precision=precision)
             forms.append(statements())
         self.machine = before
         return merge(forms[0], forms[1], lambda: self.fill("switch ($Scalar(T))"))

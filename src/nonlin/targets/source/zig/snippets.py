@@ -140,6 +140,13 @@ inline fn $next_count(comptime F: type, comptime is_whole: bool, remaining: usiz
     return if (remaining > 0) @min(remaining, $lanes(F) - 1) else null;
 }
 """,
+    "to_place": """
+/// The first index that is not below a place in a row. NaN gives 0.
+fn $to_place(place: anytype, cols: usize) usize {
+    const whole = @min($std.math.lossyCast(usize, place), cols);
+    return whole + @intFromBool(whole < cols and @as(@TypeOf(place), @floatFromInt(whole)) < place);
+}
+""",
     "to_float": """
 /// A float, an integer or a bool, in the type that arithmetic on F is done in.
 inline fn $to_float(comptime F: type, x: anytype) $Working(F) {
