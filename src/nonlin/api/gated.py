@@ -38,7 +38,8 @@ class Packed:
         self.activation = activation
 
     def __call__(self, x: Any, *, layout: PackedLayout, out: Any = None, **parameters: Any) -> Any:
-        if type(x) is ndarray:  # two views, on which a call can take its shortcut
+        # With no gradient to pack, this is a call on two views, which a fast path can replay.
+        if type(x) is ndarray or getattr(x, "requires_grad", None) is False:
             gate, up = halves(x.shape, layout)
             return self.activation(x[..., gate], x[..., up], out=out, **parameters)
         if is_traced(self.activation, (x,), parameters):

@@ -10,8 +10,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def is_capturing() -> bool:
     """Whether Dynamo is tracing this code."""
-    compiler = sys.modules.get("torch.compiler")  # another thread may be halfway through the import
-    return compiler is not None and hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling()
+    try:
+        return "torch.compiler" in sys.modules and sys.modules["torch.compiler"].is_dynamo_compiling()
+    except AttributeError:  # another thread is halfway through the import
+        return False
 
 
 def proxy_in(*groups: Iterable[Any]) -> Any:

@@ -20,7 +20,7 @@ from nonlin.frontends.pytorch.compile.encoding import decode_call, encode_call
 from nonlin.frontends.pytorch.compile.operator import LIBRARY, OPERATOR, batch_first
 from nonlin.frontends.pytorch.fast_path.table import run_kernel
 from nonlin.frontends.pytorch.fast_path.task import Operands
-from nonlin.frontends.pytorch.operands import shape_of, tensors_in
+from nonlin.frontends.pytorch.operands import shape_and_dtype, shape_of, tensors_in
 from nonlin.frontends.pytorch.saved_values import saving_that_pays
 from nonlin.frontends.pytorch.state import can_run_directly, is_recording_to_store
 from nonlin.graph.program import Program
@@ -50,7 +50,8 @@ def apply(program: Program, spec: OutputSpec, operands: Operands) -> Sequence[Te
         return _apply_operator(program, spec, operands)
     if not (by := gradient_positions(spec, operands)):
         return run_kernel(program, spec, operands)
-    plan = BackwardPlan(program, spec, operands, by, may_save=True)
+    key = BackwardPlan, spec, by, *map(shape_and_dtype, operands)
+    plan = program.recent(key, lambda: BackwardPlan(program, spec, operands, by, may_save=True))
     return attach_node(plan, run_kernel(*plan.forward, operands), *operands)
 
 

@@ -1,7 +1,7 @@
 """The front end for tensors: how the plain path reads them, and runs a program on them."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from nonlin.frontends.pytorch.operands import (
     TensorOrFloat,
     common_dtype,
     device_of,
+    shape_and_dtype,
     tensors_in,
     to_tensor,
     unsqueezed,
@@ -75,6 +76,14 @@ class TorchFrontend(Frontend):
             operands.append(value)
         require_memory_if_eager(operands)  # before a check or a copy reads one
         return operands
+
+    def analyse(self, request: Request, operands: Sequence[Array]) -> Call:
+        analyse = partial(super().analyse, request, operands)
+        if not can_run_directly(operands):
+            return analyse()
+        are_readable = [x.is_cpu for x in tensors_in(operands)]
+        key = Call, torch.get_default_dtype(), *map(shape_and_dtype, operands), *are_readable
+        return request.recent(key, analyse)
 
     def describe(self, x: Array) -> tuple[str, Shape]:
         if isinstance(x, SYMBOLIC_NUMBERS):

@@ -30,6 +30,11 @@ def shape_of(operand: TensorOrFloat) -> tuple[int, ...]:
     return tuple(operand.shape) if isinstance(operand, Tensor) else ()
 
 
+def shape_and_dtype(x: TensorOrFloat) -> tuple[torch.Size, torch.dtype] | None:
+    """All that the analysis of a call reads of an operand, as part of a key."""
+    return (x.shape, x.dtype) if isinstance(x, Tensor) else None
+
+
 def view_of(x: TensorOrFloat) -> View:
     if not isinstance(x, Tensor):
         return View(NUMBER)

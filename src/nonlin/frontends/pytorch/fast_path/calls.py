@@ -70,14 +70,15 @@ class TensorFastPath(FastPath):
 
     def record(self, call: RecordedCall) -> None:
         outs = [] if call.out is None else [call.out]
-        if not all(isinstance(out, Tensor) for out in outs) or not can_run_directly(tensors_in(call.values)):
+        has_array_to_convert = any(hasattr(x, "__len__") and not isinstance(x, Tensor) for x in (*call.operands, *outs))
+        if has_array_to_convert or not can_run_directly(tensors_in(call.values)):
             return
         if (signature := self._table.signature(call.args, call.options)) is None:
             return
-        if not self._seen.get(signature):
-            self._seen.put(signature, True)
-        elif all(isinstance(x, Tensor) or not hasattr(x, "__len__") for x in call.operands):  # no array to convert
+        if self._seen.get(signature):
             self._record(call, outs)
+        else:
+            self._seen.put(signature, True)
 
     def _record(self, recorded: RecordedCall, outs: list[Tensor]) -> None:
         request = recorded.request
