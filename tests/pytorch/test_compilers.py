@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -250,3 +251,9 @@ assert settings() == before and counters["aot_autograd"]["autograd_cache_saved"]
 """
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300, env=environment)
+
+
+def test_a_graph_of_torch_fx_that_version_0_2_pickled():
+    """It calls a bound activation, `jvp`, a lambda, `packed`, the loss and `jacobian`, each by a stored name."""
+    traced, inputs, want = pickle.loads((Path(__file__).parents[1] / "stored/0.2/symbolic_trace.pickle").read_bytes())
+    assert_close(traced(*inputs), want)

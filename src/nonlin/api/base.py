@@ -13,11 +13,12 @@ from numpy import ndarray
 from nonlin.api import keras_config
 from nonlin.api.binding import Purpose, check_bound, check_names
 from nonlin.api.definition import Definition, keyword
-from nonlin.api.dynamo import capture, is_capturing, is_traced, one_node, proxy_in
+from nonlin.api.dynamo import capture, is_traced, one_node
 from nonlin.api.graph_references import KINDS
 from nonlin.api.jacobian import assemble, check_size
 from nonlin.api.method import Method
 from nonlin.frontends import frontend_for
+from nonlin.frontends.capture import is_capturing, proxy_in
 from nonlin.runtime.call import Mode, Request
 
 Names: TypeAlias = str | Sequence[str] | None

@@ -9,9 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from nonlin.api.graph_references import FUNCTIONS, text_of
-from nonlin.frontends.capture import is_capturing as is_capturing
-from nonlin.frontends.capture import proxy_in as proxy_in
-from nonlin.frontends.capture import run_while_capturing as run_while_capturing
+from nonlin.frontends.capture import is_capturing, proxy_in, run_while_capturing
 from nonlin.frontends.lazy import to_graph_argument
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,7 +38,6 @@ def capture(name: str, activation: Any, args: tuple[Any, ...], options: dict[str
 def one_node(function: F) -> F:
     """Decorate a function whose first argument is an activation, so that a traced call of it is one node."""
     name = f"{function.__module__}.{function.__qualname__}"
-    FUNCTIONS[name] = function
 
     @functools.wraps(function)
     def call(activation: Any, /, *args: Any, **options: Any) -> Any:
@@ -48,4 +45,5 @@ def one_node(function: F) -> F:
             return capture(name, activation, args, options)
         return function(activation, *args, **options)
 
+    FUNCTIONS[name] = call  # unpickling a graph of torch.fx traces it again, so this must capture too
     return call  # type: ignore[return-value]

@@ -15,7 +15,8 @@ SOURCE_DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCE_FI
 
 
 @lru_cache(maxsize=256)
-def _activation(kind: str, text: str, *bound: tuple[str, type, Any]) -> Any:
+def _activation(kind: str, text: str, *bound: Any) -> Any:
+    """Each of `bound` is a name, a type and a value."""
     return KINDS[kind](definition_of(text), {name: value for name, _, value in bound})
 
 
@@ -32,7 +33,8 @@ def nonlin_call(
     """`source_digest` is there for PyTorch's caches on disk, which must not serve one version's graph to another."""
     # As a key, a value needs its type, and −0 would pass for 0.
     if all(type(value) in (int, float, str) and value for value in bound.values()):
-        activation = _activation(kind, text, *[(key, type(value), value) for key, value in bound.items()])
+        entries: list[Any] = [(key, type(value), value) for key, value in bound.items()]
+        activation = _activation(kind, text, *entries)
     else:
         activation = KINDS[kind](_activation(kind, text).definition, bound)
     args = tuple(map(from_graph_argument, args))

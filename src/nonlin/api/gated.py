@@ -9,9 +9,10 @@ from numpy import ndarray
 
 from nonlin.api.base import Activation
 from nonlin.api.definition import BY_TOKEN, Definition
-from nonlin.api.dynamo import capture, is_traced, run_while_capturing
+from nonlin.api.dynamo import capture, is_traced
 from nonlin.frontends import frontend_for
 from nonlin.frontends.base import PackedLayout, halves
+from nonlin.frontends.capture import run_while_capturing
 from nonlin.frontends.wrappers import is_masked, unwrap_variable
 from nonlin.graph.full_range import gated_product
 from nonlin.graph.node import Node, placeholder, substitute

@@ -4,7 +4,6 @@ from typing import Any
 
 from nonlin.api.base import Activation
 from nonlin.api.definition import Definition
-from nonlin.api.dynamo import is_capturing
 from nonlin.api.gated import GatedActivation
 from nonlin.catalogue.rectifiers import relu
 from nonlin.catalogue.registry import PACKAGE, built_in_gated, register
@@ -12,6 +11,7 @@ from nonlin.catalogue.saturating import sigmoid
 from nonlin.catalogue.smooth import QUICK_GELU_BETA, gelu, gelu_tanh, quick_gelu, swish
 from nonlin.catalogue.spellings import get
 from nonlin.frontends import frontend_for
+from nonlin.frontends.capture import is_capturing
 from nonlin.frontends.wrappers import unwrap_variable
 from nonlin.graph.full_range import gated_product
 from nonlin.graph.node import Node, Operand, number

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from nonlin.frontends.base import Array, Frontend, PackedLayout
-from nonlin.frontends.pytorch import containers, devices, in_place, packed
+from nonlin.frontends.pytorch import devices, in_place, packed
 from nonlin.frontends.pytorch.autograd import apply
+from nonlin.frontends.pytorch.distributed import apply_distributed, is_distributed
 from nonlin.frontends.pytorch.fast_path.calls import TensorFastPath
 from nonlin.frontends.pytorch.internals import jit_tracing_paused
+from nonlin.frontends.pytorch.nested import map_nested
 from nonlin.frontends.pytorch.operands import (
     DTYPES,
     FLOATS,
@@ -58,7 +60,7 @@ class TorchFrontend(Frontend):
             return super().evaluate(request, values, out)
         if out is not None:
             raise TypeError(f"{request.program.name}: nested tensors take no out=")
-        return containers.map_nested(self.evaluate, request, values)
+        return map_nested(self.evaluate, request, values)
 
     def prepare(self, request: Request, values: Sequence[Array]) -> list[TensorOrFloat]:
         operands: list[TensorOrFloat] = []
@@ -110,7 +112,7 @@ class TorchFrontend(Frontend):
         return np.from_dlpack(x.detach().float() if x.dtype == torch.bfloat16 else x.detach())
 
     def run(self, program: Program, spec: OutputSpec, operands: Sequence[Array]) -> Sequence[Tensor]:
-        run = containers.apply_distributed if any(map(containers.is_distributed, operands)) else apply
+        run = apply_distributed if any(map(is_distributed, operands)) else apply
         return run(program, spec, without_symbolic_numbers(operands))
 
     def write(self, call: Call, operands: Sequence[Array], out: Array) -> None:
@@ -123,7 +125,7 @@ class TorchFrontend(Frontend):
                 in_place.check_out(out, call.result_shape(index), DTYPES[call.spec.dtypes[index]], operands)
                 targets[index] = unsqueezed(out, call.squeezed[index])
         in_place.check_separate(tensors_in(outs))
-        if any(map(containers.is_distributed, operands)):
+        if any(map(is_distributed, operands)):
             kept = [x.clone() if any(x is out for out in outs) else x for x in operands]
             outputs: Sequence[Tensor] = in_place.copy_into(targets, self.run(call.program, call.spec, kept))
         else:

@@ -157,7 +157,7 @@ def is_in_function_forward() -> bool | None:
 @probe
 def _builtin_apply() -> Callable[[type[Function]], Callable[..., Any]]:
     def find(function: type[Function]) -> Callable[..., Any]:
-        return super(Function, function).apply  # type: ignore[no-any-return]
+        return super(Function, function).apply  # type: ignore[misc, no-any-return]
 
     _require(isinstance(find(Function), BuiltinFunctionType), "a built-in `apply` beneath `Function.apply`")
     return find

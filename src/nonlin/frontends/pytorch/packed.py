@@ -10,6 +10,7 @@ from nonlin.frontends.base import PackedLayout, halves
 from nonlin.frontends.pytorch.autograd import apply, attach_node, requiring_grad
 from nonlin.frontends.pytorch.backward import Apply
 from nonlin.frontends.pytorch.fast_path.table import run_kernel
+from nonlin.frontends.pytorch.fast_path.task import Operands
 from nonlin.frontends.pytorch.operands import NAMES
 from nonlin.frontends.pytorch.outputs import ask_for_huge_pages
 from nonlin.frontends.pytorch.state import can_run_directly
@@ -37,7 +38,7 @@ class PackedCall(NamedTuple):
     def value(self, x: Tensor) -> Tensor:
         """The result, for a tensor that a kernel can read directly."""
         dtype, needs_grad = NAMES[x.dtype], requiring_grad([x])
-        operands = (*self._split(x.detach() if needs_grad else x), *self.numbers)
+        operands: Operands = (*self._split(x.detach() if needs_grad else x), *self.numbers)
         outputs = run_kernel(self.program, OutputSpec((), (dtype,), dtype), operands)
         return (attach_node(self, outputs, x) if needs_grad else outputs)[0]
 
@@ -45,7 +46,7 @@ class PackedCall(NamedTuple):
         """The gradient by `x`, for a `dy` of the result's shape."""
         dtype = NAMES[x.dtype]
         vjp, spec = self.program.vjp((0, 1)), OutputSpec((), (dtype, dtype), dtype)
-        operands = (dy, *self._split(x), *self.numbers)
+        operands: Operands = (dy, *self._split(x), *self.numbers)
         if requiring_grad((dy, x)) or not can_run_directly((dy, x)):
             parts = apply(vjp, spec, operands)
             return join(parts[::-1] if self.layout == "gate_last" else parts, interleave=self.layout == "interleaved")
