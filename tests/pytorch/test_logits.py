@@ -265,6 +265,30 @@ def test_real_chunk_sizes(shape, monkeypatch):
     assert any("Logits" in node.name() for node in graph_of(got[0])) == (shape == (2, 700))
 
 
+def test_ignored_labels_inside_a_formula_and_in_the_first_row():
+    (x, weight, _), labels = layer(), torch.tensor([[-100, 1, 2, -100, 4], [-100, -100, 7, 8, -100]])
+    log_p = nl.activation(lambda z, labels: -nl.cross_entropy(z, labels, reduction="none"))
+    assert products(lambda: log_p(Logits(x, weight), labels), x, weight) == 0.5
+    for reduction in ("sum", "mean"):
+        got = nl.cross_entropy(Logits(x, weight), labels, reduction=reduction)
+        want = F.cross_entropy(F.linear(x, weight).flatten(0, 1), labels.flatten(), reduction=reduction)
+        assert_close(with_gradients(got, [x, weight]), with_gradients(want, [x, weight]))
+
+
+def test_distributed_data_parallel_gets_every_gradient(tmp_path):
+    """It raises at the second step if a gradient did not reach its hook in the first."""
+    head, x, labels = Head(8, CLASSES), torch.randn(6, 8), torch.arange(6)
+    want = torch.autograd.grad(sum(y.sum() for y in head(x, labels)), [*head.parameters()])
+    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), world_size=1, rank=0)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(head)
+        for _ in range(2):
+            sum(y.sum() for y in wrapped(x, labels)).backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_close([weight.grad / 2 for weight in head.parameters()], list(want))
+
+
 def test_rows_can_be_picked_and_reshaped():
     leaves, mask = layer(), torch.arange(10).view(2, 5) % 3 > 0
     logits, z = Logits(*leaves), F.linear(*leaves)

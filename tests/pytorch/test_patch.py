@@ -447,6 +447,7 @@ MISREAD = {
     "the largest entry": lambda self, x: (x - x.max()).exp(),
     "the larger of two": lambda self, x: torch.max(x.sin(), x.cos()),
     "an implicit axis": lambda self, x: F.softmax(x, None),
+    "a result that is dropped": lambda self, x: (F.softmax(x, -1), x.half())[1],
     "a narrow bump": lambda self, x: F.silu(x) + torch.exp(-4000 * (x - 0.875) ** 2),
     "a small shift": lambda self, x: x * torch.sigmoid(x) + 1e-11,
     "objects by identity": lambda self, x: F.silu(x) if self.config is self.config else F.gelu(x),
@@ -496,3 +497,26 @@ def test_a_built_in_takes_the_place_of_a_formula_only_if_algebra_shows_them_equa
         module = activation(forward)
         module.unused = nn.Parameter(torch.ones(1, dtype=dtype))
         assert patch(module).runs == {"": name}
+
+
+KINKS = {
+    "maximum": lambda self, x: torch.maximum(x, x * x).exp(),
+    "minimum": lambda self, x: x.min(-x).exp(),
+    "clamp": lambda self, x: x.clamp(-1, 1).exp() + x.clip(min=0),
+    "clamp between tensors": lambda self, x: x.clamp(-x.abs(), x * x).exp(),
+    "a clamp that is reversed": lambda self, x: x.clamp(1, -1).exp() + x,
+    "abs": lambda self, x: (x + x.abs()).exp(),
+    "powers": lambda self, x: (x**2 + x**3 + x**0 + x**1).sin(),
+    "rectifiers": lambda self, x: (F.relu(x) + F.leaky_relu(x) + F.hardtanh(x) + F.threshold(x, 1, 3)).sin(),
+    "shrinks": lambda self, x: (F.hardshrink(x, 1) + F.softshrink(x, 1) + F.relu6(6 * x)).sin(),
+    "hard sigmoids": lambda self, x: (F.hardsigmoid(3 * x) + F.hardswish(3 * x)).sin(),
+}
+
+
+@pytest.mark.parametrize("name", KINKS)
+def test_slopes_at_kinks_and_nan_are_pytorchs(name):
+    module, x = activation(KINKS[name]), torch.tensor([-1.0, 0.0, 1.0, 0.5])
+    nan = torch.tensor([math.nan])
+    want = *results(module, x), module(nan)
+    assert patch(module).replaced
+    assert_close((*results(module, x), module(nan)), want, equal_nan=True)

@@ -26,8 +26,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama import modeling_llama
 
 from nonlin.bench.memory import peak_bytes
-from nonlin.torch import patch
+from nonlin.torch import checkpointing, patch
 from nonlin.torch.overrides import overrides_of
+from nonlin.torch.patching import loss_overrides
 
 pytestmark = pytest.mark.filterwarnings("ignore:fuse_loss")
 both_ways = pytest.mark.parametrize("fuse_loss", [False, True])
@@ -345,3 +346,16 @@ def test_trainers_label_smoothing_warns_once(tmp_path):
     trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **settings), train_dataset=examples)
     (message,) = warnings_of_fuse_loss(trainer.train)
     assert "label smoothing" in message
+
+
+@pytest.mark.parametrize("lost", ["checkpointing", "_CAN_DEFER"])
+def test_without_pytorchs_private_names_the_loss_is_right_and_warns(lost, monkeypatch):
+    model, got = tiny("llama"), []
+    want = loss_and_gradients(model)
+    patch(model, fuse_loss=True)
+    monkeypatch.setattr(
+        *(checkpointing, lost, lambda: None) if lost == "checkpointing" else (loss_overrides, lost, False)
+    )
+    (message,) = warnings_of_fuse_loss(lambda: got.extend(loss_and_gradients(model)))
+    assert "this version of PyTorch" in message
+    assert_alike(got, want)

@@ -34,6 +34,10 @@ def _check(x: Any, weight: Any, bias: Any) -> None:
         raise ValueError(f"the linear layer's bias must have shape {tuple(weight.shape[:1])}, not {tuple(bias.shape)}")
 
 
+def _is_mask(index: Any) -> bool:
+    return str(getattr(index, "dtype", "")).endswith("bool")
+
+
 class Logits(LazyArray):
     """Stands for `F.linear(x, weight, bias)`, which is never held whole.
 
@@ -102,7 +106,7 @@ class Logits(LazyArray):
         parts = index if isinstance(index, tuple) else (index,)
         ends_whole = bool(parts) and (parts[-1] is ... or (isinstance(parts[-1], slice) and parts[-1] == slice(None)))
         if not ends_whole:
-            axes = [x.ndim if getattr(x, "dtype", None) is torch.bool else 1 for x in parts if x is not None]
+            axes = [x.ndim if _is_mask(x) else 1 for x in parts if x is not None]
             if any(part is ... for part in parts) or sum(axes) >= self.ndim:
                 raise IndexError(_ROWS_ONLY)
         return self.replaced(x=self.x[index])

@@ -144,10 +144,10 @@ def _may_skip_rows(operands: Sequence[RowOperand], wanted: Sequence[RowOperand])
 
 
 def _rows_in_a_chunk(operands: Sequence[RowOperand], wanted: Sequence[RowOperand]) -> int:
+    layers = [(x, flags) for x, flags in zip(operands, wanted, strict=True) if x.is_logits]
     return max(
-        chunk_size(operand.weight, widens_gradient=flags.weight and operand.values.itemsize < 4)
-        for operand, flags in zip(operands, wanted, strict=True)
-        if operand.is_logits
+        chunk_size(x.weight, layers=len(layers), widens_gradient=flags.weight and x.values.itemsize < 4)
+        for x, flags in layers
     )
 
 

@@ -109,7 +109,7 @@ class LogitsFrontend(TorchFrontend):
             )
         logits = _logits_in(operands)
         tensors = tensors_in([*operands, *[t for x in logits for t in (x.x, x.weight, x.bias)]])
-        device_of(tensors)  # which raises if there are two
+        device = device_of(tensors)
         require_memory_if_eager(tensors)
         can_loop = _can_loop(tensors)
         if is_jit_tracing() or (is_eager() and can_loop and not any(is_worth_chunking(x.x, x.weight) for x in logits)):
@@ -118,7 +118,7 @@ class LogitsFrontend(TorchFrontend):
         if logits[0].shape[-1] != classes or not (can_loop or all(type(size) is int for size in leading)):
             return self._run_whole(program, spec, operands)
         flat = [
-            RowOperand(as_matrix(x.x, leading), x.weight, x.bias) if _is_logits(x) else row_operand(x, leading)
+            RowOperand(as_matrix(x.x, leading), x.weight, x.bias) if _is_logits(x) else row_operand(x, leading, device)
             for x in without_symbolic_numbers(operands)
         ]
         if can_loop:

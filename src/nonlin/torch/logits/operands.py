@@ -12,8 +12,14 @@ from nonlin.torch.state import autocast_dtype
 
 Rows: TypeAlias = slice | Tensor  # some of the rows: a range, or their numbers
 
-# The fewest rows in a chunk, which keep the products at full speed, and the logits that a chunk may have beyond that.
-_CHUNK_LIMITS = {"cuda": (2048, 1 << 28), "cpu": (256, 1 << 20)}
+
+class _ChunkLimits(NamedTuple):
+    rows: int  # keep the matrix products at full speed
+    fewest_rows: int  # cost them a few percent, which several Logits in one call pay to share that memory
+    logits: int  # that the chunks of a call may hold, where that gives more rows
+
+
+_CHUNK_LIMITS = {"cuda": _ChunkLimits(2048, 2048, 1 << 28), "cpu": _ChunkLimits(256, 128, 1 << 20)}
 _FEW_LOGITS = 1 << 20  # which are not worth the fixed cost of the loop
 _ALIGNMENT = 64  # cuBLAS needs rows that start on 16 bytes for its fast kernels, and gains a little more from 128
 
@@ -81,8 +87,10 @@ def as_matrix(x: Tensor, leading: Sequence[int]) -> Tensor:
     return x.expand(*leading, x.shape[-1]).reshape(math.prod(leading), x.shape[-1])
 
 
-def row_operand(x: Any, leading: Sequence[int]) -> RowOperand:
+def row_operand(x: Any, leading: Sequence[int], device: torch.device) -> RowOperand:
     """Flatten a tensor or a number, for a call whose rows have the shape `leading`."""
+    if isinstance(x, Tensor) and x.requires_grad:
+        x = x.to(device)  # a scalar may be on the CPU, but its gradient is computed here
     if not isinstance(x, Tensor) or x.ndim < 2:
         return RowOperand(x)
     own_rows = math.prod(x.shape[:-1])
@@ -105,16 +113,17 @@ def padded_classes(weight: Tensor) -> int:
     return classes + -classes % _ALIGNMENT if weight.is_cuda and classes % 8 else classes
 
 
-def chunk_size(weight: Tensor, *, widens_gradient: bool = False) -> int:
-    """Return the number of rows in a chunk.
+def chunk_size(weight: Tensor, *, layers: int = 1, widens_gradient: bool = False) -> int:
+    """Return the number of rows in a chunk, for a call on so many layers.
 
     Where the weight's gradient is added up in a wider dtype, each chunk costs a pass over that sum. A chunk may then be
     as large as the weight, which is the memory that rounding the sum takes anyway.
     """
     classes, width = weight.shape
-    fewest, logits = _CHUNK_LIMITS.get(weight.device.type, _CHUNK_LIMITS["cuda"])
-    rows = max(logits // max(classes, 1), width if widens_gradient else 0)
-    return max(fewest, rows // fewest * fewest)
+    limits = _CHUNK_LIMITS.get(weight.device.type, _CHUNK_LIMITS["cuda"])
+    step = max(limits.rows // layers, limits.fewest_rows)
+    rows = max(limits.logits // layers // max(classes, 1), width if widens_gradient else 0)
+    return max(step, rows // step * step)
 
 
 def is_worth_chunking(x: Tensor, weight: Tensor) -> bool:

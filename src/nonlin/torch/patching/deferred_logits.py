@@ -208,7 +208,7 @@ def _computed(value: Any, operation: str) -> Any:
         return {name: _computed(entry, operation) for name, entry in value.items()}
     if not isinstance(value, DeferredLogits):
         return value
-    if value.output.has_gradient and not torch.is_grad_enabled() and is_in_function_forward() is not False:
+    if value.output.has_gradient and not torch.is_grad_enabled() and is_in_function_forward():
         raise TypeError("an autograd.Function cannot take the logits of a patched model's loss: undo the patch")
     return value.computed(operation)
 

@@ -50,8 +50,8 @@ class TracedOverride(Override):
         return original(module, *args, **options)
 
     def _replacement(self, module: nn.Module, x: Tensor) -> Replacement | None:
-        modes = autocast_dtype(x), torch.is_grad_enabled(), torch.get_default_dtype(), self.recompute
-        variants = vars(self).setdefault("_variants", {}).setdefault((x.dtype, x.get_device(), x.ndim, modes), [])
+        key = x.dtype, x.get_device(), x.ndim, autocast_dtype(x), torch.is_grad_enabled(), self.recompute
+        variants = vars(self).setdefault("_variants", {}).setdefault(key, [])
         for variant in variants:
             if variant.guards_hold(module):
                 break

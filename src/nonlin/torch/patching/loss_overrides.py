@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from nonlin.frontends.capture import run_while_capturing
-from nonlin.frontends.pytorch.internals import children_of
+from nonlin.frontends.pytorch.internals import children_of, is_in_function_forward
 from nonlin.torch.checkpointing import same_in_both_passes
 from nonlin.torch.logits import Logits
 from nonlin.torch.overrides import Override, attach, detach, has_foreign_method, overrides_of
@@ -19,6 +19,9 @@ from nonlin.torch.state import has_hooks, is_compiled, is_eager, is_plain
 
 LOSS_FUNCTION = "_loss_function"  # where Transformers keeps one that was set on a model
 VOCABULARY_LOSSES = ("ForCausalLMLoss", "ForMaskedLMLoss")
+# Deferred logits must notice when an autograd.Function takes them, or it would lose their gradient.
+_CAN_DEFER = is_in_function_forward() is not None
+_TOO_NEW = "this version of PyTorch lacks something that it needs"
 
 
 class _Running(threading.local):
@@ -38,8 +41,8 @@ def is_cross_entropy_pytorchs() -> bool:
 
 
 def _deferred(logits: Any) -> Any:
-    can_defer = (is_eager() or is_compiled()) and is_plain(logits) and logits.ndim and is_cross_entropy_pytorchs()
-    return DeferredLogits(HeadOutput(logits)) if can_defer else logits
+    is_usual = (is_eager() or is_compiled()) and is_plain(logits) and logits.ndim and is_cross_entropy_pytorchs()
+    return DeferredLogits(HeadOutput(logits)) if is_usual and _CAN_DEFER else logits
 
 
 def default_loss_function(model: Any) -> Any:
@@ -126,7 +129,10 @@ class ModelOverride(Override):
                 self.warn("the model is called without labels, as by Trainer's label smoothing or a loss of your own")
         elif (is_fused or self.is_needed_unfused) and is_eager():
             self.follow_head(module)
-            head = same_in_both_passes(self, self._usable_head(module, is_fused=is_fused), None)
+            usable = self._usable_head(module, is_fused=is_fused)
+            head = same_in_both_passes(self, usable, None)
+            if is_fused and usable is not None and head is None:
+                self.warn(_TOO_NEW)
         elif is_fused and is_compiled():
             head = self._usable_head(module, is_fused=True)
         if head is None:
@@ -182,6 +188,8 @@ class ModelOverride(Override):
             obstacle = "the last layer's forward was replaced on the instance"
         elif has_foreign_method(model, LOSS_FUNCTION) or not is_cross_entropy_pytorchs():
             obstacle = "the model was given another loss function"
+        elif not _CAN_DEFER:
+            obstacle = _TOO_NEW
         else:
             return head
         if is_fused:

@@ -93,7 +93,7 @@ def _activation(trace: Trace, result: Term) -> Replacement | None:
         _check_writes(trace)
     is_worth_fusing = only.op in (*CURVED, "nonlin") if only else any(term.op not in ARITHMETIC for term in steps)
     check_dtypes(trace.varying, trace.input.dtype, result.dtype)
-    if only and only.op in ROWS:
+    if only and only.op in ROWS and uncast(result) is only:
         formula = Formula(TORCH_ACTIVATIONS[only.op](*only.args[1:], **only.options), {})
         if formula.activation.bound["axis"] is None:
             raise Unsupported("it leaves the choice of an axis to PyTorch")

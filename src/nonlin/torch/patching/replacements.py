@@ -35,7 +35,7 @@ class FusedActivation:
     is_in_place: bool
 
     def __call__(self, module: nn.Module, x: Tensor) -> Any:
-        options = _parameters(self.formula, module)
+        options = _parameters(self.formula, module) if self.formula.parameters else {}
         if self.is_in_place:
             options["out"] = x
         elif self.dtype is not x.dtype:

@@ -104,6 +104,8 @@ class Trace(TorchFunctionMode):
             raise Unsupported(f"it has more than {_MAX_STEPS} operations")
         with torch_function_disabled():
             dtype = result.dtype
+        if not dtype.is_floating_point:  # with a Python float, it will give the default dtype
+            self.guards.add_outside("default dtype", torch.get_default_dtype)
         named = {name: self._argument(value) for name, value in options.items()}
         self.steps.append(Term(op, dtype, tuple(map(self._argument, args)), named, function))
         if id(result) in self._terms:
