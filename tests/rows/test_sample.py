@@ -9,6 +9,10 @@ import xarray
 from numpy.testing import assert_array_equal
 
 import nonlin as nl
+from nonlin.graph.lowering import lower
+from nonlin.graph.primitive import SINGLE
+from nonlin.graph.schedule import schedule_of
+from nonlin.targets.llvm.isa import AVX2
 
 INF, NAN = np.inf, np.nan
 RANDOM = np.random.default_rng(0)
@@ -121,3 +125,9 @@ def test_a_parameter_that_cannot_be_checked_gives_minus_one():
 def test_bad_input_is_named(call, error, cause):
     with pytest.raises(error, match=cause):
         call()
+
+
+def test_the_search_on_the_cpu_reads_only_the_range_that_is_left():
+    program = nl.sample.resolve([X], {"uniform": 0.5})[0].program
+    schedule = schedule_of(lower(program.outputs, AVX2.machine(SINGLE)), program.per_row)
+    assert [each.window is not None for each in schedule.passes] == [False, False, True, True]

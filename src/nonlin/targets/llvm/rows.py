@@ -40,6 +40,19 @@ class Along(RowGroup):
         super().__init__(kernel, streams, [_first_lane(kernel)])
         self.count, self.unroll = count, unroll
 
+    def _whole_steps(self, start: Node, stop: Node, known: Registers) -> tuple[Word, Word]:
+        """Widen a window of positions to whole unrolled steps, so that the sums keep their bits."""
+        vectors, size = self.vectors, self.unroll * self.vectors.lanes
+
+        def as_position(node: Node) -> Word:
+            above_zero = vectors.apply("max", vectors.constant(0), known[node][0])  # a NaN becomes zero too
+            inside = vectors.apply("min", above_zero, self.as_floats(self.count))
+            scalar = vectors.emit(f"extractelement {vectors.floats} {inside}, i32 0")
+            return self.function.word(f"fptosi {vectors.element} {scalar} to i64")
+
+        end = self.function.min((as_position(stop) + size) & -size, self.count)
+        return self.function.min(as_position(start), end) & -size, end
+
     def print_pass(self, row_pass: Pass, known: Registers) -> list[list[str]]:
         vectors = self.vectors
         accumulators = [accumulator_for(vectors, node) for node in row_pass.reductions]
@@ -50,7 +63,7 @@ class Along(RowGroup):
             inside = known | {position(): self.positions_from(spans[0].start, len(spans))}
             inside = self.load_stashed(row_pass, inside, self.streams, spans, indices)
             unless_filtered: AbstractContextManager[object] = nullcontext()
-            if room is None and (test := row_pass.filter) is not None:
+            if room is None and row_pass.window is None and (test := row_pass.filter) is not None:
                 inside = self.kernel.compute([test], inside, self.streams, spans)
                 unless_filtered = self.function.when(vectors.in_any_lane(inside[test]))
             with unless_filtered:
@@ -61,7 +74,8 @@ class Along(RowGroup):
                     else:
                         accumulator.add_term(values[0], vectors.lanes_below(room))
 
-        self.kernel.loop_over_vectors(self.count, self.unroll, step)
+        first, stop = (0, self.count) if row_pass.window is None else self._whole_steps(*row_pass.window, known)
+        self.kernel.loop_over_vectors(stop, self.unroll, step, first)
         for accumulator in accumulators:
             accumulator.end_block()
         return [[vectors.fold_lanes(accumulator.op, accumulator.result())] for accumulator in accumulators]
