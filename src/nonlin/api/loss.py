@@ -12,7 +12,7 @@ from nonlin.api.base import Names
 from nonlin.api.binding import check_names
 from nonlin.api.dynamo import one_node
 from nonlin.api.graph_references import FUNCTIONS
-from nonlin.api.reduction import MEAN, Loss, LossCall, RowLoss
+from nonlin.api.reduction import MEAN, Loss, LossCall, RowLoss, is_in_formula
 from nonlin.api.rows import RowActivation
 from nonlin.cache import BoundedCache
 from nonlin.frontends import frontend_for
@@ -46,18 +46,18 @@ def _shape(x: Any) -> Shape:
 
 def _split_arguments(loss: Loss, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     """The logits, the labels, and all other arguments by name, the bound ones too."""
-    signature = loss.definition.signature
-    positional = [name for name, entry in signature.parameters.items() if entry.kind != entry.KEYWORD_ONLY]
+    signature, positional = loss.definition.signature, loss.positional_names
     if len(args) > len(positional):
         raise TypeError(f"{loss.__name__}{signature} got {len(args)} positional arguments")
     given = dict(zip(positional, args, strict=False))
     for name, value in options.items():
         if (own_name := loss.definition.own_name(name)) in given:
             raise TypeError(f"{loss.__name__} got two values for {own_name}")
+        if own_name not in signature.parameters and own_name != "out":
+            check_names(loss.__name__, [own_name], list(signature.parameters))
         given[own_name] = value
-    check_names(loss.__name__, [name for name in given if name != "out"], list(signature.parameters))
-    if missing := [name for name in ("logits", "labels") if name not in given]:
-        raise TypeError(f"{loss.__name__}{signature} is missing {' and '.join(missing)}")
+    if "logits" not in given or "labels" not in given:
+        raise TypeError(f"{loss.__name__}{signature} needs both logits and labels")
     return unwrap_variable(given.pop("logits")), unwrap_variable(given.pop("labels")), loss.bound | given
 
 
@@ -195,11 +195,8 @@ def _call_in_formula(forms: Forms, logits: Any, labels: Any, options: dict[str, 
     return LossCall(forms.of_labels, (logits, in_row(labels, ignored), length()), options, "none")
 
 
-def _cache_key(args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Any, ...] | None:
+def _cache_key(logits: Any, labels: Any, *settings: Any) -> tuple[Any, ...] | None:
     """All that the checks of a call depend on, if its two arrays are plain and its other arguments are constants."""
-    if len(args) < 2:
-        return None
-    logits, labels, settings = args[0], args[1], (*args[2:], *options, *options.values())
     kind, setting_types = type(logits), tuple(map(type, settings))
     is_plain = kind is ndarray or kind is getattr(sys.modules.get("torch"), "Tensor", None)
     if not (is_plain and type(labels) is kind and _CONSTANT_TYPES.issuperset(setting_types)):
@@ -220,19 +217,19 @@ class CrossEntropy(RowLoss):
     def analyse(self, args: Sequence[Any], options: Mapping[str, Any]) -> LossCall:
         logits, labels, others = _split_arguments(self, args, options)
         reduction = self.take_reduction((logits, labels), others)
-        if Node in map(type, (logits, labels, *others.values())):
+        if is_in_formula((logits, labels), others):
             return _call_in_formula(self.forms, logits, labels, others)
         return CrossEntropyCall(self.forms, logits, labels, others, reduction)
 
     @one_node
-    def __call__(self, /, *args: Any, **options: Any) -> Any:
+    def __call__(self, /, logits: Any, labels: Any, *args: Any, **options: Any) -> Any:
         try:
-            known = self._checked_calls.get(key := _cache_key(args, options))
+            known = self._checked_calls.get(key := _cache_key(logits, labels, *args, *options, *options.values()))
         except TypeError:  # a compiler's symbolic sizes cannot be hashed
             known = key = None
         if known:
-            return known(args[0], args[1])
-        call = self.analyse(args, options)
+            return known(logits, labels)
+        call = self.analyse((logits, labels, *args), options)
         if key and isinstance(call, CrossEntropyCall) and call.weight is None:
             self._checked_calls.put(key, call.as_function())
         return call.value()

@@ -38,12 +38,16 @@ def check_reduction(reduction: Any) -> str:
     return reduction
 
 
+def is_in_formula(args: Sequence[Any], options: Mapping[str, Any]) -> bool:
+    return Node in map(type, args) or Node in map(type, options.values())
+
+
 class LossCall:
     """One call of a loss. `formula(*args, **options)` gives its terms, and `reduction` says what becomes of them."""
 
     def __init__(self, formula: Activation, args: Sequence[Any], options: dict[str, Any], reduction: str) -> None:
         self.formula, self.args, self.options, self.reduction = formula, tuple(args), options, reduction
-        self.result_options = {name: options.pop(name) for name in ("out", "dtype") if name in options}
+        self.result_options = {name: options.pop(name) for name in options.keys() & {"out", "dtype"}}
 
     def value(self) -> Any:
         if self.reduction == "none":
@@ -83,6 +87,7 @@ class Loss(Activation):
         super().__init__(definition, bound)
         arguments = definition.signature.parameters.values()
         self.inputs = tuple([entry.name for entry in arguments if entry.default is entry.empty])
+        self.positional_names = [entry.name for entry in arguments if entry.kind != entry.KEYWORD_ONLY]
         default = definition.signature.parameters["reduction"].default
         self.reduction = check_reduction(self.bound.get("reduction", default))
 
@@ -95,7 +100,7 @@ class Loss(Activation):
     def take_reduction(self, args: Sequence[Any], options: dict[str, Any]) -> str:
         """Remove the reduction from the options of a call, and return it."""
         reduction = check_reduction(options.pop("reduction", self.reduction))
-        if reduction != "none" and Node in map(type, (*args, *options.values())):
+        if reduction != "none" and is_in_formula(args, options):
             raise FormulaError(
                 f'a formula works on each row apart, so {self.__name__} needs reduction="none" there: '
                 f"take the {reduction} of the formula's result"

@@ -85,7 +85,7 @@ def _of_labels(
     where: Any = None,
 ) -> Node:
     z, labels = _logits(logits, scale, softcap, where), labels[..., None]
-    sharp = times((1 - label_smoothing) * rows.pick(weight, labels), rows.negative_log_likelihood(z, labels))
+    sharp = times((1 - label_smoothing) * rows.at_label(weight, labels), rows.negative_log_likelihood(z, labels))
     # The smooth part is the weighted mean of −log_softmax, split so that it needs no pass of its own.
     uniform, gaps = _uniform_probability(logits, where), frozen(rows.Row(z).level) - z
     total_weight = row_sum(depending_on(ops.where(where, weight, 0), logits))
@@ -113,7 +113,7 @@ def _of_probabilities(
 
 
 def _weight_of(weight: Node, labels: Node) -> Node:
-    return make("dropped", rows.pick(weight, labels[..., None]))
+    return make("dropped", rows.at_label(weight, labels[..., None]))
 
 
 def _over_total_weight(value: Node, labels: Node, weight: Node, ignore_index: Node) -> Node:

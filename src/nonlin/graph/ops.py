@@ -132,6 +132,11 @@ def length() -> Node:
     return make("length")
 
 
+def pick(values: Node, index: Node) -> Node:
+    """The entry of the row at a position, or 0 if the row has none there."""
+    return row_sum(where(position() == index, values, 0))
+
+
 def kept(x: Node) -> Node:
     """A value of the row that a forward pass may save for its backward pass, in place of the reductions under it."""
     return make("kept", x)

@@ -75,8 +75,8 @@ def logsumexp(machine: Machine, logits: Node) -> Node:
 
 
 @RowReduction
-def pick(machine: Machine, values: Node, label: Node) -> Node:
-    """values[label]."""
+def at_label(machine: Machine, values: Node, label: Node) -> Node:
+    """values[label], as a maximum. That is quicker than a sum, and a loss gets any NaN from its other terms."""
     return row_max(where(position() == label, values, -math.inf)).named("picked") if values.per_element else values
 
 
@@ -84,7 +84,7 @@ def pick(machine: Machine, values: Node, label: Node) -> Node:
 def negative_log_likelihood(machine: Machine, logits: Node, label: Node) -> Node:
     """-log_softmax(x)[label]."""
     row = Row(logits)
-    gap = row.level - pick(logits, label)
+    gap = row.level - at_label(logits, label)
     return where(gap > 0, gap, 0) + row.log_total
 
 
@@ -105,10 +105,10 @@ def complement(logits: Node) -> Node:
 
 @negative_log_likelihood.slopes
 def _negative_log_likelihood_slopes(logits: Node, label: Node) -> tuple[Node, float]:
-    row, picked = Row(logits), pick(logits, label)
-    at_label = where(picked == row.level, -row.excess, decay(picked - row.level) - 1 - row.excess) / (1 + row.excess)
+    row, picked = Row(logits), at_label(logits, label)
+    label_slope = where(picked == row.level, -row.excess, decay(picked - row.level) - 1 - row.excess) / (1 + row.excess)
     is_label = position() == label
-    return twin(where(is_label, at_label, row.probability), softmax(logits) - is_label), 0
+    return twin(where(is_label, label_slope, row.probability), softmax(logits) - is_label), 0
 
 
 def _softmax_product(logits: Node, vector: Node) -> Node:
@@ -136,4 +136,4 @@ def _log_softmax_pullback(logits: Node, cotangent: Node) -> Node:
 softmax.pushforward = softmax.pullback = _softmax_product
 log_softmax.pushforward, log_softmax.pullback = _log_softmax_pushforward, _log_softmax_pullback
 logsumexp.slopes(lambda logits: present(logits, _probability(logits)))
-pick.slopes(lambda values, label: (where(position() == label, 1, 0), 0))
+at_label.slopes(lambda values, label: (where(position() == label, 1, 0), 0))

@@ -6,9 +6,9 @@ from nonlin.graph.primitive import Machine, Primitive, RowReduction
 from nonlin.primitives.entmax import find_threshold
 from nonlin.primitives.logarithm import log
 from nonlin.primitives.power import general_power
-from nonlin.primitives.rows import negative_log_likelihood
+from nonlin.primitives.rows import at_label, negative_log_likelihood
 
-Primitive.by_name["surprise"] = negative_log_likelihood
+Primitive.by_name.update(surprise=negative_log_likelihood, pick=at_label)
 
 
 @Primitive

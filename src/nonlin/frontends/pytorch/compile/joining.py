@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from nonlin.frontends.pytorch.compile.steps import Step, are_known_equal, aten, is_inside_row, pick
+from nonlin.frontends.pytorch.compile.steps import Step, are_known_equal, aten, is_inside_row
 from nonlin.graph.lowering import expand_rows
 from nonlin.graph.node import Node, number, placeholder, substitute, walk
-from nonlin.graph.ops import where
+from nonlin.graph.ops import pick, where
 from nonlin.graph.primitive import Machine, Precision
 from nonlin.graph.program import Program
 from nonlin.runtime.call import FLOATS, OutputSpec, widest, working_dtype

@@ -4,8 +4,8 @@ A built-in that ONNX has becomes that operator, alone or inside a user's formula
 """
 
 import re
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import combinations
 from typing import Any
 
@@ -34,14 +34,28 @@ def _as_operator(definition: Any, arguments: dict[str, Any], axes: tuple[int, ..
         raise NoOperator
     if definition.program.spans_rows:
         return ALONG_AN_AXIS[definition.name](*axes, x, **arguments)
-    if definition.inner is None:
-        return ELEMENTWISE[definition.name](x, **arguments)
-    up = arguments.pop("up")
-    return times(ELEMENTWISE[definition.inner.name](x, **arguments), up)
+    function: Any = _elementwise_operator(definition.inner or definition)
+    up = arguments.pop("up", None)
+    y: Tensor = function(x, **arguments)
+    return y if definition.inner is None else times(y, up)
+
+
+@cache
+def _elementwise_operator(definition: Any) -> Callable[..., Tensor] | None:
+    """The built-in's own operator, or that of another with fixed parameters, as quick_gelu has swish's."""
+    if definition.name in ELEMENTWISE or definition.defaults:
+        return ELEMENTWISE.get(definition.name)
+    general = [(each, each.program) for each in list(BUILT_IN_DEFINITIONS) if each.name in ELEMENTWISE]
+    if match := _match(definition.program.outputs[0], general):
+        other, (x, *parameters) = match[0], match[1].values()
+        if x.op == "input" and all(value.op == "const" for value in parameters):
+            values = {name: match[1][name].attr for name in other.program.names[1:]}
+            return partial(ELEMENTWISE[other.name], **values)
+    return None
 
 
 def _has_operator(definition: Any) -> bool:
-    return (definition.inner or definition).name in ELEMENTWISE or definition.name in ALONG_AN_AXIS
+    return definition.name in ALONG_AN_AXIS or _elementwise_operator(definition.inner or definition) is not None
 
 
 def _guess_inputs(pattern: Node, node: Node) -> dict[Node, Node]:

@@ -68,7 +68,6 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "erf": torch.erf,
     "silu": _swish,
     "swish": _swish,
-    "quick_gelu": lambda x: _swish(x, 1.702),
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "leaky_relu": _leaky_relu,
     "prelu": _leaky_relu,

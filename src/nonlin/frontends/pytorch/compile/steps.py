@@ -16,7 +16,7 @@ from nonlin.frontends.pytorch.compile.operator import OPERATOR, decode_arguments
 from nonlin.frontends.pytorch.operands import FLOATS, NAMES, device_of
 from nonlin.graph.lowering import expand_rows
 from nonlin.graph.node import TORCH_FUNCTIONS, Node, Role, const, placeholder, walk
-from nonlin.graph.ops import length, position, row_sum, where
+from nonlin.graph.ops import length, pick, position, where
 from nonlin.graph.primitive import SINGLE, Machine
 from nonlin.graph.program import Program
 from nonlin.runtime.call import LONGEST_IN_FLOAT32, OutputSpec, common_shape
@@ -100,11 +100,6 @@ class Step:
     def erase(self) -> None:
         for node in dict.fromkeys([*self.used_outputs, self.node]):
             node.graph.erase_node(node)
-
-
-def pick(values: Node, index: Node) -> Node:
-    """The entry of the row at this index, or 0 if there is none."""
-    return row_sum(where(position() == index, values, 0))
 
 
 def is_inside_row(index: Node) -> Node:
