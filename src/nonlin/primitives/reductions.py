@@ -26,6 +26,7 @@ from nonlin.graph.ops import (
     integer,
     is_nan,
     length,
+    pick,
     position,
     row_max,
     row_min,
@@ -75,11 +76,6 @@ def _position_of(extreme: Reduce) -> Reduce:
         return integer(where(first_nan < math.inf, first_nan, where(first_extreme < math.inf, first_extreme, -1)))
 
     return reduce
-
-
-def pick(values: Node, index: Node) -> Node:
-    """The entry at a position, or 0 if the row has none there."""
-    return row_sum(where(position() == index, values, 0))
 
 
 def _root(squares: Node) -> Node:
