@@ -12,8 +12,11 @@ import pytest
 from PIL import Image
 
 import nonlin as nl
+from nonlin.bench.compare import normal_case
+from nonlin.bench.peers import nonlin_call, torch_call
 from nonlin.cli import check, plot
 from nonlin.cli.app import main
+from nonlin.cli.lookup import find, runnable
 
 FORMULAS = '''
 import numpy as np
@@ -37,6 +40,12 @@ def off_centre(x):
     return np.exp(x - 5.25) - 1 - (x - 5.25)
 
 with_bias = lambda x, bias: nl.relu(x + bias)
+pair = lambda x: (np.tanh(x), naive(x))
+gate = lambda x, on: np.where(on & (x > 0), x, 0)
+backwards = lambda labels, z: nl.cross_entropy(z, labels, reduction="none")
+
+def scores(z, labels):
+    return -nl.cross_entropy(z, labels, reduction="none"), z.argmax(-1), nl.softmax(z), z.max(-1, keepdims=True)
 '''
 
 
@@ -76,13 +85,49 @@ def test_show(run):
     assert "Markup [/bold] and $maths^$" in run("show formulas.py:stable")
 
 
-@pytest.mark.parametrize("name", ["prelu", "clamped_swiglu", "logsumexp", "formulas:naive", "formulas.py:with_bias"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("prelu", "clamped_swiglu", "logsumexp", "entropy", "kl_divergence", "js_divergence(beta=0.1)"),
+        *("cross_entropy", "binary_cross_entropy", "formulas:naive", "formulas.py:with_bias", "formulas.py:gate"),
+    ],
+)
 def test_every_kind_of_activation_goes_through_every_command(run, name):
     assert np.isfinite(run(f"show {name} --json")["samples"]["value"]).all()
     assert "worst ULP" in run(f"check {name}")
     assert "nonlin" in run(f"bench {name} --size 100 --peer numpy")
     run(f"plot {name} --order 2 -o picture.svg")
     assert "<svg" in Path("picture.svg").read_text()
+
+
+def test_each_result_of_a_tuple_goes_through_every_command(run):
+    samples = run("show formulas.py:scores --json")["samples"]
+    assert list(samples) == ["z", "labels", "value[0]", "value[1]", "value[2]", "value[3]"]
+    assert (samples["value[1]"][0], samples["value[3]"][0]) == (8, 6)
+    assert run("show formulas.py:pair --json")["samples"]["derivative[1]"][4] == 0.5
+    checked = [result["quantity"] for result in run("check formulas.py:scores --json")["results"]]
+    assert checked == ["value[0]", "value[2]", "value[3]"]
+    assert {loss["quantity"] for loss in run("check formulas.py:pair --json")["losses"]} == {
+        "value[1]",
+        "derivative[1]",
+    }
+    for name in ("scores", "pair"):
+        assert run(f"bench formulas.py:{name} --size 100 --backward --peer numpy --json")[0]["seconds"] > 0
+    titles = [axes.get_title() for axes in plot.draw([find("formulas.py:pair"), find("formulas.py:scores")]).axes]
+    assert list(filter(None, titles)) == ["pair[0]", "pair[1]", "scores[0]", "scores[2]", "scores[3]"]
+
+
+def test_a_function_that_gives_an_index(run):
+    assert run("show sample --json")["samples"]["value"][0] == 8
+    assert run("bench sample(top_k=3) --size 100 --peer numpy --json")[0]["ulps"] is None
+
+
+@pytest.mark.parametrize("name", ["entropy", "kl_divergence", "js_divergence", "cross_entropy", "binary_cross_entropy"])
+def test_bench_times_the_same_objective_in_pytorch(name):
+    case = normal_case(runnable(nl.get(name)), "float64", (3, 7), backward=True)
+    (y, gradients), (their_y, their_gradients) = nonlin_call(case)(), torch_call(case)()
+    np.testing.assert_allclose(y, their_y.detach())
+    np.testing.assert_allclose(gradients if isinstance(gradients, tuple) else [gradients], their_gradients)
 
 
 def test_show_knows_every_name_in_the_manual(run):
@@ -343,6 +388,10 @@ def test_bench(run):
         ("export gelu --to wgls", "Did you mean 'wgsl'"),
         ("export gelu --to c -o .", "directory"),
         ("check softmax --exhaustive", "one input"),
+        ("check sample", "gives an index"),
+        ("plot sample -o picture.png", "gives an index"),
+        ("bench sample --backward", "gives an index"),
+        ("check formulas.py:backwards", "must be its data"),
         ("bench gelu --peer troch", "Did you mean 'torch'"),
     ],
 )
@@ -358,7 +407,10 @@ def test_mistakes_get_a_message(run, line, message):
 def test_a_missing_package_names_its_extra(package, line, extra, tmp_path):
     script = f"import sys; sys.modules[{package!r}] = None; from nonlin.cli.app import main; main()"
     result = subprocess.run([sys.executable, "-c", script, *line.split()], cwd=tmp_path, capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (2, f"error: this needs {package}: pip install 'nonlin[{extra}]'\n")
+    assert (result.returncode, result.stderr.strip()) == (
+        2,
+        f"error: this needs {package}: pip install 'nonlin[{extra}]'",
+    )
 
 
 @pytest.mark.linux

@@ -175,3 +175,23 @@ def test_parallel_loops_and_the_disk_cache(tmp_path):
 
 def test_a_numba_ufunc_may_call_one():
     assert_array_equal(numba.vectorize(lambda x: nl.relu6(x) + 1)(X), np.clip(X, 0, 6) + 1)
+
+
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (nl.activation(lambda x, y: (x + y, x * y)), "gives a tuple"),
+        (nl.binary_cross_entropy, 'reduction="none"'),
+        (nl.kl_divergence, "along an axis"),
+    ],
+)
+def test_what_gives_no_single_float_is_refused(f, message):
+    with pytest.raises(numba.TypingError, match=message):
+        numba.njit(lambda x: f(x, x))(1.0)
+    with pytest.raises(TypeError, match=message):
+        nl.low_level_callable(f)
+
+
+def test_a_formula_brings_the_binary_loss_into_compiled_code():
+    loss = nl.activation(lambda x, label: nl.binary_cross_entropy(x, label, reduction="none"))
+    assert numba.njit(lambda x: loss(x, 1.0))(30.0) == pytest.approx(9.357622968840175e-14, rel=1e-13, abs=0)

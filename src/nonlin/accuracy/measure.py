@@ -39,6 +39,12 @@ def _as_float64(x: Any) -> NDArray:
         return np.asarray(x).astype(np.float64)
 
 
+def _widened(x: Any) -> NDArray:
+    """Convert an input to float64, unless it holds labels or a mask."""
+    array = np.asarray(x)
+    return array if array.dtype.kind in "biu" else _as_float64(array)
+
+
 def errors(got: Any, want: Any, dtype: Any, *, slack: Any = 0.0) -> NDArray:
     """The error of each result in ULPs of `dtype`, beyond the absolute `slack`."""
     operands = [_as_float64(x) for x in (got, want, slack)]
@@ -75,7 +81,7 @@ def measure(
     """
     if got is None:
         got = activation.derivative(*inputs, order=order) if order else activation(*inputs)
-    format, wide, definition = FORMATS[inputs[0].dtype.name], [_as_float64(x) for x in inputs], activation.definition
+    format, wide, definition = FORMATS[inputs[0].dtype.name], list(map(_widened, inputs)), activation.definition
     exact = exact or _in_float64(activation, wide)
     want, slack = exact(order), np.zeros(())
     with np.errstate(all="ignore"):
@@ -85,14 +91,16 @@ def measure(
     return _worst(ulps, allowed_ulps(definition, format, order), wide, _as_float64(got), want)
 
 
-def measure_rows(activation: Activation, x: NDArray, *, got: Any = None, want: Any = None) -> Worst:
+def measure_rows(activation: Activation, x: NDArray, *others: NDArray, got: Any = None, want: Any = None) -> Worst:
     """Hold a function over the last axis of `x` to its bound. A user's is held to that of an elementwise one.
 
-    `got` defaults to our own results, and `want` to our float64 kernels. A masked entry is −inf in `x`.
+    `others` are any further inputs. `got` defaults to our own results, and `want` to our float64 kernels. A masked
+    entry is −inf in `x`.
     """
-    got = activation(x) if got is None else got
+    got = activation(x, *others) if got is None else got
     format, wide = FORMATS[x.dtype.name], _as_float64(x)
-    want, definition = _as_float64(activation(wide) if want is None else want), activation.definition
+    want = _as_float64(activation(wide, *map(_widened, others)) if want is None else want)
+    definition = activation.definition
     shaped = want.reshape(*wide.shape[:-1], -1)  # with the row's axis, even if it has been reduced
     with np.errstate(all="ignore"):
         ulps: Any = USER_ULP
@@ -100,6 +108,8 @@ def measure_rows(activation: Activation, x: NDArray, *, got: Any = None, want: A
         if bound := definition.bound:
             values = ({**definition.defaults, **activation.bound}[name] for name in bound.parameters)
             ulps, slack = bound.allowance(wide, shaped, *values)
+        if np.shape(ulps)[-1:] > shaped.shape[-1:]:  # a bound for each entry, of which a label picks one
+            ulps = np.take_along_axis(ulps, others[0][..., None], -1)
         # In half types, what is allowed in float32 and one rounding. An error that must be zero counts in whole ULPs.
         ulps = 1 if format.is_half else np.maximum(ulps, 2.0**-20)
         slack = slack * min(format.epsilon, 2.0**-23)

@@ -9,6 +9,7 @@ import numpy as np
 from nonlin.accuracy import measure, measure_rows
 from nonlin.accuracy.inputs import numpy_dtype
 from nonlin.api.base import Activation
+from nonlin.bench.arguments import normal, random_arguments
 from nonlin.bench.peers import PEERS, Case, TimedCall, installed_peers, nonlin_call, to_numpy
 from nonlin.bench.timing import race
 
@@ -18,7 +19,9 @@ _CHECKED_VALUES = 50_000
 
 class Comparison(NamedTuple):
     seconds: dict[str, float]
-    ulps: dict[str, float]  # worst error of the value; none in float64, where we are the reference
+    ulps: dict[
+        str, float
+    ]  # the value's worst error; none for a tuple or an index, or in float64, which is the reference
 
     @property
     def fastest_peer(self) -> str | None:
@@ -48,24 +51,27 @@ def normal_case(
 ) -> Case:
     """Build a case whose inputs are drawn from N(0, spread²)."""
     random, dtype = np.random.default_rng(seed), numpy_dtype(dtype)
-    drawn = np.float64 if dtype.itemsize == 8 else np.float32
-
-    def draw(shape: tuple[int, ...]) -> Any:
-        return (spread * random.standard_normal(shape, drawn)).astype(dtype, copy=False)
-
-    inputs = [draw(shape) for _ in activation.inputs]
-    return Case(
-        activation, inputs, draw(shape[:-1] if activation.definition.program.reduces else shape) if backward else None
-    )
+    x = normal(random, shape, dtype, spread)
+    inputs = [x, *random_arguments(activation, x, random, spread)]
+    if not backward:
+        return Case(activation, inputs)
+    returns, results = activation.definition.program.returns, activation(*inputs)
+    cotangents = [
+        None if index in returns.integer else normal(random, np.shape(y), y.dtype, spread)
+        for index, y in enumerate(results if returns.is_tuple else [results])
+    ]
+    if all(dy is None for dy in cotangents):
+        raise ValueError(f"{activation.__name__} gives an index, so it has no backward pass")
+    return Case(activation, inputs, tuple(cotangents) if returns.is_tuple else cotangents[0])
 
 
 def _error(case: Case, call: TimedCall) -> float:
-    x, result = case.inputs[0], call()
-    some = slice(max(_CHECKED_VALUES * len(x) // x.size, 1))
-    got = to_numpy((result if case.dy is None else result[0])[some])
-    if case.activation.definition.program.spans_rows:
-        return measure_rows(case.activation, x[some], got=got).ulps
-    return measure(case.activation, *(x[some] for x in case.inputs), got=got).ulps
+    """Return the worst error of the value in the first few rows, in ULP."""
+    f, x, result = case.activation, case.inputs[0], call()
+    rows = slice(max(_CHECKED_VALUES * len(x) // x.size, 1))
+    got = to_numpy((result if case.dy is None else result[0])[rows])
+    inputs = [each[rows] if each.ndim else each for each in case.inputs]
+    return (measure_rows if f.definition.program.spans_rows else measure)(f, *inputs, got=got).ulps
 
 
 def compare(case: Case, peers: Iterable[str] | None = None, *, rounds: int = 5) -> Comparison:
@@ -75,6 +81,8 @@ def compare(case: Case, peers: Iterable[str] | None = None, *, rounds: int = 5) 
         if (call := PEERS[name].prepare(case)) is not None:
             calls[name] = call
     with np.errstate(all="ignore"):
-        is_checked = case.inputs[0].dtype.itemsize < 8 and not case.options
+        returns = case.activation.definition.program.returns
+        gives_one_float = not (returns.is_tuple or returns.integer)
+        is_checked = gives_one_float and case.inputs[0].dtype.itemsize < 8 and not case.options
         ulps = {name: _error(case, call) for name, call in calls.items() if is_checked}
         return Comparison(race(calls, rounds=rounds), ulps)

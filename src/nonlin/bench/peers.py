@@ -1,6 +1,7 @@
 """The libraries that nonlin is timed against. Each prepares a case on its own array type, outside the timed call."""
 
 import importlib.util
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -10,6 +11,7 @@ import numpy as np
 
 from nonlin.api.base import Activation
 from nonlin.bench import textbook
+from nonlin.bench.arguments import required_inputs
 from nonlin.frontends.numpy.operands import NDArray
 from nonlin.runtime.cpu.threads import get_num_threads
 
@@ -20,13 +22,13 @@ _SYNONYMS = {"swish": "silu"}
 class Case(NamedTuple):
     activation: Activation
     inputs: Sequence[NDArray]
-    dy: NDArray | None = None  # if given, a call is forward plus backward
+    dy: Any = None  # if given, a call is forward plus backward. A tuple of results takes a tuple.
     options: Mapping[str, Any] = {}  # only `axis`
 
     @property
     def name(self) -> str:
         """The name under which peers know the function. They know no binding, and no user's formula."""
-        is_plain = self.activation.definition.ulp is not None and not self.activation.bound
+        is_plain = self.activation.definition.ulp is not None and self.activation.bound in ({}, {"reduction": "none"})
         return _SYNONYMS.get(self.activation.__name__, self.activation.__name__) if is_plain else ""
 
     @property
@@ -87,6 +89,14 @@ def _torch_functions() -> dict[str, Callable[..., Any]]:
     import torch
     from torch.nn import functional
 
+    def divergence(log_p: Any, log_q: Any) -> Any:
+        return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+    def jensen_shannon(p: Any, q: Any) -> Any:
+        log_p, log_q = p.log_softmax(-1), q.log_softmax(-1)
+        log_mixture = torch.logaddexp(log_p, log_q) - math.log(2)
+        return (divergence(log_p, log_mixture) + divergence(log_q, log_mixture)) / 2
+
     same = "relu relu6 silu gelu softplus mish elu celu selu leaky_relu softsign".split()  # noqa: SIM905
     joined = "hard_sigmoid hard_tanh hard_swish hard_shrink soft_shrink tanh_shrink log_sigmoid".split()  # noqa: SIM905
     return {
@@ -110,6 +120,11 @@ def _torch_functions() -> dict[str, Callable[..., Any]]:
         "softmax": lambda x, axis=-1: torch.softmax(x, axis),
         "log_softmax": lambda x, axis=-1: torch.log_softmax(x, axis),
         "logsumexp": lambda x, axis=-1: torch.logsumexp(x, axis),
+        "entropy": lambda x: -((log_p := x.log_softmax(-1)).exp() * log_p).sum(-1),
+        "kl_divergence": lambda p, q: divergence(p.log_softmax(-1), q.log_softmax(-1)),
+        "js_divergence": jensen_shannon,
+        "cross_entropy": partial(functional.cross_entropy, reduction="none"),
+        "binary_cross_entropy": partial(functional.binary_cross_entropy_with_logits, reduction="none"),
     }
 
 
@@ -153,11 +168,13 @@ def torch_call(case: Case, *, compiled: bool = False) -> TimedCall | None:
             eager = function
             _compiled[key] = torch.compile(lambda *tensors: eager(*tensors), dynamic=True)
         function = _compiled[key]
-    tensors = [to_tensor(x).requires_grad_(case.dy is not None) for x in case.inputs]
+    tensors = list(map(to_tensor, case.inputs))
     if case.dy is None:
         return _closure(function, tensors)
+    pairs = zip(tensors, required_inputs(case.activation), strict=True)
+    leaves = [x.requires_grad_() for x, argument in pairs if argument.role == "data"]  # as for nonlin's vjp
     forward, dy, grad = function, to_tensor(case.dy), torch.autograd.grad
-    return lambda: (y := forward(*tensors), grad(y, tensors, dy))
+    return lambda: (y := forward(*tensors), grad(y, leaves, dy))
 
 
 def jax_call(case: Case) -> TimedCall | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, product
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,7 +13,8 @@ from nonlin.accuracy.bounds import FORMATS
 from nonlin.accuracy.inputs import numpy_dtype
 from nonlin.accuracy.sweep import SWEEP_INPUTS
 from nonlin.api.base import Activation
-from nonlin.cli.lookup import label
+from nonlin.bench.arguments import random_arguments, required_inputs
+from nonlin.cli.lookup import float_results, label
 from nonlin.cli.output import console, print_table, progress_bar
 from nonlin.frontends.numpy.operands import NDArray
 
@@ -46,13 +47,15 @@ def _is_users(f: Activation) -> bool:
     return f.definition.ulp is None
 
 
-def _other_inputs(f: Activation, x: NDArray) -> NDArray:
-    return np.random.default_rng(0).normal(0, 2, (len(f.inputs) - 1, *x.shape)).astype(x.dtype)
+def _other_inputs(f: Activation, x: NDArray) -> list[NDArray]:
+    return random_arguments(f, x, np.random.default_rng(0))
 
 
 def _measure(f: Activation, x: NDArray, order: int, others: Sequence[float] = ()) -> Worst:
-    """`x` is the first input. Unless they are given, any others are drawn from N(0, 2²)."""
-    rest = [np.full_like(x, value) for value in others] if others else _other_inputs(f, x)
+    """`x` is the first input. Unless their values are given, any others are random."""
+    rest = _other_inputs(f, x)
+    if others:
+        rest = [np.full_like(drawn, value) for drawn, value in zip(rest, others, strict=True)]
     if order and _is_users(f):  # where a formula is NaN, its derivative means nothing
         with np.errstate(invalid="ignore"):
             x = np.where(np.isnan(f(x.astype(float))), np.array(np.nan, x.dtype), x)
@@ -62,20 +65,20 @@ def _measure(f: Activation, x: NDArray, order: int, others: Sequence[float] = ()
 def _sample_rows(f: Activation, dtype: str) -> list[list[NDArray]]:
     """Return rows of each length, for each spread that the dtype can hold."""
     spreads, format = sorted([*_SPREADS, *_EXTREME_SPREADS] if _is_users(f) else _SPREADS), FORMATS[dtype]
-    random = np.random.default_rng(0)
+    random, fixed_length = np.random.default_rng(1), required_inputs(f)[0].length
+    shapes = [(max(_SAMPLES_IN_ROWS // n, 1), n) for n in ([fixed_length] if fixed_length else _ROW_LENGTHS)]
     return [
-        [random.normal(0, spread, (_SAMPLES_IN_ROWS // n, n)).astype(numpy_dtype(dtype)) for n in _ROW_LENGTHS]
+        [random.normal(0, spread, shape).astype(numpy_dtype(dtype)) for shape in shapes]
         for spread in spreads
         if format.smallest_normal < spread < format.largest / 10
     ]
 
 
 def _row_ranges(f: Activation, rows: Sequence[Sequence[NDArray]], advance: Advance) -> Iterator[InputRange]:
-    if len(f.inputs) > 1:
-        raise ValueError(f"along an axis, only a function of one input can be checked, which {f.__name__} is not")
     for arrays in rows:
         reach = max(float(np.abs(x).max()) for x in arrays)
-        yield InputRange(-reach, reach, max((measure_rows(f, x) for x in arrays), key=_share_of_bound))
+        worsts = [measure_rows(f, x, *_other_inputs(f, x)) for x in arrays]
+        yield InputRange(-reach, reach, max(worsts, key=_share_of_bound))
         advance(1 / len(rows))
 
 
@@ -161,29 +164,39 @@ def _share_without_reference(f: Activation, inputs: Iterable[NDArray]) -> float:
     return float(np.mean(shares))
 
 
+def _check_quantity(
+    f: Activation, quantity: str, ranges: Sequence[InputRange], dtype: str
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """Return the report's entry for the worst error, and its entries for the ranges that lose digits."""
+    worst = max((each.worst for each in ranges), key=_share_of_bound)
+    result = {"quantity": quantity, **worst._asdict()}
+    if not _is_users(f):
+        return {**result, "passes": worst.passes}, []
+    lossy = filter(_loses_a_digit, ranges) if f.definition.program.spans_rows else _lossy_runs(ranges)
+    return {**result, "bound": None, "passes": None}, [_describe_loss(each, quantity, dtype) for each in lossy]
+
+
 def check(f: Activation, dtype: str, *, exhaustive: bool) -> dict[str, Any]:
-    """Measure the errors, and return the report that `--json` prints."""
+    """Measure the errors of each result that is a float, and return the report that `--json` prints."""
+    functions = float_results(f, "rounding error to measure")
     spans_rows = f.definition.program.spans_rows
-    is_unary = len(f.inputs) == 1 and not spans_rows
+    is_unary = len(required_inputs(f)) == 1 and not spans_rows
     if exhaustive and not is_unary:
         raise ValueError(f"--exhaustive needs an elementwise function of one input, which {f.__name__} is not")
     rows = _sample_rows(f, dtype) if spans_rows else []
     results: list[dict[str, Any]] = []
     losses: list[dict[str, Any]] = []
     with progress_bar() as bar:
-        for order, quantity in enumerate(_QUANTITIES if is_unary else _QUANTITIES[:1]):
+        for function, order in product(functions, (0, 1) if is_unary else (0,)):
+            quantity = _QUANTITIES[order] + function.__name__.removeprefix(f.__name__)  # as in "value[1]"
             advance = partial(bar.advance, bar.add_task(quantity, total=1))
             if spans_rows:
-                ranges = list(_row_ranges(f, rows, advance))
-                lossy = list(filter(_loses_a_digit, ranges))
+                ranges = list(_row_ranges(function, rows, advance))
             else:
-                ranges = _elementwise_ranges(f, dtype, order, exhaustive, advance)
-                lossy = list(_lossy_runs(ranges))
-            worst = max((each.worst for each in ranges), key=_share_of_bound)
-            verdict = {"bound": None, "passes": None} if _is_users(f) else {"passes": worst.passes}
-            results.append({"quantity": quantity, **worst._asdict(), **verdict})
-            if _is_users(f):
-                losses += [_describe_loss(each, quantity, dtype) for each in lossy]
+                ranges = _elementwise_ranges(function, dtype, order, exhaustive, advance)
+            result, own_losses = _check_quantity(function, quantity, ranges, dtype)
+            results.append(result)
+            losses += own_losses
     inputs = [x for arrays in rows for x in arrays] or [samples(dtype)]
     return {
         "name": label(f),
@@ -191,7 +204,7 @@ def check(f: Activation, dtype: str, *, exhaustive: bool) -> dict[str, Any]:
         "exhaustive": is_unary and (exhaustive or dtype != "float32"),
         "results": results,
         "losses": losses,
-        "unmeasured": _share_without_reference(f, inputs),
+        "unmeasured": max(_share_without_reference(function, inputs) for function in functions),
     }
 
 

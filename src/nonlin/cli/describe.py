@@ -8,9 +8,10 @@ import numpy as np
 
 from nonlin.api.base import Activation
 from nonlin.api.gated import GatedActivation
+from nonlin.bench.arguments import plain_arguments, required_inputs
 from nonlin.catalogue.registry import BUILT_INS
 from nonlin.catalogue.spellings import ALIASES, DEFAULTS, UnknownNameError, get, names
-from nonlin.cli.lookup import along_first_input, label, other_inputs, runnable
+from nonlin.cli.lookup import along_first_input, label, runnable, separate_results
 from nonlin.cli.output import console, print_table
 
 _POINTS = np.array([-6, -3, -1, -0.5, 0, 0.5, 1, 3, 6])
@@ -77,12 +78,15 @@ def details(f: Activation) -> dict[str, Any]:
 
 
 def _samples(f: Activation) -> dict[str, Any]:
-    inputs = zip(f.inputs, (_POINTS, *other_inputs(f, _POINTS)), strict=True)
-    columns = {name: np.broadcast_to(x, _POINTS.shape) for name, x in inputs}
-    columns["value"] = np.broadcast_to(along_first_input(f, _POINTS), _POINTS.shape)
-    if not f.definition.program.spans_rows:
-        columns["derivative"] = along_first_input(f, _POINTS, 1)
-    return columns
+    """Return the columns of a table of sample values. Along an axis they are one row, so a row's value is repeated."""
+    names = [argument.name for argument in required_inputs(f)]
+    columns = dict(zip(names, (_POINTS, *plain_arguments(f, _POINTS)), strict=True))
+    for index, result in enumerate(separate_results(f)):
+        suffix = f"[{index}]" if f.definition.program.returns.is_tuple else ""
+        columns[f"value{suffix}"] = along_first_input(result, _POINTS)
+        if not f.definition.program.spans_rows:
+            columns[f"derivative{suffix}"] = along_first_input(result, _POINTS, 1)
+    return {name: np.broadcast_to(x, _POINTS.shape) for name, x in columns.items()}
 
 
 def documentation(name: str, function: Callable[..., Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Turn a NAME on the command line into an activation that the commands can call."""
 
 import ast
+import dataclasses
 import importlib
 import os
 import pkgutil
@@ -12,14 +13,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
 from nonlin.api.base import Activation
 from nonlin.api.binding import suggestion
 from nonlin.api.gated import Packed
+from nonlin.api.reduction import Loss
+from nonlin.bench.arguments import plain_arguments
 from nonlin.catalogue.registry import activation
 from nonlin.catalogue.spellings import UnknownNameError, get
 from nonlin.exporting import default_name, packed_form
+from nonlin.graph.program import Program
 
 _CALL = re.compile(r"(?P<name>.+?)(?:(?:\.bind)?(?P<arguments>\([^()]*\)))?", re.DOTALL)
 _ALIAS = re.compile(r"^(\w+)=")
@@ -80,32 +82,42 @@ def refuse_to_overwrite_code(output: Path, texts: Iterable[str]) -> None:
 
 
 # What a built-in needs to be a plain function of its inputs. prelu has no default slope, so it gets PyTorch's first.
-_DISPLAY_ARGUMENTS: dict[str, dict[str, Any]] = {
-    "prelu": {"slope": 0.25},
-    "sample": {"uniform": 0.5},
-    "binary_cross_entropy": {"reduction": "none"},
-}
+_DISPLAY_ARGUMENTS: dict[str, dict[str, Any]] = {"prelu": {"slope": 0.25}, "sample": {"uniform": 0.5}}
 
 
 def runnable(f: Activation) -> Activation:
-    """Bind what `f` needs to be called on its inputs alone, with the same result each time."""
+    """Bind what `f` needs to be called on its inputs alone, with the same result each time. A loss gives its terms."""
+    if isinstance(f, Loss) and f.reduction != "none":
+        return f.bind(reduction="none")
     arguments = _DISPLAY_ARGUMENTS.get(f.__name__)
-    return f.bind(**arguments) if arguments and f is get(f.__name__) else f
+    return f.bind(**arguments | f.bound) if arguments and f.definition is get(f.__name__).definition else f
 
 
-def other_inputs(f: Activation, x: Any) -> list[Any]:
-    """Return something to pass beside the first input: ones, or for labels the first class."""
+def separate_results(f: Activation) -> list[Activation]:
+    """Return an activation for each result of a tuple, named like `f[0]`. Any other activation stands for itself."""
     program = f.definition.program
-    inputs = [program.inputs[program.names.index(name)] for name in f.inputs[1:]]
-    return [
-        0 if y.attr.role == "index" else np.ones_like(x) if program.spans_rows and y.per_element else 1.0
-        for y in inputs
-    ]
+    if not program.returns.is_tuple:
+        return [f]
+    functions = []
+    for index in range(len(program.outputs)):
+        one = program.select((index,))
+        returns = one.returns._replace(is_tuple=False, reads=())
+        one = Program(f"{f.__name__}[{index}]", one.inputs, one.outputs, per_row=one.per_row, returns=returns)
+        functions.append(type(f)(dataclasses.replace(f.definition, program=one), f.bound))
+    return functions
+
+
+def float_results(f: Activation, lacking: str) -> list[Activation]:
+    """Like `separate_results`, without the indices. `lacking` names what an index lacks, for the error."""
+    functions = [each for each in separate_results(f) if not each.definition.program.returns.integer]
+    if not functions:
+        raise ValueError(f"{f.__name__} gives an index, which has no {lacking}")
+    return functions
 
 
 def along_first_input(f: Activation, x: Any, order: int = 0) -> Any:
     """Return the value, or a derivative, as the first input runs over `x`."""
-    others = other_inputs(f, x)
+    others = plain_arguments(f, x)
     if order and others:
         return f.vjp(1.0, x, *others, wrt=f.inputs[0])
     return f.derivative(x, order=order) if order else f(x, *others)

@@ -9,8 +9,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from nonlin.api.base import Activation
+from nonlin.bench.arguments import plain_arguments, required_inputs
 from nonlin.cli.curves import Curve, Span, common_heights, common_span
-from nonlin.cli.lookup import label, other_inputs
+from nonlin.cli.lookup import float_results, label
 
 _PANEL = (3.1, 2.4)  # inches
 _LEGEND_ROW = 0.25
@@ -21,7 +22,7 @@ _DASHES = ("-", "--", ":", "-.")
 
 
 def _orders(f: Activation, highest: int) -> range:
-    return range(min(highest, 1 if len(f.inputs) > 1 else 2) + 1)
+    return range(min(highest, 1 if len(required_inputs(f)) > 1 else 2) + 1)
 
 
 def _x_label(f: Activation) -> str:
@@ -40,7 +41,7 @@ def _draw_curves(axes: Any, span: Span, styled: Sequence[tuple[Curve, dict[str, 
 
 
 def _draw_jacobian(axes: Any, f: Activation) -> None:
-    matrix = f.jacobian(_LOGITS, *other_inputs(f, _LOGITS))
+    matrix = f.jacobian(_LOGITS, *plain_arguments(f, _LOGITS))
     matrix = np.atleast_2d(matrix[0] if isinstance(matrix, tuple) else matrix)
     reach = np.abs(matrix).max() or 1
     image = axes.imshow(matrix, cmap="RdBu_r", vmin=-reach, vmax=reach, aspect="auto")
@@ -100,6 +101,7 @@ def draw(functions: Sequence[Activation], span: Span | None = None, order: int =
     """Draw curves and their derivatives up to `order`. A function along an axis gets its Jacobian at a sample row."""
     if span and not (span[0] < span[1] and math.isfinite(span[1] - span[0])):
         raise ValueError(f"the range must run from a lower to a higher finite number, not {span[0]} to {span[1]}")
+    functions = [result for f in functions for result in float_results(f, "slope to draw")]
     return (_overlaid if overlay else _separate_panels)(functions, span, order)
 
 

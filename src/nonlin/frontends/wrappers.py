@@ -21,9 +21,7 @@ def is_variable(value: Any) -> bool:
     if isinstance(value, np.ndarray):  # torch.compile cannot look into its type
         return False
     kind = type(value)
-    if hasattr(kind, "get_value"):  # Flax
-        return hasattr(kind, "__jax_array__") and hasattr(kind, "value")
-    return hasattr(kind, "trainable") and hasattr(kind, "value")  # Keras
+    return hasattr(kind, "value") and (hasattr(kind, "__jax_array__") or hasattr(kind, "trainable"))
 
 
 def unwrap_variable(value: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from nonlin.api.base import Activation
+from nonlin.api.reduction import Loss
 from nonlin.api.requirements import parse_requirement
 from nonlin.graph.node import Node, const, number
 from nonlin.graph.program import Program
@@ -24,6 +25,15 @@ def scalar_program(f: Activation, given: Collection[str], order: int) -> tuple[P
     definition = f.definition
     if definition.program.spans_rows:
         raise TypeError(f"{f.__name__} works along an axis: compiled code can call elementwise and gated activations")
+    if definition.program.returns.is_tuple or definition.program.returns.integer:
+        raise TypeError(
+            f"{f.__name__} gives a tuple or an index: compiled code can call activations of one float result"
+        )
+    if isinstance(f, Loss):
+        raise TypeError(
+            f"{f.__name__} reduces its terms, which compiled code cannot: call a formula of your own that passes it "
+            'reduction="none"'
+        )
     if order not in (0, 1, 2):
         raise ValueError(f"order must be 0, 1 or 2, not {order!r}")
     if order and len(f.inputs) > 1:
