@@ -291,6 +291,13 @@ def test_check_reports_a_worst_input_that_is_real(run):
     assert run("check mish --dtype bfloat16 --json")["exhaustive"]
 
 
+@pytest.mark.parametrize("name", ["entropy", "binary_cross_entropy"])
+def test_a_float32_result_of_half_types_is_held_to_float32s_bound(run, name):
+    (result,) = run(f"check {name} --dtype bfloat16 --json")["results"]
+    assert result["passes"] and result["bound"] >= 8
+    assert "1 ULP in float16" not in run(f"show {name}")
+
+
 def test_check_fails_when_a_bound_does(run, monkeypatch):
     monkeypatch.setattr(nl.gelu.definition, "ulp", 0.25)
     assert "FAILS" in run("check gelu", 1)

@@ -18,6 +18,7 @@ class Learned(keras.layers.Layer):
     def build(self, shape):
         self.rows = [self.add_weight((4,), keras.initializers.RandomUniform(0.5, 1, seed=i)) for i in range(7)]
         self.matrix = self.add_weight((4, 4), keras.initializers.GlorotUniform(seed=0))
+        self.teacher, self.odds = (self.add_weight((4,), keras.initializers.Ones()) for _ in range(2))
         self.bound = nl.prelu.bind(slope=self.rows[0])
 
     def call(self, x):
@@ -26,6 +27,7 @@ class Learned(keras.layers.Layer):
         halves = nl.glu.packed(packed, layout="gate_last") + nl.glu.packed.jvp(tangent, x[0], layout="gate_last")
         labels = keras.ops.arange(4)
         loss = nl.cross_entropy(x[:4], labels, weight=classes) + nl.cross_entropy(logits, 1)
+        loss += nl.kl_divergence(self.teacher, x[0]) + nl.binary_cross_entropy(self.odds, nl.sigmoid(x[0]))
         return y * (1 + keras.ops.sum(halves) * loss)
 
 
@@ -53,6 +55,10 @@ def train_and_save(folder):
         nl.activation(lambda x, a=2.0: x - x.mean(axis=-1, keepdims=True) + nl.tanh(a * x)).bind(a=3),
     ]
     layers = [keras.layers.Dense(4, activation=f) for f in activations]
+    hidden = keras.Input((4,))
+    total, normed, _ = keras.layers.Lambda(nl.activation(lambda x: (2 * x, nl.rms_norm(x), x.argmax(-1))))(hidden)
+    entropy = keras.layers.Activation(nl.entropy.bind(keepdims=True))(hidden)
+    layers.append(keras.Model(hidden, total + normed * entropy))
     last = [keras.layers.Lambda(nl.get("glu", source="keras")), keras.layers.Activation(nl.softmax)]
     train(model := keras.Sequential([keras.Input((4,)), *layers, *last]))
     model.save(folder / "model.keras")

@@ -51,6 +51,14 @@ def _other_inputs(f: Activation, x: NDArray) -> list[NDArray]:
     return random_arguments(f, x, np.random.default_rng(0))
 
 
+def _worst(measure_with: Callable[..., Worst], f: Activation, *inputs: NDArray) -> Worst:
+    """Measure the value. A built-in that returns float32 for half types is held to its bound in float32."""
+    if _is_users(f) or not f.definition.program.returns.widened:
+        return measure_with(f, *inputs)
+    widened = [x if x.dtype.kind in "biu" else x.astype(np.float32) for x in inputs]
+    return measure_with(f, *widened, got=f(*inputs))
+
+
 def _measure(f: Activation, x: NDArray, order: int, others: Sequence[float] = ()) -> Worst:
     """`x` is the first input. Unless their values are given, any others are random."""
     rest = _other_inputs(f, x)
@@ -59,7 +67,7 @@ def _measure(f: Activation, x: NDArray, order: int, others: Sequence[float] = ()
     if order and _is_users(f):  # where a formula is NaN, its derivative means nothing
         with np.errstate(invalid="ignore"):
             x = np.where(np.isnan(f(x.astype(float))), np.array(np.nan, x.dtype), x)
-    return measure(f, x, *rest, order=order)
+    return measure(f, x, *rest, order=order) if order else _worst(measure, f, x, *rest)
 
 
 def _sample_rows(f: Activation, dtype: str) -> list[list[NDArray]]:
@@ -77,7 +85,7 @@ def _sample_rows(f: Activation, dtype: str) -> list[list[NDArray]]:
 def _row_ranges(f: Activation, rows: Sequence[Sequence[NDArray]], advance: Advance) -> Iterator[InputRange]:
     for arrays in rows:
         reach = max(float(np.abs(x).max()) for x in arrays)
-        worsts = [measure_rows(f, x, *_other_inputs(f, x)) for x in arrays]
+        worsts = [_worst(measure_rows, f, x, *_other_inputs(f, x)) for x in arrays]
         yield InputRange(-reach, reach, max(worsts, key=_share_of_bound))
         advance(1 / len(rows))
 
@@ -212,6 +220,13 @@ def _evidence(entry: dict[str, Any]) -> list[str]:
     return [", ".join(f"{x:.9g}" for x in entry["at"]), f"{entry['got']:.9g}", f"{entry['want']:.9g}"]
 
 
+def _verdict(entry: dict[str, Any]) -> str:
+    if entry["bound"] is None:
+        return "none"
+    bound = f"{entry['bound']:.3g}" if entry["bound"] >= 1 else "absolute"  # such a bound allows no ULP beyond it
+    return f"{bound}: {'holds' if entry['passes'] else 'FAILS'}"
+
+
 def _print_losses(losses: Sequence[dict[str, Any]], dtype: str) -> None:
     console().print(f"Where {dtype} loses digits", style="bold")
     rows = [
@@ -233,8 +248,7 @@ def print_report(report: dict[str, Any]) -> None:
     console().print(f"{report['name']} in {report['dtype']}, on {inputs}, against float64", style="bold")
     rows = []
     for entry in report["results"]:
-        bound = "none" if entry["bound"] is None else f"{entry['bound']:.3g}: {'holds' if entry['passes'] else 'FAILS'}"
-        rows.append([entry["quantity"], f"{entry['ulps']:.3g}", bound, *_evidence(entry)])
+        rows.append([entry["quantity"], f"{entry['ulps']:.3g}", _verdict(entry), *_evidence(entry)])
     print_table(("", "worst ULP", "bound", "at", "got", "float64"), rows)
     if report["results"][0]["bound"] is not None:
         return

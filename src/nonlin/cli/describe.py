@@ -64,7 +64,7 @@ def _meaning(name: str, source: str) -> str:
 
 
 def details(f: Activation) -> dict[str, Any]:
-    name = f.__name__
+    name, returns = f.__name__, f.definition.program.returns
     is_built_in = name in BUILT_INS and BUILT_INS[name].definition is f.definition
     return {
         **summary(f),
@@ -73,6 +73,7 @@ def details(f: Activation) -> dict[str, Any]:
             source: meant for source in DEFAULTS if is_built_in and (meant := _meaning(name, source)) != name
         },
         "error_bound": error_bound(f),
+        "keeps_half_types": not (returns.widened or returns.integer),
         "samples": _samples(runnable(f)),
     }
 
@@ -110,17 +111,20 @@ def print_catalogue(entries: list[dict[str, Any]]) -> None:
     print_table(("name", "formula", "parameters"), rows)
 
 
+def _written_bound(facts: dict[str, Any]) -> str:
+    if not (bound := facts["error_bound"]):
+        return "none is promised: `nonlin check` measures the error"
+    return f"{bound} in float32 and float64; 1 ULP in float16 and bfloat16" if facts["keeps_half_types"] else bound
+
+
 def print_details(facts: dict[str, Any]) -> None:
-    bound = facts["error_bound"]
     lines = {
         "formula": facts["formula"],
         "kind": facts["kind"],
         "parameters": written_parameters(facts) or "none",
         "other names": ", ".join(facts["other_names"]),
         "elsewhere": "; ".join(f"in {source} it is {meant}" for source, meant in facts["elsewhere"].items()),
-        "error bound": f"{bound} in float32 and float64; 1 ULP in float16 and bfloat16"
-        if bound
-        else "none is promised: `nonlin check` measures the error",
+        "error bound": _written_bound(facts),
         "notes": facts["notes"],
     }
     console().print(": ".join(filter(None, (facts["name"], facts["title"]))), style="bold")
