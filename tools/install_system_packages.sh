@@ -5,6 +5,7 @@ set -euo pipefail
 packages=(
     clang g++ libclang-rt-dev                             # compilers, with the sanitizers' libraries
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user # AArch64
+    gcc-riscv64-linux-gnu libc6-dev-riscv64-cross         # RISC-V
     gcc-arm-none-eabi libnewlib-arm-none-eabi             # Cortex-M
     libvulkan1 mesa-vulkan-drivers                        # WebGPU with no GPU
 )

@@ -106,11 +106,13 @@ def test_values_and_gradients(tmp_path, to, names):
 
 
 @slow
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("compiler", "dtype"),
     [
-        ("clang -O1 -march=native", "float32"),
+        ("clang -O0 -march=native", "float32"),
         ("gcc -O0 -march=native", "float64"),
+        ("gcc -O0 -march=native -mno-avx512f", "float32"),
         ("clang -O0", "float64"),
         ("gcc -O0 -DNL_ONE_LANE", "float32"),
     ],
@@ -118,7 +120,7 @@ def test_values_and_gradients(tmp_path, to, names):
 def test_each_width_of_vector_in_c(tmp_path, compiler, dtype):
     with exported(documented.in_c, tmp_path, CASES, compiler=compiler.split(), dtype=dtype) as call:
         for name in CASES:
-            for cols in range(1, 18):
+            for cols in (*range(1, 18), 31, 33):
                 check(call, name, (2, cols), 2e-5 if dtype == "float32" else 1e-12)
 
 

@@ -1,13 +1,15 @@
-"""The exported shaders in headless Chromium, through the code of the browser example."""
+"""Exports in headless Chromium: the shaders, through the code of the browser example, and C as WebAssembly."""
 
 import base64
 import json
 import shutil
 
 import numpy as np
+import pytest
 from export import cases, shaders
 from export.browser import open_page
-from export.tools import EXAMPLES
+from export.c_kernels import write_kernels
+from export.tools import EXAMPLES, STRICT, ZIG, run
 
 import nonlin as nl
 
@@ -93,3 +95,34 @@ def test_example_and_every_shader(tmp_path):
         np.testing.assert_array_equal(call("extremes", np.float32([-2, 9, 0, 1])), [-np.inf, LARGEST, np.nan, -LARGEST])
         for name in cases.ROWS:
             check_rows(call, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_c_holds_its_bounds_in_webassembly_with_vectors(tmp_path, dtype):
+    names = write_kernels(tmp_path, cases.FEW, dtype)
+    linking = ["-nostdlib", "-Wl,--no-entry", *(f"-Wl,--export=kernel{index}" for index in range(len(names)))]
+    target = ["--target=wasm32-freestanding", "-msimd128", "-O2", "-g0"]
+    run(*ZIG, "cc", *target, *STRICT, *linking, "kernels.c", "-o", "kernels.wasm", cwd=tmp_path)
+    with open_page(tmp_path) as page:
+        encoded = base64.b64encode((tmp_path / "kernels.wasm").read_bytes()).decode()
+
+        def call(name, *inputs, out=None, shape=None, in_place=None):
+            out = np.zeros_like(inputs[0]) if out is None else out
+            rows, cols = shape or np.atleast_2d(inputs[0]).shape
+            operands = json.dumps([base64.b64encode(x.tobytes()).decode() for x in (*inputs, out)])
+            reply = page.evaluate(f"""
+                const {{ exports }} = (await WebAssembly.instantiate(Uint8Array.fromBase64("{encoded}"))).instance;
+                const table = exports.memory.grow(256) * 65536, memory = new Uint8Array(exports.memory.buffer);
+                let start, stop = table + 64;
+                {operands}.map((text) => Uint8Array.fromBase64(text)).forEach((bytes, index) => {{
+                    [start, stop] = [stop, stop + bytes.length];
+                    memory.set(bytes, start);
+                    new Uint32Array(memory.buffer, table)[index] = start;
+                }});
+                exports.kernel{names.index(name)}(table, 0, 0, {rows}, {cols});
+                return memory.slice(start, stop).toBase64();
+            """)
+            return np.frombuffer(base64.b64decode(reply), out.dtype).reshape(out.shape)
+
+        cases.check(call, cases.FEW, dtype)

@@ -1,5 +1,6 @@
 """The C header, through gcc, clang (Zig's) and an AArch64 emulator."""
 
+import platform
 import re
 
 import numpy as np
@@ -20,11 +21,13 @@ CORTEX_M = {
 slow = pytest.mark.slow
 PLAIN = ["gcc", "-O0", "-std=c99", "-ffp-contract=off"]
 ONE_LANE = "-DNL_ONE_LANE"
+UP_TO_AVX2 = ["-march=native", "-mno-avx512f"] if platform.machine() == "x86_64" else []
 AARCH64 = "aarch64-linux-gnu-gcc"
 BUILDS = {
     "float-plain": (cases.ALL, "float32", PLAIN),
     "float-fma": (cases.FEW_AND_OWN, "float32", ["gcc", "-O2", "-std=c99", "-march=native"]),
     "double-fma": (cases.FEW, "float64", ["gcc", "-O1", "-march=native"]),
+    "float-avx2": (cases.FEW, "float32", ["gcc", "-O1", *UP_TO_AVX2]),
     "clang": (cases.FEW_AND_OWN, "float32", [*ZIG, "cc", "-O3", "-march=native", "-g0"]),
     "one-lane": (cases.FEW_AND_OWN, "float32", [*PLAIN, ONE_LANE]),
     "aarch64-float": (cases.FEW, "float32", [AARCH64, "-O2"]),
@@ -36,9 +39,11 @@ SLOW_BUILDS = {
     "all-double-plain": (cases.ALL, "float64", PLAIN),
     "all-one-lane": (cases.ALL, "float32", [*PLAIN, ONE_LANE]),
     "clang-double": (cases.FEW_AND_OWN, "float64", ["clang", "-O2"]),
+    "double-avx2": (cases.FEW, "float64", ["gcc", "-O2", *UP_TO_AVX2]),
+    "clang-avx2": (cases.FEW, "float32", [*ZIG, "cc", "-O2", "-g0", *UP_TO_AVX2]),
     "aarch64-clang": (cases.FEW, "float32", ["clang", "--target=aarch64-linux-gnu", "-O2"]),
     "aarch64-one-lane": (cases.FEW, "float64", [AARCH64, "-O2", ONE_LANE]),
-    "riscv64": (cases.FEW, "float32", [*ZIG, "cc", "--target=riscv64-linux-musl", "-O2", "-g0"]),
+    "riscv64": (cases.FEW, "float32", ["riscv64-linux-gnu-gcc", "-O2"]),
 }
 
 

@@ -15,7 +15,7 @@ STRICT = [f"-W{warning}" for warning in _WARNINGS.split()]
 _LINKERS = {
     None: ["gcc"],
     "aarch64": ["aarch64-linux-gnu-gcc", "-static"],
-    "riscv64": [*ZIG, "cc", "--target=riscv64-linux-musl", "-std=c99"],
+    "riscv64": ["riscv64-linux-gnu-gcc", "-static"],
 }
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all", "-DSANITIZED"]
 _MOST_OPERANDS = 16  # as in driver.c

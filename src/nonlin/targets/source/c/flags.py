@@ -17,6 +17,7 @@ OPENING = """
 #if defined(__GNUC__) || defined(__clang__)
 #  pragma GCC diagnostic push
 #  pragma GCC diagnostic ignored "-Wfloat-equal"
+#  pragma GCC diagnostic ignored "-Wsign-conversion" /* gcc declares some masks of AVX-512 as signed */
 #  ifdef __cplusplus
 #    pragma GCC diagnostic ignored "-Wold-style-cast"
 #  endif

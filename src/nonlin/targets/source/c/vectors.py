@@ -10,9 +10,12 @@ from nonlin.graph.primitive import Precision
 _SPELLINGS = {
     "int": ("int", "long long"),
     "bytes": ("4", "8"),
+    "int_letter": ("d", "q"),
+    "lane_bits": ("uint16_t", "uint8_t"),
     "letter": ("s", "d"),
     "neon": ("4s", "2d"),
     "neon_mode": ("v4sf", "v2df"),
+    "wasm": ("f32x4", "f64x2"),
     "vfp_sqrt": ('"vsqrt.f32 %0, %0" : "+t"', '"vsqrt.f64 %P0, %P0" : "+w"'),
 }
 
@@ -21,21 +24,24 @@ VECTOR_SNIPPETS = {
 /* The width of the vectors, or 0 for one lane. Define $ONE_LANE to do without them. */
 #if defined($ONE_LANE) || defined(__INTEL_COMPILER) || defined(__NVCOMPILER) || defined(__CUDACC__)
 #  define $VECTOR_BYTES 0
-#elif !(defined(__clang__) && __clang_major__ >= 7) && !(defined(__GNUC__) && __GNUC__ >= 7)
+#elif !(defined(__clang__) && __clang_major__ >= 9) && !(defined(__GNUC__) && __GNUC__ >= 7)
 #  define $VECTOR_BYTES 0
+#elif defined(__AVX512DQ__)
+#  define $VECTOR_BYTES 64
+#  define $AVX512(operation) __builtin_ia32_##operation##p${letter}512_mask
 #elif defined(__AVX2__)
 #  define $VECTOR_BYTES 32
 #  define $X86(operation) __builtin_ia32_##operation##p${letter}256
 #elif defined(__SSE2__)
 #  define $VECTOR_BYTES 16
 #  define $X86(operation) __builtin_ia32_##operation##p$letter
-#elif defined(__aarch64__) && defined(__ARM_NEON)
+#elif (defined(__aarch64__) && defined(__ARM_NEON)) || defined(__wasm_simd128__)
 #  define $VECTOR_BYTES 16
 #else
 #  define $VECTOR_BYTES 0
 #endif
 """,
-    **dict.fromkeys(("ONE_LANE", "X86", "mask", "vector_bits", "LANES"), ""),
+    **dict.fromkeys(("ONE_LANE", "PAIR", "FOUR", "X86", "AVX512", "mask", "vector_bits", "LANES"), ""),
     "vector": """
 #if $VECTOR_BYTES
 #  define $LANES ($VECTOR_BYTES / $bytes)
@@ -51,13 +57,16 @@ typedef $uint $vector_bits;
 """,
     "GATHER": """
 /* The vector of x[lane index] for each lane: an index of `* 2` takes every other entry. */
-#if $LANES == 8
-#  define $GATHER(x, index) {($real)x[0 index], ($real)x[1 index], ($real)x[2 index], ($real)x[3 index], \\
-                               ($real)x[4 index], ($real)x[5 index], ($real)x[6 index], ($real)x[7 index]}
+#define $PAIR(x, index, lane) ($real)x[(lane) index], ($real)x[(lane + 1) index]
+#define $FOUR(x, index, lane) $PAIR(x, index, lane), $PAIR(x, index, lane + 2)
+#if $LANES == 16
+#  define $GATHER(x, index) {$FOUR(x, index, 0), $FOUR(x, index, 4), $FOUR(x, index, 8), $FOUR(x, index, 12)}
+#elif $LANES == 8
+#  define $GATHER(x, index) {$FOUR(x, index, 0), $FOUR(x, index, 4)}
 #elif $LANES == 4
-#  define $GATHER(x, index) {($real)x[0 index], ($real)x[1 index], ($real)x[2 index], ($real)x[3 index]}
+#  define $GATHER(x, index) {$FOUR(x, index, 0)}
 #elif $LANES == 2
-#  define $GATHER(x, index) {($real)x[0 index], ($real)x[1 index]}
+#  define $GATHER(x, index) {$PAIR(x, index, 0)}
 #endif
 """,
     "EACH_VECTOR": """
@@ -99,12 +108,16 @@ $INLINE size_t $to_place($real place, size_t cols) {
 """,
     "SQRT": """
 /* Replaces x by its square root, if the processor has an instruction. The builtin would call libm to set errno. */
-#if $VECTOR_BYTES && defined(__AVX__)
+#if $VECTOR_BYTES == 64
+#  define $SQRT(x) __asm__("vsqrtp$letter %0, %0" : "+v"(x))
+#elif $VECTOR_BYTES && defined(__AVX__)
 #  define $SQRT(x) __asm__("vsqrtp$letter %0, %0" : "+x"(x))
 #elif $VECTOR_BYTES && defined(__SSE2__)
 #  define $SQRT(x) __asm__("sqrtp$letter %0, %0" : "+x"(x))
-#elif $VECTOR_BYTES
+#elif $VECTOR_BYTES && defined(__aarch64__)
 #  define $SQRT(x) __asm__("fsqrt %0.$neon, %0.$neon" : "+w"(x))
+#elif $VECTOR_BYTES
+#  define $SQRT(x) (x = __builtin_wasm_sqrt_$wasm(x))
 #elif defined(__GNUC__) && defined(__aarch64__) && defined(__ARM_FP)
 #  define $SQRT(x) __asm__("fsqrt %${letter}0, %${letter}0" : "+w"(x))
 #elif defined(__GNUC__) && defined(__arm__) && defined(__ARM_FP) && (__ARM_FP & $bytes)
@@ -151,7 +164,9 @@ $INLINE $vector $from_bits_v($vector_bits bits) {
     "any": """
 /* Whether the test holds in any lane. */
 $INLINE int $any($mask test) {
-#if defined($X86)
+#if defined($AVX512)
+    return __builtin_ia32_cvt${int_letter}2mask512(test) != 0;
+#elif defined($X86)
     return $X86(movmsk)(($vector)test) != 0;
 #elif $LANES > 1
     uint64_t halves[2];
@@ -176,6 +191,8 @@ $INLINE $vector $where_v($mask test, $vector a, $vector b) {
 $INLINE $vector $max_v($vector x, $vector low) {
 #if defined($X86)
     return $X86(max)(low, x);
+#elif defined($AVX512) && !defined(__clang__)
+    return $AVX512(max)(low, x, x, ($lane_bits)-1, 4); /* in all lanes, with the current rounding */
 #else
     return $where_v(x < low, low, x);
 #endif
@@ -186,6 +203,8 @@ $INLINE $vector $max_v($vector x, $vector low) {
 $INLINE $vector $min_v($vector x, $vector high) {
 #if defined($X86)
     return $X86(min)(high, x);
+#elif defined($AVX512) && !defined(__clang__)
+    return $AVX512(min)(high, x, x, ($lane_bits)-1, 4); /* in all lanes, with the current rounding */
 #else
     return $where_v(x > high, high, x);
 #endif
@@ -218,6 +237,8 @@ $INLINE $vector $fma_v($vector a, $vector b, $vector c) {
     return $fma(a, b, c);
 #elif defined($X86) && defined(__FMA__) && !defined(__clang__)
     return $X86(vfmadd)(a, b, c);
+#elif defined($AVX512) && !defined(__clang__)
+    return $AVX512(vfmadd)(a, b, c, ($lane_bits)-1, 4);
 #elif defined(__aarch64__) && !defined(__clang__)
     return __builtin_aarch64_fma$neon_mode(a, b, c);
 #else
@@ -239,9 +260,9 @@ $INLINE $vector $sqrt_v($vector x) {
 /* Set in the first `count` lanes, for a count below their number. */
 #if $LANES > 1
 $INLINE $mask $lane_mask(size_t count) {
-    static const $int edge[16] = {-1, -1, -1, -1, -1, -1, -1, -1};
+    static const $int edge[32] = {-1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1};
     $mask test;
-    $MEMCPY(&test, edge + 8 - count, sizeof test);
+    $MEMCPY(&test, edge + 16 - count, sizeof test);
     return test;
 }
 #endif
@@ -262,7 +283,9 @@ $INLINE $vector $load(const $real *x, size_t count) {
 #if $LANES > 1
     $vector entries;
     if (count < $LANES) {
-#  if $VECTOR_BYTES == 32
+#  if $VECTOR_BYTES == 64
+        entries = $AVX512(loadu)(x, $splat(0), ($lane_bits)((1u << count) - 1));
+#  elif $VECTOR_BYTES == 32
         entries = $X86(maskload)((const $vector *)(const void *)x, $lane_mask(count));
 #  else
         const $real some[4] = {x[0], x[count / 2], x[count - 1], 0};
@@ -284,7 +307,9 @@ $INLINE $vector $load(const $real *x, size_t count) {
 $INLINE void $store($real *y, size_t count, $vector x) {
 #if $LANES > 1
     if (count < $LANES) {
-#  if $VECTOR_BYTES == 32
+#  if $VECTOR_BYTES == 64
+        $AVX512(storeu)(y, x, ($lane_bits)((1u << count) - 1));
+#  elif $VECTOR_BYTES == 32
         $X86(maskstore)(($vector *)(void *)y, $lane_mask(count), x);
 #  elif $LANES == 4
         y[count - 1] = x[2], y[count / 2] = x[1], y[0] = x[0];
@@ -304,8 +329,8 @@ $INLINE void $store($real *y, size_t count, $vector x) {
 /* The place in the row of each lane, when the first is at i. */
 $INLINE $vector $places(size_t i) {
     $IN_ORDER
-    static const $real lanes[8] = {0, 1, 2, 3, 4, 5, 6, 7};
-    return ($real)(ptrdiff_t)i + $load(lanes, 8);
+    static const $real lanes[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return ($real)(ptrdiff_t)i + $load(lanes, $LANES);
 }
 """,
     "long_sum": """
@@ -351,9 +376,13 @@ $ALWAYS_INLINE $vector $total($long_sum sum) {
 _ACROSS_LANES = """
 /* The {noun} of all lanes, taken in pairs, in every lane. */
 $INLINE $vector ${combine}_lanes($vector x) {{
+#if $LANES > 8
+    const $vector other_eight = $GATHER(x, ^ 8);
+    x = ${combine}_v(x, other_eight);
+#endif
 #if $LANES > 4
-    const $vector other_half = $GATHER(x, ^ 4);
-    x = ${combine}_v(x, other_half);
+    const $vector other_four = $GATHER(x, ^ 4);
+    x = ${combine}_v(x, other_four);
 #endif
 #if $LANES > 2
     const $vector other_pair = $GATHER(x, ^ 2);
@@ -423,7 +452,13 @@ VECTOR_SNIPPETS |= {
     ),
 }
 # These are declared by the snippet of another name, which must be in the file first.
-DECLARED_BY = {"X86": "VECTOR_BYTES", "mask": "vector", "vector_bits": "vector", "LANES": "vector"}
+DECLARED_BY = {
+    "X86": "VECTOR_BYTES",
+    "AVX512": "VECTOR_BYTES",
+    "mask": "vector",
+    "vector_bits": "vector",
+    "LANES": "vector",
+}
 
 
 def vector_settings(precision: Precision) -> dict[str, str]:
