@@ -15,9 +15,16 @@ import nonlin as nl
 from nonlin.runtime.cpu import jit, tiling
 
 NAMES = ["relu", "sigmoid", "tanh", "silu", "gelu", "swiglu", "geglu", "softmax", "rms_norm", "layer_norm"]
-# A heading, the standard deviation of the inputs, and whether the kernel guards against subnormals.
-COLUMNS = [("N(0, 2²)", 2, False), ("with Intel's guards", 2, True), ("N(0, 20²)", 20, False)]
+# A heading, the standard deviation of the inputs, and whether the processor counts as one that stalls.
+COLUMNS = [("N(0, 2²)", 2, False), ("as on Intel", 2, True), ("N(0, 20²)", 20, False)]
 BURST = 10  # calls
+
+
+def aligned_copy(x: np.ndarray) -> np.ndarray:
+    memory = np.empty(x.nbytes + 64, np.uint8)
+    copy = memory[-memory.ctypes.data % 64 :][: x.nbytes].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy
 
 
 def compiled_call(f: nl.Activation, arrays: np.ndarray, *, backward: bool, stalls: bool) -> Callable[[], object]:
@@ -35,10 +42,12 @@ def compiled_call(f: nl.Activation, arrays: np.ndarray, *, backward: bool, stall
 def time_function(f: nl.Activation, shape: tuple[int, int], rounds: int) -> list[list[float]]:
     """The least time of each column's forward pass and vjp. The columns take turns, and share their arrays."""
     normal = np.random.default_rng(0).standard_normal((3, *shape), np.float32)
-    arrays = normal.copy()
+    arrays = aligned_copy(normal)
     calls = [[compiled_call(f, arrays, backward=b, stalls=stalls) for b in (False, True)] for *_, stalls in COLUMNS]
     best = np.full((len(COLUMNS), 2), np.inf)
-    for _ in range(rounds):
+    for turn in range(rounds):
+        # This moves the results about in the heap, so that the least time does not depend on the luck of alignment.
+        _padding = np.empty(normal[0].nbytes + 16 * (turn % 16), np.uint8)
         for column, (_, deviation, _) in enumerate(COLUMNS):
             np.multiply(normal[1:], deviation, out=arrays[1:])
             for index, call in enumerate(calls[column]):

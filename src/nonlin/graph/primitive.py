@@ -45,7 +45,9 @@ class Machine:
     native: frozenset[str] = frozenset()  # primitives that the target prints itself
     branches: Literal["never", "by block", "by vector"] = "never"  # how the target skips the slow side of `rarely`
     skips_passes: bool = False  # the target runs a pass over a row only if its `guard` holds
-    stalls: bool = False  # a subnormal makes a product many times slower
+    # A subnormal makes a product many times slower. A recipe may avoid them, but must give the same bits either way.
+    stalls: bool = False
+    divides_subnormals_slowly: bool = False  # true even of CPUs that do not stall
     has_windows: bool = False  # a pass visits only the positions in its `Pass.window`
     instructions: frozenset[str] = frozenset()  # those of `graph.ops.OPTIONAL` that it prints
     saves_values: bool = True  # a forward pass may save values of each row for its backward pass

@@ -36,18 +36,18 @@ def avoid_subnormal(machine: Machine, x: Node, direction: int = 1) -> Node:
     return x + direction * 2.0**-55 if machine.stalls else x
 
 
-def without_subnormals(machine: Machine, function: Callable[[Node], Node], x: Node, *, above: bool = False) -> Node:
-    """Compute function(x) with no subnormal on the way, for a function that is tangent to x at zero.
+def without_subnormals(
+    machine: Machine, function: Callable[[Node], Node], x: Node, *, above: bool = False, slope: float = 1
+) -> Node:
+    """Compute function(x) with no subnormal on the way, for a function that is tangent to slope·x at zero.
 
-    The function must lie below x elsewhere, or `above` it. A tiny x is then its own result.
+    The function must lie below that line elsewhere, or `above` it. The line then gives the result for a tiny x.
     """
     if not machine.stalls:
         return function(x)
-    return (
-        at_least(function(avoid_subnormal(machine, x, -1)), x)
-        if above
-        else at_most(function(avoid_subnormal(machine, x)), x)
-    )
+    if above:  # the function itself turns −0 into 0, and both ways must give the same bits
+        return at_least(function(avoid_subnormal(machine, x, -1)), slope * (x + 0.0))
+    return at_most(function(avoid_subnormal(machine, x)), slope * x)
 
 
 def split_constant(machine: Machine, value: float, tail: float, spare_bits: int) -> tuple[float, float]:

@@ -71,14 +71,19 @@ def exp_series(machine: Machine, r: Node, *, scale: float = 1, rate: float = 1, 
     return polynomial(r, [scale * rate**power * term for power, term in enumerate(coefficients)]).named("series")
 
 
+def exp_factors(machine: Machine, x: Node) -> tuple[Node, Node]:
+    """Return a series and a power of two whose product is `bounded_exp`. Neither is subnormal."""
+    x = avoid_subnormal(machine, x)
+    n, shifted = round_product(machine, x, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
+    series = exp_series(machine, remainder(machine, x, n), scale=2.0 ** -headroom(machine))
+    return series, power_of_two(machine, shifted)
+
+
 @Primitive
 def bounded_exp(machine: Machine, x: Node) -> Node:
     """exp(x) for x from where it underflows to 64."""
-    x = avoid_subnormal(machine, x)
-    n, shifted = round_product(machine, x, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
-    return exp_series(machine, remainder(machine, x, n), scale=2.0 ** -headroom(machine)) * power_of_two(
-        machine, shifted
-    )
+    series, power = exp_factors(machine, x)
+    return series * power
 
 
 @Primitive
@@ -178,7 +183,7 @@ def exp_excess(machine: Machine, x: Node) -> Node:
 def expm1(machine: Machine, x: Node) -> Node:
     """exp(x) - 1. Half of it is computed, so that the power of two stays finite."""
     clipped = clip(x, -DECAY_LIMIT, (machine.precision.exponent_bias + 1.25) * LN2).named("clipped")
-    return without_subnormals(machine, lambda x: 2 * scaled_expm1(machine, x, -1), clipped, above=True)
+    return 2 * without_subnormals(machine, lambda x: scaled_expm1(machine, x, -1), clipped, above=True, slope=0.5)
 
 
 exp.slopes(exp)

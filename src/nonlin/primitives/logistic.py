@@ -8,7 +8,7 @@ from functools import partial
 
 from nonlin.graph.exponents import power_of_two, round_product, scaled, small_power
 from nonlin.graph.node import Node
-from nonlin.graph.ops import at_most, clip, copysign, fma, where
+from nonlin.graph.ops import at_least, at_most, clip, copysign, fma, where
 from nonlin.graph.primitive import Machine, Primitive
 from nonlin.primitives.arithmetic import (
     avoid_subnormal,
@@ -23,6 +23,7 @@ from nonlin.primitives.exponential import (
     bounded_exp,
     decay,
     exp_exponent,
+    exp_factors,
     exp_floor,
     exp_mantissa,
     headroom,
@@ -59,7 +60,11 @@ def logistic(machine: Machine, x: Node) -> Node:
 def logistic_slope(machine: Machine, x: Node) -> Node:
     """The slope of the logistic function: e / (1 + e)^2 with e = exp(-|x|)."""
     e = decay(-abs(x)).named("e")
-    return e / fma(avoid_subnormal(machine, e), e + 2, 1)
+    denominator = fma(avoid_subnormal(machine, e), e + 2, 1)
+    if not machine.divides_subnormals_slowly:
+        return e / denominator
+    series, power = exp_factors(machine, at_least(-abs(x), exp_floor()))  # the same bits: a tiny e is divided by 1
+    return series / denominator * power
 
 
 @Primitive

@@ -27,7 +27,7 @@ def mish_slope(machine: Machine, x: Node, e: Node) -> Node:
     """The slope of mish: mish_factor(e) + 4 * x * e * (1 + e) / (n + 2)^2."""
     factor, rise, denominator = _fraction(avoid_subnormal(machine, e))
     slope = fma(4 * avoid_subnormal(machine, x) / (denominator * denominator), rise, factor)
-    return where(e < 2.0**-28, (1 + x) * e, slope) if machine.stalls else slope
+    return where(e < 2.0**-28, fma(x, e, e), slope) if machine.stalls else slope
 
 
 linear_near_zero(mish_factor)

@@ -59,11 +59,12 @@ def _from_table(machine: Machine, x: Node, name: str) -> tuple[Node, Node]:
     """Return |x|, clamped to the range of the named table, and the tabulated function of that."""
     anchors, *terms = TABLES[name][machine.precision.name]
     reach = REACH[machine.precision.name]
-    a = avoid_subnormal(machine, at_most(abs(x), reach))
+    clamped = at_most(abs(x), reach)
+    a = avoid_subnormal(machine, clamped)
     # The index is quadratic in a, so the intervals narrow towards the tail.
     density = (len(anchors) - 0.51) / (reach * (reach + BEND))
     _, index = round_product(machine, a, fma(a, density, density * BEND))
-    return a, polynomial(a - lookup(index, anchors), [lookup(index, row) for row in terms])
+    return clamped, polynomial(a - lookup(index, anchors), [lookup(index, row) for row in terms])
 
 
 def _beyond_table(machine: Machine, x: Node, usual: Node, *, of_slope: bool = False) -> Node:
@@ -116,13 +117,9 @@ def normal_gate(machine: Machine, x: Node) -> Node:
     """x * Phi(x), as max(x, 0) - |x| * Phi(-|x|)."""
     if machine.has("lookup"):
         a, tail = _from_table(machine, x, "lower_tail")
-        value = x * where(x < 0, tail, 1 - tail) if machine.stalls else fma(-a, tail, at_least(x, 0))
-        return _beyond_table(machine, x, value)
-    a = _distance(machine, x)
-    ratio, t, _ = _tail_terms(machine, a)
-    if machine.stalls:  # the CPU target can avoid the cost of a subnormal result only in a plain product
-        return where(abs(x) < 2.0**-28, 0.5 * x, at_least(x, 0) - ratio * t * bell(a))
-    return fma(-(ratio * t), bell(a), at_least(x, 0))
+        return _beyond_table(machine, x, fma(-a, tail, at_least(x, 0)))
+    ratio, t, _ = _tail_terms(machine, at_most(abs(x), normal_reach()).named("a"))
+    return fma(-(ratio * t), bell(_distance(machine, x)), at_least(x, 0))
 
 
 @Primitive

@@ -17,7 +17,8 @@ from nonlin.targets.llvm.builder import Function, Word
 # The workspace begins with FLAGS words that the steps must leave at zero, and CLEARED bytes of it start at zero.
 STEPS, WORKSPACE, CLEARED, FLAGS, FIRST_STEP = range(5)
 # A thread claims BATCH tiles at once. COST is in ns. A tile needs SCRATCH bytes for each entry of one row.
-KERNEL, OPERANDS, RANK, TILES, BATCH, COST, SCRATCH, WORDS, HEADER = range(9)
+# Neighbouring tiles along the dimension JOINED, counted from the last, may run in one call. It is −1 if none may.
+KERNEL, OPERANDS, RANK, TILES, BATCH, COST, SCRATCH, JOINED, WORDS, HEADER = range(10)
 SOURCES, OFFSETS, ROW_STRIDES, STRIDES, TABLES = range(5)  # source 0 is the workspace, and the rest are the caller's
 SIZE, TILE, TILE_COUNT, JUMPS = range(4)
 DONE, FLAGGED, NO_MEMORY = range(3)
@@ -51,9 +52,10 @@ def encode_step(
     batch: int,
     cost: float,
     scratch: int,
+    joined: int,
 ) -> list[int]:
     counts = [dimension.tiles for dimension in dimensions]
-    words = [kernel, len(operands), len(dimensions), math.prod(counts), batch, int(cost), scratch, 0]
+    words = [kernel, len(operands), len(dimensions), math.prod(counts), batch, int(cost), scratch, joined, 0]
     words += [x.source for x in operands] + [x.offset for x in operands]
     words += [x.strides[-2] for x in operands] + [x.strides[-1] for x in operands]
     for dimension, count, moves in zip(dimensions, counts, zip(*jumps, strict=True), strict=True):
@@ -147,10 +149,12 @@ def print_run_tiles() -> Function:
     with function.when(addresses[operands] == 0):
         origins[operands] = NO_MEMORY
         function.give()
-    with function.loop(first, end) as tile:
+    tile = function.variable(first)
+    with function.repeat() as leave_if:
+        leave_if(tile.word >= end)
         with function.loop(0, operands) as operand:
             addresses[operand] = origins[operand]
-        remaining = function.variable(tile)
+        remaining, taken = function.variable(tile.word), function.variable(1)
         with function.loop(0, rank) as depth:
             dimension, index = innermost - depth * record_bytes, function.variable(0)
             with function.when(remaining.word):
@@ -158,8 +162,12 @@ def print_run_tiles() -> Function:
                 remaining.set(remaining.word // dimension[TILE_COUNT])
                 with function.loop(0, operands) as operand:
                     addresses[operand] = addresses[operand] + index.word * dimension[JUMPS + operand]
-            extents[depth] = function.min(dimension[TILE], dimension[SIZE] - index.word * dimension[TILE])
+            is_joined = depth == step[JOINED]
+            count = function.choose(is_joined, function.min(end - tile.word, dimension[TILE_COUNT] - index.word), 1)
+            taken.set(function.max(taken.word, count))
+            extents[depth] = function.min(count * dimension[TILE], dimension[SIZE] - index.word * dimension[TILE])
         function.call(step[KERNEL], addresses, table(step, ROW_STRIDES), table(step, STRIDES), extents[1], extents[0])
+        tile.set(tile.word + taken.word)
     _give_back(function, heap)
     return function
 

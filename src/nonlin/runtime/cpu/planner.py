@@ -110,8 +110,8 @@ class Planner:
             placed.append(x)
             jumps.append(moves)
         batch, total = max(tiling.elements // math.prod(tiling.tile), 1), math.prod(each.size for each in tiled)
-        kernel = tiling.kernel
-        self.steps.append(encode_step(kernel.address, tiled, placed, jumps, batch, total * kernel.cost, tiling.scratch))
+        address, cost = tiling.kernel.address, total * tiling.kernel.cost
+        self.steps.append(encode_step(address, tiled, placed, jumps, batch, cost, tiling.scratch, tiling.joined))
         for merge in merges:
             self.add(_SUM, *merge)
 

@@ -50,6 +50,19 @@ class Tiling(NamedTuple):
         extents = [1] * (len(self.dimensions) - 2) + list(self.tile)
         return [Tiled(size, extent) for (size, _), extent in zip(self.dimensions, extents, strict=True)]
 
+    @property
+    def joined(self) -> int:
+        """The dimension, counted from the last, along which one call may cover several tiles; or −1.
+
+        A call costs some 40 ns. But each tile has partial sums of its own, and blocks of several rows suit the cache.
+        """
+        rows, length = self.tiled[-2:]
+        if any(access.summed for access in self.accesses):
+            return -1
+        if length.tiles == 1:
+            return 1
+        return 0 if rows.tile == 1 and not self.scratch else -1
+
 
 def _gathers(accesses: Sequence[Access]) -> int:
     return len([access for access in accesses if access.step is None])
@@ -158,10 +171,10 @@ class Tiler:
         """Where values are stashed, and the scratch bytes for each entry."""
         if size := self._scratch_of_pieces(self.program):
             return "scratch", size
-        schedule = scheduled(self.program, self.machine)
-        size = len(schedule.stash) * self.precision.width // 8
+        schedules = [scheduled(self.program, machine) for machine in self.isa.machines(self.precision)]
+        size = max(len(schedule.stash) for schedule in schedules) * self.precision.width // 8
         fits_output = accesses[self.first_output :] == [Access(f"float{self.precision.width}", 1)]
-        if size * entries > _CACHED_SCRATCH and fits_output and schedule.can_stash_in_output:
+        if size * entries > _CACHED_SCRATCH and fits_output and all(x.can_stash_in_output for x in schedules):
             return "output", 0
         return ("scratch", size) if 0 < size * entries <= _LARGEST_SCRATCH else ("nowhere", 0)
 

@@ -13,10 +13,10 @@ _LONGEST_UNROLLED = 36  # operations in a slow side
 
 def _merged_tests(vectors: Vectors, test: Node, known: Registers) -> list[str]:
     """Vectors that are true in some lane if any copy of `test` is. For |x| < c, only the least |x| is compared."""
-    if test.op != "lt" or test.args[0].op != "abs" or test.args[1].op != "const" or test.args[0] not in known:
+    if test.op != "lt" or test.args[0].op != "abs" or test.args[1].op != "const" or test.args[0].args[0] not in known:
         return known[test]
-    size = vectors.unsigned_minimum(list(map(vectors.to_bits, known[test.args[0]])))
-    return [vectors.apply("lt", vectors.from_bits(size), vectors.constant(test.args[1].attr))]
+    size = vectors.least_magnitude(known[test.args[0].args[0]])
+    return [vectors.apply("lt", size, vectors.constant(test.args[1].attr))]
 
 
 def print_rarely(

@@ -105,6 +105,8 @@ class Function:
         self.arguments = [Word(self, f"%argument{index}") for index in range(argument_count)]
         self.declarations: dict[str, None] = {}
         self._entry: list[str] = []
+        self._shared: dict[tuple[str, int], str] = {}
+        self._hoisted: dict[str, str] = {}
         self._body: list[str] = []
         self._count = 0
         self._block = "entry"
@@ -132,11 +134,25 @@ class Function:
     def constant(self, value: int) -> Word:
         return Word(self, str(value))
 
-    def reserve(self, kind: str) -> str:
-        """A pointer to stack memory for one value of this type."""
+    def reserve(self, kind: str, *, shared_as: int | None = None) -> str:
+        """A pointer to stack memory for one value of this type. Calls with the same `shared_as` get the same memory."""
         name = self._fresh("%slot")
+        if shared_as is not None and self._shared.setdefault((kind, shared_as), name) != name:
+            return self._shared[kind, shared_as]
         self._entry.append(f"{name} = alloca {kind}")
         return name
+
+    def emit_at_entry(self, instruction: str) -> str:
+        """The register of an instruction that stands once, at the start of the function."""
+        if instruction not in self._hoisted:
+            self._hoisted[instruction] = name = self._fresh("%hoisted")
+            self._entry.append(f"{name} = {instruction}")
+        return self._hoisted[instruction]
+
+    def global_word(self, name: str) -> Word:
+        """The address of a word in the module, which starts at zero."""
+        self.declarations[f"@{name} = global i64 0, align 64"] = None
+        return self.word(f"ptrtoint ptr @{name} to i64")
 
     def variable(self, initial: WordLike) -> Slot:
         return Slot(self, "i64", initial)

@@ -1,10 +1,14 @@
 """The kernel of an elementwise program. Its only reductions are the sums of gradients."""
 
+from functools import partial
+
 from nonlin.targets.llvm.builder import Word
 from nonlin.targets.llvm.evaluation import evaluate
 from nonlin.targets.llvm.formats import item_size
 from nonlin.targets.llvm.kernel import Kernel
+from nonlin.targets.llvm.memory import CACHE_LINE
 from nonlin.targets.llvm.rows import Along
+from nonlin.targets.llvm.versions import Versions
 
 _WORTH_ALIGNING = 2048  # elements
 
@@ -21,18 +25,27 @@ def _head(kernel: Kernel, row: Word) -> Word:
     is_summing = any(kernel.per_row) or any(access.summed for access in kernel.variant.operands)
     if (access := kernel.variant.operands[first]).step != 1 or is_summing:
         return function.constant(0)
-    gap = (0 - (kernel.addresses[first] + row * kernel.row_strides[first])) & 63
+    gap = (0 - (kernel.addresses[first] + row * kernel.row_strides[first])) & (CACHE_LINE - 1)
     return function.choose(kernel.length >= _WORTH_ALIGNING, gap // item_size(access.format), 0)
 
 
-def print_elementwise(kernel: Kernel, unroll: int) -> None:
-    function = kernel.function
+def _print_stretch(row: Word, start: Word, count: Word, unroll: int, kernel: Kernel) -> None:
+    strides = zip(kernel.row_strides, kernel.strides, strict=True)
+    streams = kernel.streams([row * down + start * along for down, along in strides], kernel.strides)
+    shared = kernel.shared_inputs(streams, lambda access: access.step == 0)
+    evaluate(kernel.vectors, [root for each in kernel.schedule.passes for root in each.roots], shared)
+    Along(kernel, streams, count, unroll).run(shared)
+
+
+def print_elementwise(versions: Versions, unroll: int) -> None:
+    """Cover each row in stretches: first its head, if it has one, and then the rest."""
+    kernel, function = versions.kernel, versions.kernel.function
     with function.loop(0, kernel.rows) as row:
-        shared = kernel.shared_inputs(kernel.row_streams(row), lambda access: access.step == 0)
-        evaluate(kernel.vectors, [root for each in kernel.schedule.passes for root in each.roots], shared)
         head = _head(kernel, row)
-        with function.loop(head == 0, 2) as is_body:
-            start = is_body * head
-            strides = zip(kernel.row_strides, kernel.strides, strict=True)
-            streams = kernel.streams([row * down + start * along for down, along in strides], kernel.strides)
-            Along(kernel, streams, function.choose(is_body, kernel.length - head, head), unroll).run(shared)
+        start = function.variable(0)
+        count = function.variable(function.choose(head, head, versions.next_count(kernel.length)))
+        with function.repeat() as leave_if:
+            versions.print_work(partial(_print_stretch, row, start.word, count.word, unroll), count.word)
+            start.set(start.word + count.word)
+            leave_if(start.word >= kernel.length)
+            count.set(versions.next_count(kernel.length - start.word))

@@ -43,6 +43,8 @@ def evaluate(vectors: Vectors, roots: Sequence[Node], known: Registers) -> None:
             continue
         elif node in guarded:
             known[node] = print_guarded_product(vectors, node, guarded[node], known)
+        elif node in vectors.fused_products:
+            known[node] = for_each_copy(vectors.multiply_by_fma, *(known[arg] for arg in node.args))
         elif node.op == "call":
             known[node] = _expand_call(vectors, node, known)
         else:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from nonlin.targets.llvm.builder import Function, Word, WordLike
 
+_SUBNORMAL_FLAGS = 0x12  # x86's status flags for a subnormal operand, and for an underflow
+
 
 class _Register(NamedTuple):
     read: Callable[[Function], Word]
@@ -38,14 +40,26 @@ _REGISTERS = {
 }
 
 
+def met_subnormals(function: Function) -> Word:
+    """Whether an x86 processor has read or made a subnormal since its status flags were cleared."""
+    return _read_mxcsr(function) & _SUBNORMAL_FLAGS
+
+
+def clear_status_flags(function: Function) -> None:
+    _write_mxcsr(function, _REGISTERS["x86_64"].default)
+
+
 @contextmanager
-def in_default_mode(function: Function, family: str) -> Iterator[None]:
-    """Print the code inside, which must not return, in that mode. Writing the register is slow, so it is read first."""
+def in_default_mode(function: Function, family: str, *, watches_subnormals: bool = False) -> Iterator[None]:
+    """Print the code inside, which must not return, in that mode. Writing the register is slow, so it is read first.
+
+    With `watches_subnormals`, the code also starts with those status flags clear, and the caller gets its own back.
+    """
     if (register := _REGISTERS.get(family)) is None:
         yield
         return
     callers = register.read(function)
-    differs = (callers & register.controls) != register.default
+    differs = (callers & (register.controls | (_SUBNORMAL_FLAGS if watches_subnormals else 0))) != register.default
     with function.when(differs):
         register.write(function, register.default)
     yield

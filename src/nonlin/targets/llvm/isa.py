@@ -31,8 +31,13 @@ class InstructionSet(NamedTuple):
             skips_passes=True,
             stalls=self.stalls and is_single,
             has_windows=True,
+            divides_subnormals_slowly=True,
             instructions=self.instructions if is_single else self.instructions & {"round"},
         )
+
+    def machines(self, precision: Precision) -> list[Machine]:
+        """The machine of a kernel's plain version, and that of its guarded one if it has two. See `versions.py`."""
+        return list(dict.fromkeys([self._replace(stalls=False).machine(precision), self.machine(precision)]))
 
     def lanes(self, precision: Precision) -> int:
         return self.vector_bytes * 8 // precision.width

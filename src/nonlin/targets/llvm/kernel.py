@@ -19,6 +19,7 @@ from nonlin.targets.llvm.builder import Function, Word, WordLike
 from nonlin.targets.llvm.evaluation import computed_from, evaluate
 from nonlin.targets.llvm.isa import InstructionSet
 from nonlin.targets.llvm.memory import Access, Span, Stream
+from nonlin.targets.llvm.subnormals import underflowing_products
 from nonlin.targets.llvm.vectors import Registers, Vectors, repeated
 
 KERNEL_NAME = "kernel"
@@ -87,6 +88,8 @@ class Kernel:
         self.nodes = walk(self.outputs)
         self.function = function
         self.vectors = Vectors(self.function, variant.isa, variant.precision)
+        if variant.isa.family == "x86_64" and variant.isa.fused and variant.isa.register_class:
+            self.vectors.fused_products = underflowing_products(self.outputs)
         self.rows, self.length, self.scratch = arguments.rows, arguments.length, arguments.scratch
         self.addresses = [operand.address for operand in arguments.operands]
         self.row_strides = [operand.row_stride for operand in arguments.operands]

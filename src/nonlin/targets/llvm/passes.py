@@ -16,6 +16,7 @@ from nonlin.targets.llvm.kernel import Kernel
 from nonlin.targets.llvm.memory import Access, Span, Stream
 from nonlin.targets.llvm.vectors import Registers, repeated
 
+_WORTH_PREFETCHING = 16  # operations in a pass; a shorter one keeps memory busy by itself
 _SHORT_ROW = 1024  # entries; such a row is done before memory can answer a prefetch
 
 
@@ -147,7 +148,8 @@ class RowGroup(ABC):
     def prefetch(self, row_pass: Pass, spans: list[Span], rows_at_once: int) -> None:
         """Fetch the rows to come during the longest pass, when memory would be idle."""
         passes = [step for step in self.schedule.steps if isinstance(step, Pass) and step.guard is None]
-        if len(passes) < 2 or row_pass is not max(passes, key=lambda step: len(step.work)):
+        longest = max(passes, key=lambda step: len(step.work), default=None)
+        if len(passes) < 2 or row_pass is not longest or len(row_pass.work) < _WORTH_PREFETCHING:
             return
         rows_ahead = self.function.choose(self.kernel.length < _SHORT_ROW, 3 * rows_at_once, rows_at_once)
         for stream, access in zip(self.streams, self.kernel.variant.operands, strict=True):

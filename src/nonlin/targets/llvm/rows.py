@@ -7,6 +7,7 @@ combined in halves.
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import chain
 
 from nonlin.graph.node import REDUCTIONS, Node, walk
@@ -19,6 +20,7 @@ from nonlin.targets.llvm.kernel import Kernel, Traversal
 from nonlin.targets.llvm.memory import CACHE_LINE, Span, Stream
 from nonlin.targets.llvm.passes import RowGroup
 from nonlin.targets.llvm.vectors import Registers, repeated
+from nonlin.targets.llvm.versions import Versions
 
 BLOCK = 4  # also the number of vectors in an unrolled step, and of rows in a group
 _MOST_UNROLLED_REDUCTIONS = 6  # across rows, each keeps L vectors on the stack for each copy
@@ -165,7 +167,6 @@ class _Across(RowGroup):
 
     def __init__(self, kernel: Kernel, origins: list[Span]) -> None:
         super().__init__(kernel, kernel.streams([0] * len(kernel.strides), kernel.row_strides), origins)
-        self._arrays: list[str] = []  # for partial sums; the passes share them
 
     def _visit_entry(self, row_pass: Pass, known: Registers, entry: Word) -> list[list[str]]:
         kernel, copies = self.kernel, len(self.origins)
@@ -183,9 +184,8 @@ class _Across(RowGroup):
             return []
         by_reduction = [[accumulator_for(vectors, node) for _ in self.origins] for node in row_pass.reductions]
         accumulators = list(chain(*by_reduction))
-        while len(self._arrays) < len(accumulators):
-            self._arrays.append(function.reserve(f"[{lanes} x {vectors.floats}]"))
-        arrays = dict(zip(accumulators, self._arrays, strict=False))
+        kind = f"[{lanes} x {vectors.floats}]"
+        arrays = {accumulator: function.reserve(kind, shared_as=i) for i, accumulator in enumerate(accumulators)}
 
         def partial_at(accumulator: Accumulator, index: WordLike) -> str:
             return function.emit(f"getelementptr {vectors.floats}, ptr {arrays[accumulator]}, i64 {index}")
@@ -213,27 +213,38 @@ class _Across(RowGroup):
         return [list(map(folded, copies)) for copies in by_reduction]
 
 
-def print_along(kernel: Kernel) -> None:
-    with kernel.function.loop(0, kernel.rows) as row:
+def print_along(versions: Versions) -> None:
+    def print_row(kernel: Kernel) -> None:
         streams = kernel.row_streams(row)
         Along(kernel, streams, kernel.length).run(kernel.shared_inputs(streams, lambda access: access.step == 0))
 
+    with versions.kernel.function.loop(0, versions.kernel.rows) as row:
+        versions.print_work(print_row, versions.kernel.length)
 
-def print_grouped(kernel: Kernel) -> None:
+
+def print_grouped(versions: Versions) -> None:
     """A last group with too few rows repeats its last row."""
-    function = kernel.function
-    with function.loop(0, kernel.rows, BLOCK) as first:
+
+    def print_group(kernel: Kernel) -> None:
         streams, last = kernel.row_streams(first), kernel.rows - first - 1
         origins = [
             _first_lane(kernel)._replace(row=function.min(last, row), is_repeat=last < row) for row in range(BLOCK)
         ]
         _Grouped(kernel, streams, origins).run(kernel.shared_inputs(streams, lambda access: access.format == NUMBER))
 
+    function = versions.kernel.function
+    with function.loop(0, versions.kernel.rows, BLOCK) as first:
+        versions.print_work(print_group, BLOCK * versions.kernel.length)
 
-def print_across(kernel: Kernel) -> None:
-    def print_rows(spans: list[Span]) -> None:
+
+def print_across(versions: Versions) -> None:
+    def print_rows(spans: list[Span], kernel: Kernel) -> None:
         rows = _Across(kernel, spans)
         rows.run(kernel.shared_inputs(rows.streams, lambda access: access.format == NUMBER))
 
+    def print_step(spans: list[Span]) -> None:
+        versions.print_work(partial(print_rows, spans), len(spans) * kernel.vectors.lanes * kernel.length)
+
+    kernel = versions.kernel
     reductions = sum(len(row_pass.reductions) for row_pass in kernel.schedule.usual_passes)
-    kernel.loop_over_vectors(kernel.rows, BLOCK if reductions <= _MOST_UNROLLED_REDUCTIONS else 1, print_rows)
+    kernel.loop_over_vectors(kernel.rows, BLOCK if reductions <= _MOST_UNROLLED_REDUCTIONS else 1, print_step)

@@ -42,6 +42,7 @@ class Vectors:
         self.machine, self.integer = isa.machine(precision), f"i{precision.width}"
         self.floats, self.integers = self.of(self.element), self.of(self.integer)
         self.truths = self.of("i1")
+        self.fused_products: set[Node] = set()  # those to print by `multiply_by_fma`
 
     def of(self, element: str) -> str:
         return f"<{self.lanes} x {element}>"
@@ -115,6 +116,11 @@ class Vectors:
                 return self.emit(f"xor {self.truths} {args[0]}, splat (i1 true)")
         raise NotImplementedError(f"the LLVM target cannot print {op}")
 
+    def multiply_by_fma(self, a: str, b: str) -> str:
+        """a·b + −0, which has the bits of a·b. An empty instruction hides the zero, or LLVM would drop it."""
+        hide = f'call {self.floats} asm "", "={self.isa.register_class},0"({self.floats} {self.constant(-0.0)})'
+        return self.apply("fma", a, b, self.function.emit_at_entry(hide))
+
     def print_node(self, node: Node, *args: str) -> str:
         """Print one node, given a register for each of its arguments."""
         match node.op:
@@ -166,6 +172,20 @@ class Vectors:
             partners = [lane ^ distance for lane in range(self.lanes)]
             value = self.apply(op, value, self.shuffle(self.element, value, "poison", partners))
         return value
+
+    def least_magnitude(self, values: Sequence[str]) -> str:
+        """The least |value| in each lane. It ignores a quiet NaN."""
+        if self.isa.vector_bytes < 64 or not self.isa.register_class or len(values) == 1:
+            return self.from_bits(self.unsigned_minimum([self.to_bits(self.apply("abs", x)) for x in values]))
+        name = f"x86.avx512.mask.range.{'pd' if self.element == 'double' else 'ps'}.512"
+        least_unsigned, current_rounding = ("i32", 0b1010), ("i32", 4)
+        options = least_unsigned, (self.floats, "poison"), (f"i{self.lanes}", -1), current_rounding
+        while half := len(values) // 2:
+            pairs = zip(values[:half], values[half:], strict=True)
+            values = [
+                self.function.intrinsic(name, self.floats, *((self.floats, x) for x in p), *options) for p in pairs
+            ]
+        return values[0]
 
     def unsigned_minimum(self, patterns: Sequence[str]) -> str:
         name, kind = f"umin.{self.suffix(self.integer)}", self.integers
