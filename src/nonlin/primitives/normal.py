@@ -71,15 +71,20 @@ def _beyond_table(machine: Machine, x: Node, usual: Node, *, of_slope: bool = Fa
     """Left of the table, x·Φ(x) is −φ(x) but for a small change in the exponent. Its slope is near |x| times that."""
     a = at_most(abs(x), normal_reach())
     a = at_least(a, 1) if machine.stalls else a
-    z, (r, _, power) = 1 / (a * a), _bell_terms(machine, a, _SCALE_EXPONENT)
+    extra = _SCALE_EXPONENT if machine.stalls else headroom(machine)
+    z, (r, _, power) = 1 / (a * a), _bell_terms(machine, a, extra)
     r = fma(z, polynomial(z, fitted_coefficients(machine, "gate_beyond")), r)
-    scaled_up = exp_series(machine, r, scale=-PEAK_DENSITY, rate=-0.5) * power
+    series = exp_series(machine, r, scale=-PEAK_DENSITY * (1 if machine.stalls else 2.0**-extra), rate=-0.5)
     if of_slope:
-        scaled_up = scaled_up * (a * polynomial(z, fitted_coefficients(machine, "gate_slope_beyond")))
-    # Many of these results are subnormal, which slows a product. An addition rounds them, and an integer one scales.
-    fraction, smallest = machine.precision.fraction_bits, 2.0 ** (_SCALE_EXPONENT + 1 - machine.precision.exponent_bias)
-    value = bits(scaled_up + at_most(scaled_up, -smallest), ("+", -(_SCALE_EXPONENT + 1 << fraction)))
+        series = series * (a * polynomial(z, fitted_coefficients(machine, "gate_slope_beyond")))
+    value = _scaled_down(machine, series * power) if machine.stalls else series * power
     return rarely(x < -REACH[machine.precision.name], value, usual)
+
+
+def _scaled_down(machine: Machine, x: Node) -> Node:
+    """x·2^−_SCALE_EXPONENT for a negative x, with no product: an addition rounds it, and an integer one scales it."""
+    fraction, smallest = machine.precision.fraction_bits, 2.0 ** (_SCALE_EXPONENT + 1 - machine.precision.exponent_bias)
+    return bits(x + at_most(x, -smallest), ("+", -(_SCALE_EXPONENT + 1 << fraction)))
 
 
 def _tail_terms(machine: Machine, a: Node, fit: str = "gate_tail") -> tuple[Node, Node, Node]:
