@@ -257,6 +257,7 @@ def test_no_large_temporaries(call):
     assert peak - result.nbytes * (result.nbytes < WORTH_RECYCLING) < x.nbytes / 100 + 4e6
 
 
+@pytest.mark.slow
 def test_more_than_two_billion_values():
     rows = 524_416
     x = np.broadcast_to(np.arange(rows, dtype=np.float32)[:, None] / 1024, (rows, 4096))

@@ -82,6 +82,11 @@ def test_results_for_entries_and_for_rows_mix():
     assert [type(y) for y in scores(list(X[0]), 3)] == [np.float64, np.ndarray, np.int64, np.ndarray]
 
 
+def test_each_result_has_a_jacobian():
+    of_label, of_probabilities, _, _ = scores.jacobian(X, LABELS)
+    assert_same([of_label, of_probabilities], [np.eye(37)[LABELS] - nl.softmax(X), nl.softmax.jacobian(X)])
+
+
 def test_an_unused_result_leaves_the_gradient_alone():
     f, x = nl.activation(lambda x: (np.sqrt(x), 2 * x)), np.array([-1.0, 0.0])
     assert f.vjp((None, 1.0), x).tolist() == [2, 2]

@@ -1,5 +1,8 @@
 """An operation in a formula means what it does in the library whose spelling it has, or is refused."""
 
+import random
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -168,3 +171,36 @@ def test_a_shape_never_depends_on_whether_a_parameter_is_passed(default):
         assert_allclose(f(*args), formula(*args), strict=True)
         assert_allclose(f(*args, default), formula(*args), strict=True)
         assert_allclose(f.vjp(f(*args), *args, wrt="x"), f.vjp(f(*args), *args, default, wrt="x"), strict=True)
+
+
+def random_expression(choose, depth):
+    """NumPy source in x, y and the parameter a. Many are meant to be refused."""
+    if not depth:
+        return choose(["x", "x", "y", "a"])
+    template = choose(
+        [
+            *("({} + {})", "np.where(a > 1, {}, {})", "np.maximum({}, {})", "({}) ** 0", "({} / ({}).shape[-1])"),
+            *("np.ones_like({})", "({})[..., None]", "({})[..., 0]", "nl.softmax({})", "np.argmax({}, axis=-1)"),
+            *("np.sum({}, axis=-1)", "np.sum({}, axis=-1, keepdims=True)", "np.max({}, axis=-1, keepdims=True)"),
+        ]
+    )
+    return template.format(*(random_expression(choose, depth - 1) for _ in range(template.count("{}"))))
+
+
+def test_random_formulas_give_what_numpy_gives_or_are_refused():
+    choose, compared = random.Random(0).choice, 0
+    for _ in range(200):
+        body = f"{random_expression(choose, 2)} + 0 * {choose(['x', 'x.sum(axis=-1, keepdims=True)'])}"
+        source, default = f"lambda x, y, a=default: {body}", np.float64(choose([0.5, 2]))
+        formula = eval(source, {"np": np, "nl": nl, "default": default})
+        # An argument that a formula does not use would still broadcast its result.
+        y = choose([X + 1, X[:, :1], X[:, 0], X[0]]) if re.search(r"\by\b", body) else 0.0
+        given = choose([(), (default,), (X[3],), (X[:, :1],)]) if re.search(r"\ba\b", body) else ()
+        try:
+            want, got = formula(X, y, *given), nl.activation(formula)(X, y, *given)
+        except (TypeError, ValueError, IndexError):
+            continue
+        assert got.shape == want.shape, source
+        assert_allclose(got, want, atol=1e-14, err_msg=source)
+        compared += 1
+    assert compared > 50

@@ -9,6 +9,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nonlin as nl
+from nonlin.frontends.pytorch.frontend import TorchFrontend
 
 X = np.float32([[1, 5, 2, -1], [0, -3, 2, 1]])
 # An activation, a parameter, a good value and a meaningless one.
@@ -62,6 +63,18 @@ def test_torch_compile_and_export(f, name, good, bad):
         y = run(x, values)
         (gradient,) = torch.autograd.grad(y, x, y.detach().nan_to_num())
         assert_only_the_second_row_is_nan(f, name, good, y.detach().numpy(), gradient.numpy())
+
+
+@pytest.mark.slow
+@pytest.mark.linux
+@pytest.mark.parametrize(("f", "name", "good", "bad"), CASES[2::3])
+def test_a_parameter_on_a_gpu(f, name, good, bad, by_triton, monkeypatch):
+    monkeypatch.setattr(TorchFrontend, "readable", lambda self, x: None)  # the emulator's tensors lie on the host
+    x = torch.tensor(X, requires_grad=True)
+    y = f(x, **{name: torch.tensor([[good], [bad]], dtype=torch.float32)})
+    (gradient,) = torch.autograd.grad(y, x, y.detach().nan_to_num())
+    monkeypatch.undo()
+    assert_only_the_second_row_is_nan(f, name, good, y.detach().numpy(), gradient.numpy())
 
 
 def test_one_bad_entry_spoils_only_what_it_feeds():

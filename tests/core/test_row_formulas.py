@@ -80,7 +80,9 @@ def test_tensors_to_second_order(f, reference):
     assert_all_close([curvature(y)], [curvature(reference(*leaves))], 1e-9)
 
 
-@pytest.mark.parametrize("route", ["by_operations", pytest.param("by_triton", marks=pytest.mark.linux)])
+@pytest.mark.parametrize(
+    "route", ["by_operations", pytest.param("by_triton", marks=[pytest.mark.linux, pytest.mark.slow])]
+)
 @each_formula
 def test_other_devices(f, reference, route, request):
     request.getfixturevalue(route)

@@ -102,7 +102,7 @@ def test_jax():
     assert_agrees(lambda f: jax.jit(f)(X))
 
 
-@pytest.mark.parametrize("in_triton", [False, pytest.param(True, marks=pytest.mark.linux)])
+@pytest.mark.parametrize("in_triton", [False, pytest.param(True, marks=[pytest.mark.linux, pytest.mark.slow])])
 def test_tensors(in_triton, monkeypatch):
     launched = route_through_emulator(monkeypatch) if in_triton else None
     assert_agrees(lambda f: f(torch.from_numpy(X)).numpy())

@@ -19,6 +19,8 @@ MAX_ENTRIES = 2**31
 
 def check_size(frontend: Frontend, program: Program, operands: Sequence[Array]) -> None:
     shapes = [tuple(frontend.as_array(operand).shape) for operand in operands]
+    pairs = zip(shapes, program.inputs, strict=True)
+    shapes = [(*shape, 1) if shape and x.attr.extent == "dropped" else shape for shape, x in pairs]
     shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes[0]
     if not shape:
         raise ValueError(f"the Jacobian of {program.name} needs an input with at least one axis")

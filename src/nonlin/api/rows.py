@@ -6,6 +6,7 @@ from nonlin.api.base import Activation
 from nonlin.api.jacobian import assemble
 from nonlin.frontends import frontend_for
 from nonlin.graph.node import number, placeholder, substitute
+from nonlin.graph.ops import depending_on, length
 from nonlin.graph.program import Program
 from nonlin.runtime.call import Request, request_for, row_axes
 
@@ -45,6 +46,9 @@ class RowActivation(Activation):
 def _rows_of_jacobian(program: Program, by: int) -> Program:
     """The vjp, with a mask for its cotangent. An identity matrix then gives every row of the Jacobian at once."""
     backward = program.vjp((by,))
-    dy, *inputs = backward.inputs
-    picked = placeholder("picked", "mask", dy.attr.extent)
-    return backward.rewritten([picked, *inputs], substitute(backward.outputs, {dy: number(picked)}))
+    picked = placeholder("picked", "mask", "row" if program.reduces else "element")
+    replacements = dict(zip(backward.inputs, (number(picked), *program.inputs), strict=True))
+    (gradient,) = substitute(backward.outputs, replacements)
+    if not backward.spans_rows:  # it must still know which of its inputs lack the row's axis
+        gradient = depending_on(gradient, length())
+    return backward.rewritten([picked, *program.inputs], [gradient])

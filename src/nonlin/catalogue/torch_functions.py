@@ -145,7 +145,7 @@ def _scaled(other: Any, alpha: Any) -> Any:
 def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Node:
     if rounding_mode is not None:
         raise FormulaError("div takes no rounding_mode= in a formula: write torch.floor(a / b)")
-    return number(input) / other
+    return number(input) / number(other)
 
 
 def _logit(input: Any, eps: Any = None) -> Any:

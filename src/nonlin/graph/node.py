@@ -269,10 +269,11 @@ def _as_method(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **options: _call(name, function, args, options)
 
 
-class DTypeOf(NamedTuple):
+class DTypeOf:
     """What `x.dtype` gives in a formula. It is good only for a cast."""
 
-    node: Node
+    def __init__(self, node: Node) -> None:
+        self.node = node
 
     __eq__ = __ne__ = _refusal(advice.NO_TESTS_OF_DTYPES)
 

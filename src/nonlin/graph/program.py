@@ -66,7 +66,8 @@ class Returns(NamedTuple):
             return tuple([new for new, old in enumerate(outputs) if old in indices])
 
         reads = tuple([self.reads[index] for index in outputs]) if self.reads else ()
-        return Returns(self.is_tuple, *map(renumbered, (self.integer, self.widened, self.keeps_axis)), reads)
+        integer, widened, keeps_axis = map(renumbered, (self.integer, self.widened, self.keeps_axis))
+        return Returns(self.is_tuple, integer, widened, keeps_axis, reads)
 
 
 ONE_FLOAT = Returns()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -16,7 +17,8 @@ Readable: TypeAlias = Callable[[Any], Any]  # gives a NumPy array, or None where
 _SCALARS = ("float", "SymFloat", "SymInt")  # testing a compiler's symbol leaves it a guard
 
 
-class _WithLength(NamedTuple):
+@dataclass(frozen=True)
+class _WithLength:
     """A function with its keyword `length` given. Equal ones compare equal, so they share a compiled test."""
 
     function: Callable[..., Any]
