@@ -15,6 +15,8 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nonlin as nl
+from nonlin.accuracy import measure
+from nonlin.torch import GatedMLP
 
 RANDOM = np.random.default_rng(0)
 X, R, DY, DH = RANDOM.normal(size=(4, 5, 37))
@@ -147,6 +149,10 @@ def test_bad_cotangents_and_shapes_are_refused():
         nl.activation(lambda x, w: (x * w, w + 1))(X, W)
     with pytest.raises(ValueError, match="one result"):
         nl.gated(nl.activation(lambda x: (x, -x)))
+    pair = nl.activation(lambda gate, up: (gate * up, gate))
+    for call in (lambda: nl.gated_mlp(X, X, X, X.T, pair), lambda: GatedMLP(4, 4, pair), lambda: measure(pair, X, X)):
+        with pytest.raises(TypeError, match="gives a tuple"):
+            call()
 
 
 @pytest.mark.parametrize("name", ["argmax", "argmin"])

@@ -66,6 +66,12 @@ def _in_float64(activation: Activation, inputs: list[NDArray]) -> Callable[[int]
     return lambda order: evaluate(request.program.derivative(order) if order else request.program, operands)[0]
 
 
+def _require_one_float_result(activation: Activation) -> None:
+    returns = activation.definition.program.returns
+    if returns.is_tuple or returns.integer:
+        raise TypeError(f"{activation.__name__} gives a tuple or an index: measure a formula of one float result")
+
+
 def measure(
     activation: Activation,
     *inputs: NDArray,
@@ -79,6 +85,7 @@ def measure(
     derivative by the first input, and defaults to our float64 kernels, which says nothing about float64 itself. Give
     parameters through `bind`.
     """
+    _require_one_float_result(activation)
     if got is None:
         got = activation.derivative(*inputs, order=order) if order else activation(*inputs)
     format, wide, definition = FORMATS[inputs[0].dtype.name], list(map(_widened, inputs)), activation.definition
@@ -97,6 +104,7 @@ def measure_rows(activation: Activation, x: NDArray, *others: NDArray, got: Any 
     `others` are any further inputs. `got` defaults to our own results, and `want` to our float64 kernels. A masked
     entry is −inf in `x`.
     """
+    _require_one_float_result(activation)
     got = activation(x, *others) if got is None else got
     format, wide = FORMATS[x.dtype.name], _as_float64(x)
     want = _as_float64(activation(wide, *map(_widened, others)) if want is None else want)

@@ -74,6 +74,8 @@ def gated_mlp(x: Any, w_gate: Any, w_up: Any, w_down: Any, activation: Activatio
         raise TypeError(
             f"activation must take a gate and an up value, as nl.swiglu and nl.gated(f) do, not {activation!r}"
         )
+    if activation.definition.program.returns.is_tuple:
+        raise TypeError(f"activation must give one result, but {activation.__name__} gives a tuple")
     given = [unwrap_variable(array) for array in (x, w_gate, w_up, w_down)]
     frontend = frontend_for(given)
     x, w_gate, w_up, w_down = arrays = [frontend.as_array(array) for array in given]

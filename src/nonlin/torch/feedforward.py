@@ -161,6 +161,8 @@ class GatedMLP(nn.Module):
         self.down_proj = nn.Linear(hidden, dim, bias, device, dtype)
         self.act_fn = Activation(activation)
         self.recompute = recompute
+        if self.act_fn.activation.definition.program.returns.is_tuple:
+            raise TypeError(f"activation must give one result, but {activation!r} gives a tuple")
         if len(self.act_fn.activation.inputs) != 2:
             raise TypeError(
                 f"activation must take a gate and an up value, as nl.swiglu and nl.gated(f) do, not {activation!r}"

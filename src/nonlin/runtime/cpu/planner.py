@@ -14,7 +14,8 @@ from nonlin.graph.node import Node, const, placeholder
 from nonlin.graph.primitive import DOUBLE, Precision
 from nonlin.graph.program import Program
 from nonlin.graph.stages import needs_whole_rows
-from nonlin.runtime.call import Check, OutputSpec, Shape
+from nonlin.runtime.call import OutputSpec, Shape
+from nonlin.runtime.checks import Check
 from nonlin.runtime.chunks import Chunks
 from nonlin.runtime.cpu.jit import instruction_set
 from nonlin.runtime.cpu.plan import Buffer, encode, encode_step
