@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
@@ -153,6 +154,12 @@ class Function:
         """The address of a word in the module, which starts at zero."""
         self.declarations[f"@{name} = global i64 0, align 64"] = None
         return self.word(f"ptrtoint ptr @{name} to i64")
+
+    def global_constant(self, typed_value: str) -> str:
+        """A pointer to a constant in the module, on a cache line. Equal constants are one."""
+        name = f"@constant.{hashlib.sha256(typed_value.encode()).hexdigest()[:16]}"
+        self.declarations[f"{name} = private constant {typed_value}, align 64"] = None
+        return name
 
     def variable(self, initial: WordLike) -> Slot:
         return Slot(self, "i64", initial)

@@ -15,7 +15,7 @@ _WORTH_ALIGNING = 2048  # elements
 
 def unroll_for(nodes: int) -> int:
     """Enough independent vectors to hide latency, without making a long formula slow to compile."""
-    return 4 if nodes < 200 else 2 if nodes < 1000 else 1
+    return 4 if nodes < 256 else 2 if nodes < 1000 else 1
 
 
 def _head(kernel: Kernel, row: Word) -> Word:

@@ -45,6 +45,8 @@ def evaluate(vectors: Vectors, roots: Sequence[Node], known: Registers) -> None:
             known[node] = print_guarded_product(vectors, node, guarded[node], known)
         elif node in vectors.fused_products:
             known[node] = for_each_copy(vectors.multiply_by_fma, *(known[arg] for arg in node.args))
+        elif node.op == "lookup":
+            known[node] = vectors.lookup(node.attr, known[node.args[0]])
         elif node.op == "call":
             known[node] = _expand_call(vectors, node, known)
         else:

@@ -42,6 +42,7 @@ class Vectors:
         self.machine, self.integer = isa.machine(precision), f"i{precision.width}"
         self.floats, self.integers = self.of(self.element), self.of(self.integer)
         self.truths = self.of("i1")
+        self._reads_tables = False
         self.fused_products: set[Node] = set()  # those to print by `multiply_by_fma`
 
     def of(self, element: str) -> str:
@@ -130,22 +131,27 @@ class Vectors:
                 return f"splat (i1 {int(node.attr)})"
             case "bits":
                 return self.from_bits(self.integer_steps(self.to_bits(args[0]), self.integer, *node.attr))
-            case "lookup":
-                return self._lookup(self.to_bits(args[0]), list(map(self._scalar, node.attr)))
             case "inverse_root":
                 return self._inverse_root(args[0])
         return self.apply(node.op, *args)
 
-    # These two are for float32 on AVX-512. Without its registers they are spelled out, so that any machine tests them.
+    # Lookups and inverse roots are for float32 on AVX-512. Without its registers they are emulated, for the tests.
 
-    def _lookup(self, index: str, entries: list[str]) -> str:
-        if self.isa.register_class:
-            low, high = ((self.floats, f"<{', '.join(half)}>") for half in (entries[:16], entries[16:]))
-            name = "x86.avx512.vpermi2var.ps.512"
-            return self.function.intrinsic(name, self.floats, low, (self.integers, index), high)
-        memory, place = self.function.reserve("<32 x float>"), self.integer_steps(index, "i32", ("&", 31))
-        self.function.do(f"store <32 x float> <{', '.join(entries)}>, ptr {memory}")
-        pointers = self.of("ptr"), self.emit(f"getelementptr float, ptr {memory}, {self.integers} {place}")
+    def lookup(self, table: Sequence[float], indices: Sequence[str]) -> list[str]:
+        """Read a table of 32 entries at the low bits of each vector of an unrolled step."""
+        function = self.function
+        memory = function.global_constant(f"<32 x float> <{', '.join(map(self._scalar, table))}>")
+        if not self.isa.register_class:
+            return [self._gather(memory, self.integer_steps(self.to_bits(x), "i32", ("&", 31))) for x in indices]
+        # A volatile load stays between its scheduling barriers. Otherwise LLVM does all lookups first, and spills them.
+        self._reads_tables = True
+        halves = (self.emit(f"getelementptr {self.floats}, ptr {memory}, i64 {half}") for half in range(2))
+        low, high = ((self.floats, self.emit(f"load volatile {self.floats}, ptr {half}")) for half in halves)
+        name = "x86.avx512.vpermi2var.ps.512"
+        return [function.intrinsic(name, self.floats, low, (self.integers, self.to_bits(x)), high) for x in indices]
+
+    def _gather(self, memory: str, places: str) -> str:
+        pointers = self.of("ptr"), self.emit(f"getelementptr float, ptr {memory}, {self.integers} {places}")
         every = (self.truths, "splat (i1 true)"), (self.floats, "poison")
         return self.function.intrinsic("masked.gather.v16f32.v16p0", self.floats, pointers, *every)
 
@@ -197,5 +203,7 @@ class Vectors:
             return values
         kind = f"{{{', '.join([self.floats] * len(values))}}}"
         constraints = ",".join([f"={self.isa.register_class}"] * len(values) + list(map(str, range(len(values)))))
-        tied = self.emit(f'call {kind} asm "", "{constraints}"({", ".join(f"{self.floats} {v}" for v in values)})')
+        ordered = "sideeffect" if self._reads_tables else ""  # which keeps loads from crossing it
+        arguments = ", ".join(f"{self.floats} {value}" for value in values)
+        tied = self.emit(f'call {kind} asm {ordered} "", "{constraints}"({arguments})')
         return [self.emit(f"extractvalue {kind} {tied}, {index}") for index in range(len(values))]
