@@ -22,6 +22,7 @@ def required_inputs(f: Activation) -> list[Input]:
 
 
 def _shape_beside(argument: Input, x: NDArray) -> tuple[int, ...]:
+    shapes: dict[str, tuple[int, ...]]
     shapes = {"element": x.shape, "row": (*x.shape[:-1], 1), "dropped": x.shape[:-1], "scalar": ()}
     return shapes[argument.extent]
 

@@ -127,4 +127,4 @@ def eager_evaluator() -> Callable[..., Any]:
     """Find JAX's own way to run a primitive outside `jit`, which lets `debug_nans` name the operation."""
     from jax.interpreters.xla import apply_primitive
 
-    return apply_primitive  # type: ignore[no-any-return]
+    return apply_primitive
