@@ -32,6 +32,7 @@ TIE = 0.98
 ROUNDS, BURST = 3, 0.003  # seconds
 CYCLES_A_CALL = 1_500_000  # for which the device is held back, while the host queues a burst
 BF16, F32 = torch.bfloat16, torch.float32
+SPREADS = {"flat": 0.01, "peaked": 3}  # of some kinds of operand
 
 
 @dataclass
@@ -64,7 +65,7 @@ def operand(kind: str, shape: tuple[int, ...], dtype: torch.dtype, device: str) 
     if kind == "mask":
         return torch.ones(shape[-2:], dtype=torch.bool, device=device).tril()
     sizes = {"row": shape[-1:], "one": (1,), "tokens": shape[:2], "matrix": shape[:0:-1]}.get(kind, shape)
-    spread = {"flat": 0.01, "peaked": 3, "matrix": shape[1] ** -0.5}.get(kind, 1)
+    spread = shape[1] ** -0.5 if kind == "matrix" else SPREADS.get(kind, 1)
     return torch.randn(sizes, dtype=dtype, device=device).mul_(spread)
 
 
@@ -153,12 +154,15 @@ def family_cases() -> Iterator[Case]:
         shape = (2**25 // length, length)
         yield sparse(name, shape, nl.sparsemax, sorted_sparsemax, liger("sparsemax"), kind, share_of_copy=share)
     yield sparse("entmax", (4096, 8192), nl.entmax, None, share_of_copy=(0, 0.8))
+    for search in (nl.sparsemax, nl.entmax, nl.hardmax):
+        yield sparse(search.__name__, (512, 50_257), search, None, dtypes=(BF16, F32))
+    yield sparse("top-p", (512, 50_257), partial(nl.truncated_softmax, top_p=0.9), None, None, "peaked", dtypes=(BF16,))
     for rows, kind in ((1, "peaked"), (64, "peaked"), (64, "flat")):
         ours, goal = partial(nl.truncated_softmax, top_k=50, top_p=0.9), {"eager": 5 if rows > 1 else 1}
         yield sparse(
             f"top-k and top-p, {kind}", (rows, 128_256), ours, sorted_top_k_and_p, None, kind, 0, speedups=goal
         )
-    for length in (768, 4096, 8192):
+    for length in (768, 4096, 8192, 16_384):
         norm = partial(Case, "norms", shape=(2**26 // length, length), passes=5, mode="with backward")
         yield norm(
             "rms_norm",
@@ -174,6 +178,8 @@ def family_cases() -> Iterator[Case]:
             liger=liger("layer_norm", 1e-5),
             operands="x row row",
         )
+    long_rows = nl.layer_norm, lambda x: F.layer_norm(x, x.shape[-1:])
+    yield Case("norms", "layer_norm", (2048, 50_304), *long_rows)
     for shape in ((4096, 128_256), (8192, 50_257)):
         losses = nl.cross_entropy, lambda x, labels: F.cross_entropy(x.float(), labels), liger("cross_entropy")
         goal = {"compile": 1.3, "liger": 1.3}
@@ -288,9 +294,13 @@ def calls_of(case: Case, functions: dict[str, Callable], dtype: torch.dtype, *, 
     return calls
 
 
+def as_tuple(y: torch.Tensor | tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    return y if isinstance(y, tuple) else (y,)
+
+
 def check_agreement(calls: dict[str, Callable], dtype: torch.dtype) -> None:
     """By the norm of the difference, since eager PyTorch rounds after every step."""
-    results = {name: y if isinstance(y := call(), tuple) else (y,) for name, call in calls.items()}
+    results = {name: as_tuple(call()) for name, call in calls.items()}
     for name, outputs in results.items():
         for got, want in zip(outputs, results["nonlin"], strict=True):
             error = (got - want).norm(dtype=F32) / want.norm(dtype=F32)

@@ -12,7 +12,7 @@ import triton
 from nonlin.frontends import frontend_for
 from nonlin.graph.saving import saving
 from nonlin.runtime.call import OutputSpec
-from nonlin.runtime.cuda.internals import compile_kernel
+from nonlin.runtime.cuda.kernels import compile_without_spills
 from nonlin.runtime.cuda.planner import plan
 from nonlin.runtime.cuda.tiling import Chip
 from nonlin.runtime.layout import View, broadcast, layout_of
@@ -126,13 +126,17 @@ def backward(f, *inputs, saved=False, **options):
     return Case(program, spec, operands)
 
 
+def resources(cubin_path):
+    """The registers that a thread takes and the bytes that it spills, according to ptxas."""
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin_path], text=True)
+    used = {name: int(size) for name, size in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
+    return used["REG"], used["STACK"] + used["LOCAL"]
+
+
 def binary(printed, variant=None, capability=90):
-    compiled = compile_kernel(printed, capability)
+    compiled = compile_without_spills(printed, capability)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
         sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
-    used = {name: int(size) for name, size in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
-    local_bytes = used["STACK"] + used["LOCAL"]
-    return Binary(variant, compiled.asm["ptx"], sass, used["REG"], local_bytes, compiled.metadata.shared)
+        return Binary(variant, compiled.asm["ptx"], sass, *resources(file.name), compiled.metadata.shared)

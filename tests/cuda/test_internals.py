@@ -1,5 +1,7 @@
 """Whichever probe of Triton's internals fails, results stay right."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import triton
@@ -12,7 +14,15 @@ from nonlin.catalogue.gates import hidden_values
 from nonlin.frontends.pytorch import devices
 from nonlin.runtime.cuda import internals
 
-PROBES = (internals.can_compile, internals.has_tensor_descriptors, internals._raw_current_stream, devices.has_triton)
+from .checking import check
+
+PROBES = (
+    internals.can_compile,
+    internals.has_tensor_descriptors,
+    internals._raw_current_stream,
+    internals._cuobjdump,
+    devices.has_triton,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -70,3 +80,10 @@ def test_without_tensor_descriptors_the_products_are_taken_apart(emulator, machi
     x, (w_gate, w_up) = torch.randn(128, 64).half(), torch.randn(2, 128, 64).half()
     assert_close(hidden_values(nl.reglu, x, w_gate, w_up), (x @ w_gate.T).relu() * (x @ w_up.T))
     assert [record.module.name for record in machine.records] == ["nonlin_reglu_whole"]
+
+
+def test_without_cuobjdump_a_kernel_keeps_its_limit_on_registers(emulator, limit_chip, monkeypatch):
+    monkeypatch.setattr(internals, "subprocess", SimpleNamespace(check_output=lambda *_, text: "a new format"))
+    limit_chip(few_blocks=1)
+    check(nl.activation(lambda x: x / (x * x).sum(-1, keepdims=True)), torch.randn(1, 32_776))
+    assert internals._cuobjdump.cache_info().misses == 1 and internals._cuobjdump() is None

@@ -27,7 +27,7 @@ CASES = {
     "folded": ((1, 32_771), (1,), "reduce fold finish", True, False),
     "across": ((2, 6, 20), (1,), "whole", False, True),
     "across_split": ((2, 33, 7), (1,), "reduce finish", False, True),
-    "across_folded": ((70, 8), (0,), "reduce fold finish", False, True),
+    "across_folded": ((130, 8), (0,), "reduce fold finish", False, True),
     "two_axes": ((3, 4, 5), (0, 2), "whole", False, False),
     "one_entry": ((3, 1), (1,), "whole", False, False),
 }

@@ -1,13 +1,16 @@
 """Gradients that are summed inside the backward kernel, against the CPU."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 import nonlin as nl
 
-from .checking import assert_close, widened
+from .checking import assert_close, check, widened
 from .compiling import backward, empty
+from .pairs import all_pairs
 
 
 @nl.activation
@@ -98,3 +101,16 @@ def test_one_pass_and_a_small_workspace(case):
     plan = case.plan()
     assert [step.program for step in plan.steps].count(case.program) == 1
     assert plan.workspace < case.inputs[0].nbytes / 10
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    all_pairs(
+        [(8, 128), (20, 40), (3, 1000), (100, 64)], [torch.bfloat16, torch.float32], [((8, 128), torch.bfloat16)]
+    ),
+    ids=str,
+)
+def test_the_weight_of_a_norm_along_the_first_axis(device, shape, dtype):
+    """Triton 3.6 cannot compile the first of these with a pipelined loop."""
+    dy, x, weight = (torch.randn(each, device=device).to(dtype) for each in (shape, shape, (shape[0], 1)))
+    check(partial(nl.rms_norm.vjp, axis=0, wrt=("x", "weight")), dy, x, weight)

@@ -144,6 +144,7 @@ FLOAT_OPERATIONS: dict[str, Callable[..., Array]] = {
     "tanh.approx": _approximate(np.tanh, 2**12),
     "rcp.approx": _approximate(np.reciprocal, 1),
     "div.full": _approximate(np.divide, 2),
+    "div.approx": _approximate(lambda a, b: a / np.where(abs(b) > 2.0**126, b * np.inf, b), 2),
     "sqrt.approx": _approximate(np.sqrt, 1),
     "rsqrt.approx": _approximate(lambda x: 1 / np.sqrt(x), 2),
 }

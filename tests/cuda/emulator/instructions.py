@@ -68,6 +68,8 @@ class Decoder:
 
     def pure(self, function: Callable[..., Array], *dtypes: np.dtype[Any]) -> Action:
         target, *sources = self.operands
+        if not self.width(target):
+            raise KeyError(target)
         readers = [self.reader(*pair) for pair in zip(sources, dtypes, strict=True)]
         return lambda group, mask: group.set(target, function(*[read(group) for read in readers]), mask)
 
@@ -96,7 +98,16 @@ class Decoder:
 
     def _setp(self) -> Action:
         (test,), (kind,) = (COMPARISONS[option] for option in self.options), self.kinds
-        return self.pure(lambda a, b: test(decode(a, kind), decode(b, kind)), *[TYPES[kind]] * 2)
+        if not kind.endswith("x2"):
+            return self.pure(lambda a, b: test(decode(a, kind), decode(b, kind)), *[TYPES[kind]] * 2)
+        targets, readers = self.operands[0].split("|"), [self.reader(each, BITS[4]) for each in self.operands[1:]]
+
+        def compare_halves(group: WarpGroup, mask: Mask) -> None:
+            a, b = (decode(np.array(read(group)).view(np.uint16), kind[:-2]).reshape(-1, 2) for read in readers)
+            for target, holds in zip(targets, test(a, b).T, strict=True):
+                group.set(target, holds, mask)
+
+        return compare_halves
 
     def _mov(self) -> Action:
         (targets, sources), dtype = map(items_of, self.operands), TYPES[self.kinds[0]]

@@ -27,6 +27,7 @@ class Schedule(NamedTuple):
     groups: int = 1  # of warps, in each block
     in_order: bool = True  # a GPU starts blocks in order, but does not promise to
     seed: int = 0
+    limit: int | None = None  # if given, only that many of the first blocks run
 
 
 class Instruction(NamedTuple):
@@ -65,7 +66,7 @@ class Kernel:
             self.labels |= dict.fromkeys(re.findall(r"([$\w]+):", labels), len(self.code))
             if found := re.match(r"\.reg\s*\.(\w+)\s+(.*)", line):
                 widths |= {name.split("<")[0]: TYPES[found[1]].itemsize for name in items_of(found[2])}
-            elif line:
+            elif line and not line.startswith(".local"):  # it may be declared, but no instruction can reach it
                 self.code.append(self._decoded(" ".join(line.split()), widths))
 
     def _decoded(self, text: str, widths: dict[str, int]) -> Instruction:
@@ -141,7 +142,7 @@ class Kernel:
         if launch.threads != self.threads:
             raise Fault(f"{self.name} needs {self.threads} threads, not {launch.threads}")
         chance, running = random.Random(schedule.seed), []
-        queued = list(reversed(range(launch.blocks)))
+        queued = list(reversed(range(schedule.limit or launch.blocks)))
         if not schedule.in_order:
             chance.shuffle(queued)
         with np.errstate(all="ignore"):

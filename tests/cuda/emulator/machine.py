@@ -41,7 +41,7 @@ class Record(NamedTuple):
     stream: int
 
 
-def _span(x: torch.Tensor) -> tuple[int, int]:
+def span_of(x: torch.Tensor) -> tuple[int, int]:
     reach = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return x.data_ptr(), x.data_ptr() + (reach + 1) * x.itemsize
 
@@ -56,6 +56,7 @@ class Machine:
         self._library, self._folder = libcuda.load()
         self._callback, self._lock = _Callback(self._on_launch), threading.RLock()
         self._allocations: list[tuple[int, int]] = []
+        self._tensors: list[torch.Tensor] = []  # a recorded launch may run later, so its workspace is kept
         self._error: BaseException | None = None
         self.reset()
         driver = CudaDriver()
@@ -100,11 +101,12 @@ class Machine:
         return {"device": device, "get_device_properties": get_device_properties, "current_device": lambda: self.device}
 
     def allow(self, x: torch.Tensor) -> torch.Tensor:
-        start, end = _span(x)
+        start, end = span_of(x)
         for other in [(low, high) for low, high in self._allocations if low < end and start < high]:
             self._allocations.remove(other)
             start, end = min(start, other[0]), max(end, other[1])
         self._allocations.append((start, end))
+        self._tensors.append(x)
         return x
 
     @contextlib.contextmanager
@@ -118,6 +120,7 @@ class Machine:
             try:
                 yield
             finally:
+                self._tensors.clear()
                 if self._error:
                     raise self._error
 

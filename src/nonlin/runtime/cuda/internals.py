@@ -2,11 +2,16 @@
 
 If kernels cannot be compiled for an explicit signature, PyTorch's own operations run. If they cannot be launched
 directly, they are launched as Triton's users launch them. If tensor descriptors fail, cuBLAS takes the gated product.
+If spills cannot be seen, a kernel keeps its first limit on registers.
 """
 
 import itertools
 import linecache
+import re
+import subprocess
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -25,6 +30,13 @@ class Launcher(NamedTuple):
     run: Callable[..., None]
     handles: tuple[Any, ...]
     current_stream: Callable[[int], int | None]
+
+
+class Resources(NamedTuple):
+    """What one thread of a kernel takes. The smaller tuple is the better."""
+
+    spilled: int  # bytes
+    registers: int
 
 
 def _jit_function(printed: Printed) -> Any:
@@ -78,6 +90,31 @@ def has_tensor_descriptors() -> bool:
     """Whether a signature can name a tensor descriptor, in the notation that the gated product uses."""
     _compile_sample("tensordesc<fp16[16, 16]>", "x.store([0, 0], x.load([16, 0]))", {})
     return True
+
+
+@probes.probe
+def _cuobjdump() -> str:
+    """The path of the copy of NVIDIA's tool that Triton ships."""
+    import triton
+
+    path: str = triton.knobs.nvidia.cuobjdump.path
+    probes.require(_read_resources(path, _compile_sample("*fp32", "tl.store(x, 1.0)", {})).registers > 0)
+    return path
+
+
+def _read_resources(cuobjdump: str, compiled: Any) -> Resources:
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(compiled.asm["cubin"])
+        text = subprocess.check_output([cuobjdump, "-res-usage", cubin], text=True)
+    used = dict(re.findall(r"(REG|STACK):(\d+)", text))
+    return Resources(spilled=int(used["STACK"]), registers=int(used["REG"]))
+
+
+def resources_of(compiled: Any) -> Resources:
+    """Return what ptxas has given each thread of a `CompiledKernel`, or zeros if that cannot be seen."""
+    cuobjdump = _cuobjdump()
+    return Resources(0, 0) if cuobjdump is None else _read_resources(cuobjdump, compiled)
 
 
 @probes.probe

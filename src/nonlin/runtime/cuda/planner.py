@@ -57,6 +57,8 @@ class _Planner:
         moving = [access for access in streams if access.format != NUMBER and access.steps[variant.outer - 1] != 0]
         size = variant.rows * variant.width * sum(FORMATS[x.format][1] for x in moving if x.steps[-1] != 0)
         ahead = min(chip.shared_bytes * 3 // 4 // max(blocks * size, 1), chip.stages - 1)
+        if variant.across:  # Triton 3.6 fails to compile some such loops if they are pipelined
+            ahead = 0
         groups = max(blocks * chip.processors // others, cover(tiles, _LONGEST_WALK))
         return variant._replace(walks=ahead + 1), min(groups, cover(tiles, cover(chip.shortest_walk, variant.rows)))
 
@@ -120,10 +122,12 @@ class _Planner:
         inputs = zip(self.program.roles, operands.outside[-1].strides, operands.inside[-1].strides, strict=False)
         streams = max(sum(bool(role != "mask" and down and along) for role, down, along in inputs), 1)
         words, reduces = power_above(streams) * width // 32, self.program.reduces
-        is_lean = is_plain and width == 32 and not reduces and sum(map(len, self.work.stages)) <= 2
+        reductions = sum(map(len, self.work.stages))
+        is_lean = is_plain and width == 32 and not reduces and reductions <= 2
         along_rows = sum(map(bool, operands.inside[-1].strides[: operands.inputs]))
         is_light = along_rows == 1 and operands.item_size == 2 and not reduces
-        return Demand(operands.item_size, words, is_lean, self.sums.go_down_columns, self.work.searches, is_light)
+        walks = self.sums.go_down_columns
+        return Demand(operands.item_size, words, is_lean, walks, self.work.searches, is_light, reductions)
 
     def _along(self) -> None:
         operands, chip, length = self.operands, self.chip, self.operands.length
@@ -156,7 +160,7 @@ class _Planner:
     def _long(self, variant: Variant, *, is_few: bool) -> None:
         work, chunks = self.work, self._chunks(variant)
         if not work.steps:
-            return self._launch(variant._replace(seats=0, pieces=1, columns=variant.width), chunks)
+            return self._write_chunks(variant._replace(seats=0, pieces=1, columns=variant.width))
         fits = variant.precision.width == 32 and chunks <= min(variant.seats, self.chip.processors)
         is_read_once = self.program.reduces and len(work.stages) == 1
         would_meet = fits and (work.searches or not (is_few or is_read_once or self.sums.go_down_columns))
@@ -171,10 +175,19 @@ class _Planner:
             return self._launch(variant._replace(method="looped", registers=None), chunks)
         return self._split(variant, chunks)
 
+    def _write_chunks(self, variant: Variant, **integers: int) -> None:
+        """Launch a kernel that writes long rows and reduces none of their entries, so any chunks will do."""
+        if self.sums.go_down_columns and not variant.across:
+            variant = variant._replace(**tiling.chunk_of_walk(self.chip)._asdict())
+        self._launch(
+            variant, 1 if variant.method == "finish" and self.program.reduces else self._chunks(variant), **integers
+        )
+
     def _split(self, variant: Variant, chunks: int) -> None:
         """For each stage, a launch that reduces chunks, and more that fold the results until a block can seat them."""
         tables, item_size = {"workspace": 0}, variant.precision.width // 8
-        count = 0
+        # A block that walks would merge partial results for each of its rows, so a small launch does that first.
+        count, last_seats = 0, 1 if self.sums.go_down_columns else variant.seats
 
         def add(method: Method, stage: int, chunks: int, **integers: int) -> int:
             target = self.plan.reserve(len(self.work.stages[stage]) * self.operands.rows * chunks * item_size)
@@ -184,13 +197,13 @@ class _Planner:
 
         for number in range(len(self.work.stages)):
             table, count = add("reduce", number, chunks), chunks
-            while count > variant.seats:
+            while count > last_seats:
                 table, count = (
                     add("fold", number, cover(count, variant.seats), source=table),
                     cover(count, variant.seats),
                 )
             tables[f"table{number}"] = table
-        self._launch(variant._replace(method="finish"), 1 if self.program.reduces else chunks, count=count, **tables)
+        self._write_chunks(variant._replace(method="finish", seats=last_seats), count=count, **tables)
 
 
 def plan(chip: Chip, program: Program, spec: OutputSpec, layout: Layout, addresses: Sequence[int]) -> Plan:

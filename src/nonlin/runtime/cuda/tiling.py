@@ -35,6 +35,7 @@ class Demand(NamedTuple):
     walks: bool
     searches: bool
     is_light: bool  # it turns one 16-bit row into another
+    reductions: int
 
 
 class Shape(NamedTuple):
@@ -42,7 +43,7 @@ class Shape(NamedTuple):
     columns: int
     warps: int
     pieces: int = 1
-    registers: int | None = None
+    registers: int | None = None  # a limit, which is raised if the kernel would spill
 
     @property
     def width(self) -> int:
@@ -78,12 +79,14 @@ def _widened(span: int, columns: int) -> int:
 
 def _values(demand: Demand) -> int:
     """The entries for one thread, or up to a quarter more."""
-    return 8 if demand.walks else max(32 // demand.words, 8)
+    if demand.walks:  # each sum in float64 costs a thread as much as several entries do
+        return 16 if demand.reductions > 1 and demand.item_size == 4 and demand.words <= 2 else 8
+    return max(32 // demand.words, 8)
 
 
 def capacity(chip: Chip, demand: Demand) -> int:
     """The entries that a block can keep between reductions without spilling registers."""
-    return chip.on_chip // demand.words // (1 if demand.is_lean else 2)
+    return chip.on_chip // demand.words // (1 if demand.is_lean and not demand.walks else 2)
 
 
 def _single(chip: Chip, demand: Demand, columns: int) -> Shape:
@@ -122,8 +125,6 @@ def across(chip: Chip, demand: Demand, length: int, count: int) -> Shape | None:
 
 def chunk_along(chip: Chip, demand: Demand, *, is_few: bool) -> Shape:
     """For one chunk of a long row."""
-    if demand.walks:
-        return Shape(1, chip.chunk // 4, 8)
     if is_few or demand.searches:
         return Shape(1, chip.chunk // 2, 4 if demand.searches else 8)
     # Blocks stand idle while they meet, so four must fit on a multiprocessor; five, if each brings only 16 KiB.
@@ -131,6 +132,11 @@ def chunk_along(chip: Chip, demand: Demand, *, is_few: bool) -> Shape:
     # In one piece, Triton 3.6 would compute all of a thread's terms before it added any, and spill them.
     columns = min(width, 16 * 4 * WARP)
     return Shape(1, columns, 4, width // columns, registers=96 if demand.is_light else 128)
+
+
+def chunk_of_walk(chip: Chip) -> Shape:
+    """For the same chunk of many long rows, which a block takes in turn."""
+    return Shape(1, chip.chunk // 4, 4)
 
 
 def chunk_across(chip: Chip, demand: Demand) -> Shape:

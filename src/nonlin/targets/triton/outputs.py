@@ -15,7 +15,7 @@ class Outputs:
         self._totals: dict[int, list[str]] = {}
         for operand in self._per_row:
             if variant.walks and variant.operands[operand].sums_rows:
-                count, columns = (1, 1) if self._is_narrow(operand) else (variant.pieces, variant.columns)
+                count, columns = (1, 1) if self._per_row[operand] else (variant.pieces, variant.columns)
                 zeros = f"tl.full([{variant.rows}, {columns}], 0, {block.arithmetic.float})"
                 self._totals[operand] = [block.let(zeros, "total") for _ in range(count)]
 
@@ -24,7 +24,7 @@ class Outputs:
 
     def write(self, values: Sequence[list[str]], rows: Rows, chunk: str, tiles: Sequence[Tile]) -> None:
         """Takes each output in each piece."""
-        block, variant, zero = self.block, self.block.variant, self.block.arithmetic.constant(0)
+        block, variant = self.block, self.block.variant
         for operand, pieces in zip(self._per_row, values, strict=True):
             access = variant.operands[operand]
             if access.pair == "even":
@@ -32,21 +32,32 @@ class Outputs:
                     tile.store_pair(operand, *(block.arithmetic.encode(value, access.format) for value in pair))
             if access.pair:
                 continue
-            if access.sums_columns:
-                pieces = [block.reduced("row_sum", pieces, spans_of(tiles))]
-            pieces = pieces[:1] if self._is_narrow(operand) else pieces
-            if not access.sums_rows:
-                self._store(operand, pieces, rows, chunk, tiles)
+            pieces = pieces[:1] if self._per_row[operand] else pieces
+            if operand in self._totals:
+                for total, piece in zip(self._totals[operand], pieces, strict=True):
+                    block.source.do(f"{total} = {total} + {self._inside(rows, piece)}")
                 continue
-            terms = [f"tl.where({rows.live}, {piece}, {zero})" if rows.live else piece for piece in pieces]
-            if operand not in self._totals:
-                self._store_sum(operand, terms, chunk)
-            for total, term in zip(self._totals.get(operand, ()), terms, strict=False):
-                block.source.do(f"{total} = {total} + {term}")
+            if access.sums_columns:
+                pieces = [self._sum_of_columns(pieces, tiles)]
+            if access.sums_rows:
+                self._store_sum(operand, [self._inside(rows, piece) for piece in pieces], chunk)
+            else:
+                self._store(operand, pieces, rows, chunk, tiles)
 
     def close(self) -> None:
+        """Store the running totals. Their columns are added only now, so the loop needs no barrier for them."""
         for operand, totals in self._totals.items():
+            if self.block.variant.operands[operand].sums_columns:
+                totals = [self._sum_of_columns(totals, tiles_of(self.group, self.group.chunk))]
             self._store_sum(operand, totals, self.group.chunk)
+
+    def _inside(self, rows: Rows, terms: str) -> str:
+        """The terms, with zeros in the rows beyond the end."""
+        return f"tl.where({rows.live}, {terms}, {self.block.arithmetic.constant(0)})" if rows.live else terms
+
+    def _sum_of_columns(self, pieces: Sequence[str], tiles: Sequence[Tile]) -> str:
+        shares = [self.block.reduced_in_threads("row_sum", *each) for each in zip(pieces, spans_of(tiles), strict=True)]
+        return self.block.reduced_in_block("row_sum", shares)
 
     def _store_sum(self, operand: int, terms: Sequence[str], chunk: str) -> None:
         variant, is_narrow = self.block.variant, self._is_narrow(operand)

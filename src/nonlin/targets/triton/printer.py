@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from functools import reduce
 
 from nonlin.graph.node import REDUCTIONS, Node, make, substitute, walk
-from nonlin.graph.ops import position
 from nonlin.graph.program import Program
 from nonlin.graph.rare import is_rare, usual_args
 from nonlin.targets.emitter import NUMBER, pending
@@ -15,7 +14,7 @@ from nonlin.targets.triton.branches import without_rare_sides
 from nonlin.targets.triton.meeting import Meetings
 from nonlin.targets.triton.outputs import Outputs
 from nonlin.targets.triton.source import Printed
-from nonlin.targets.triton.steps import Stage, chunks_of, follow, steps_of
+from nonlin.targets.triton.steps import Stage, chunks_of, follow, position_comparisons, steps_of
 from nonlin.targets.triton.tiles import Edge, Rows, Tile, all_of, tiles_of
 from nonlin.targets.triton.values import Block, Span, Values, spans_of
 from nonlin.targets.triton.variant import FORMATS, Variant, alignment
@@ -33,7 +32,6 @@ class _Kernel:
             if format != NUMBER:
                 self.source.argument(f"operand{operand}", f"*{FORMATS[format][0]}")
         self.work = steps_of(program, self.block.arithmetic.machine, chunked=variant.chunked)
-        self.block.sums_in_double &= not program.reduces  # the loss keeps its dominant term apart
         self.needed = set(walk(self.work.outputs))
         self.group = Rows(self.source, variant)
         self.outputs = Outputs(self.block, self.group, program.per_row)
@@ -123,8 +121,9 @@ class _Kernel:
 
     def _merge(self, stage: Stage, seated: Sequence[str], live: str) -> list[str]:
         slots = {partial.slot: values for partial, values in zip(stage, seated, strict=True)}
-        # Every method must give the same bits. Along a row each thread has one seat, which settles the order.
-        span = Span(self.variant.seats, live, has_fixed_order=self.variant.across)
+        # Every method must give the same bits. Along a row each thread has one seat, which settles the order of a sum.
+        # Across rows Triton picks the order, so the sum is taken in float64, and then rounded once.
+        span = Span(self.variant.seats, live, in_double=self.variant.across)
         return Values(self.block, [slots], [span]).compute_rows([each.merged for each in stage])
 
     def met(self) -> None:
@@ -153,7 +152,8 @@ class _Kernel:
         block, rows, seats, roots = self.block, self.rows, self.variant.seats, chunks_of(stage)
         seat, live = self._seats(chunks := rows.integer("chunks"))
         seated = [self.let(f"tl.full([{rows.count}, {seats}], 0, {block.arithmetic.float})", "seated") for _ in stage]
-        with self.source.loop(rows.zero, chunks) as chunk:
+        # Addresses that were hoisted out of this loop would be spilled.
+        with self.source.loop(rows.zero, chunks, options="disable_licm=True") as chunk:
             found = self._read(tiles_of(self.rows, chunk), roots, values.of_rows).compute_rows(roots)
             for node, old, new in zip(roots, seated, found, strict=True):
                 both = f"tl.where({chunk} < {seats}, {new}, {block.combined(node.op, old, new)})"
@@ -188,16 +188,16 @@ class _Kernel:
         return known.of_rows
 
     def _partials(self, roots: Sequence[Node], values: Values, tile: Tile) -> list[str]:
-        """Most chunks need no mask, and hold no entry that is picked. They take a branch of their own."""
+        """Most chunks need no mask, and hold no position that the graph compares with. They take a faster branch."""
         block, variant = self.block, self.variant
         tests = [f"{tile.origin} + {variant.width} > {tile.end}", *[f"{tile.origin} == 0"] * variant.ragged]
-        picks = [node for node in pending(roots, values.of_rows) if self._is_pick(node, values)]
-        for place in values.compute_rows([node.args[1] for node in picks]):
+        comparisons = position_comparisons(roots, values.of_rows)
+        for place in values.compute_rows(list(comparisons.values())):
             begin = f"({tile.origin} + {tile.head}).to({block.arithmetic.float})"
             tests.append(f"({place} >= {begin}) & ({place} <= {begin} + {variant.width})")
         is_special = " | ".join([block.anywhere(test, self.rows.live) for test in tests])
         plain = Values(block, values.pieces[: variant.pieces], [Span(variant.columns)] * variant.pieces)
-        usual = dict.fromkeys(picks, make("truth", attr=False)) | {node: node for node in values.of_rows}
+        usual = {node: make("truth", attr=node.op == "ne") for node in comparisons} | {x: x for x in values.of_rows}
         partials = [block.for_each_row(block.arithmetic.constant(0)) for _ in roots]
         for header, known, nodes in ((f"if {is_special}", values, roots), ("else", plain, substitute(roots, usual))):
             with self.source.block(header):
@@ -209,11 +209,6 @@ class _Kernel:
         roots, tiles = chunks_of(self.work.stages[self.variant.stage]), tiles_of(self.rows, self.rows.chunk)
         values = self._read(tiles, roots, self._read_stages(self.variant.stage))
         self._write_partials(self._partials(roots, values, tiles[0]))
-
-    def _is_pick(self, node: Node, values: Values) -> bool:
-        if node.op != "eq" or node.args[0] is not position() or node.args[1].per_element:
-            return False
-        return not any(each.op in REDUCTIONS for each in pending(node.args[1:], values.of_rows))
 
     def fold(self) -> None:
         first = f"{self.rows.chunk} * {self.variant.seats}"

@@ -1,16 +1,17 @@
 """The work of a row program, as the stages and searches that a block goes through."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple, TypeAlias
 
 from nonlin.graph.chunks import Partial, divide, plain
 from nonlin.graph.loops import Iteration, invariants
 from nonlin.graph.lowering import expand_rows, lower
-from nonlin.graph.node import Node
+from nonlin.graph.node import REDUCTIONS, Node
+from nonlin.graph.ops import position
 from nonlin.graph.primitive import Machine
 from nonlin.graph.program import Program
 from nonlin.graph.schedule import Loop, Pass, schedule_of
-from nonlin.targets.emitter import lowered
+from nonlin.targets.emitter import lowered, pending
 from nonlin.targets.triton.values import Values
 
 Stage: TypeAlias = list[Partial]
@@ -57,6 +58,20 @@ def steps_of(program: Program, machine: Machine, *, chunked: bool) -> Steps:
 
 def chunks_of(stage: Stage) -> list[Node]:
     return [partial.chunk for partial in stage]
+
+
+def position_comparisons(roots: Sequence[Node], known: Container[Node]) -> dict[Node, Node]:
+    """Find each test of whether an entry's position equals a value that needs no further reduction, with that value.
+
+    In a chunk that does not hold that position, the test has the same outcome for every entry.
+    """
+    found = {}
+    for node in pending(roots, known):
+        if node.op in ("eq", "ne") and any(arg is position() for arg in node.args):
+            value = node.args[1] if node.args[0] is position() else node.args[0]
+            if not value.per_element and not any(each.op in REDUCTIONS for each in pending([value], known)):
+                found[node] = value
+    return found
 
 
 def follow(

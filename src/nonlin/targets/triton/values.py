@@ -1,9 +1,8 @@
 """The values that a block holds in registers: how it reads them, computes with them and reduces them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
 from typing import NamedTuple
 
 from nonlin.graph.node import REDUCTIONS, Node, walk
@@ -20,12 +19,37 @@ from nonlin.targets.triton.variant import WARP, Variant
 _LONGEST_IN_SINGLE = 32
 
 
+class _Spelling(NamedTuple):
+    """How Triton writes a reduction."""
+
+    combine: str  # of two values
+    reduce: str  # the function of `tl` that takes an axis
+    rounds: bool  # so its order matters
+
+
+_SPELLINGS = {
+    "add": _Spelling("{} + {}", "sum", rounds=True),
+    "max": _Spelling("tl.maximum({}, {})", "max", rounds=False),
+}
+
+
+def _spelling_of(op: str) -> _Spelling:
+    return _SPELLINGS[REDUCTIONS[op].combine]
+
+
+class Terms(NamedTuple):
+    """The variable that holds what is left of a piece's terms, part of the way through a reduction."""
+
+    variable: str
+    columns: int
+
+
 class Span(NamedTuple):
     """The columns of a piece, and those of them that count. None means all."""
 
     columns: int
     live: str | None = None
-    has_fixed_order: bool = False  # a sum over them has the same bits, however Triton deals them to threads
+    in_double: bool = False  # a sum over them is taken in float64 from the start
 
 
 def spans_of(tiles: Sequence[Tile]) -> list[Span]:
@@ -97,30 +121,48 @@ class Block:
         return self.let(f"tl.max(tl.max({flags}, 1), 0) > 0")
 
     def combined(self, op: str, first: str, second: str) -> str:
-        return self.let(f"{first} + {second}" if op == "row_sum" else f"tl.maximum({first}, {second})")
+        return self.let(_spelling_of(op).combine.format(first, second))
 
-    def reduced(self, op: str, pieces: Sequence[str], spans: Sequence[Span]) -> str:
-        neutral, alike = self.arithmetic.constant(REDUCTIONS[op].identity), defaultdict(list)
-        for piece, (columns, live, _) in zip(pieces, spans, strict=True):
-            alike[columns].append(self.let(f"tl.where({live}, {piece}, {neutral})") if live else piece)
-        totals = [self._along_row(op, columns, group, spans[0].has_fixed_order) for columns, group in alike.items()]
-        return reduce(partial(self.combined, op), totals)
+    def reduced_in_threads(self, op: str, terms: str, span: Span, *, is_one_of_many: bool = False) -> Terms:
+        """Mask the terms of a piece, and add up those that one thread holds, which moves no data.
 
-    def _along_row(self, op: str, columns: int, pieces: list[str], has_fixed_order: bool) -> str:
-        variant = self.variant
-        while len(pieces) > 1:
-            pieces = [*pieces[2:], self.combined(op, *pieces[:2])]
-        terms = self.let(f"tl.broadcast_to({pieces[0]}, [{variant.rows}, {columns}])")
-        # Threads add up in a tree, but each adds its own terms in a chain, which would drop many small terms after
-        # a large one. So those are first added in pairs, which moves no data.
-        rows_a_layer = variant.rows if variant.across else 1
-        while columns > 1 and (has_fixed_order or columns * rows_a_layer > variant.warps * WARP * variant.lanes):
-            columns //= 2
-            if op == "row_sum" and (has_fixed_order or variant.precision is not HALF):
-                terms = self.let(f"tl.sum(tl.reshape({terms}, [{variant.rows}, 2, {columns}]), 1)")
-        if op == "row_sum" and self.sums_in_double and columns > _LONGEST_IN_SINGLE:
-            return self.for_each_row(f"tl.sum({terms}.to(tl.float64), 1, keep_dims=True).to(tl.float32)")
-        return self.for_each_row(f"tl.{op.removeprefix('row_')}({terms}, 1, keep_dims=True)")
+        Threads add up in a tree, but each would add its own terms in a chain, which drops many small terms after a
+        large one. So they are first added in pairs. That also frees their registers for the other pieces and sums.
+        """
+        variant, spelling, columns = self.variant, _spelling_of(op), span.columns
+        if span.live:
+            terms = self.let(f"tl.where({span.live}, {terms}, {self.arithmetic.constant(REDUCTIONS[op].identity)})")
+        terms = self.let(f"tl.broadcast_to({terms}, [{variant.rows}, {columns}])")
+        in_one_access = variant.warps * WARP * variant.lanes // (variant.rows if variant.across else 1)
+        if spelling.rounds and not span.in_double and (variant.precision is not HALF or is_one_of_many):
+            while columns > max(in_one_access, 1):
+                columns //= 2
+                terms = self.let(f"tl.{spelling.reduce}(tl.reshape({terms}, [{variant.rows}, 2, {columns}]), 1)")
+        return Terms(terms, columns)
+
+    def reduced_in_block(self, op: str, pieces: Sequence[Terms], *, in_double: bool = False) -> str:
+        by_width: dict[int, list[str]] = defaultdict(list)
+        for terms, columns in pieces:
+            by_width[columns].append(terms)
+        variant, spelling = self.variant, _spelling_of(op)
+        in_double = spelling.rounds and (in_double or (self.sums_in_double and max(by_width) > _LONGEST_IN_SINGLE))
+        threads, groups = variant.warps * WARP, []
+        # A ragged row's ends have one term for each thread. They join the rest there, which spares them their own tree.
+        joins_ends = variant.rows == 1 and len(by_width) > 1 and max(by_width) >= threads * variant.lanes
+        for columns, alike in by_width.items():
+            terms = self._in_pairs(op, alike) + (".to(tl.float64)" if in_double else "")
+            if joins_ends and columns > threads:
+                shape = [1, columns // (threads * variant.lanes), threads, variant.lanes]
+                terms = self.let(f"tl.{spelling.reduce}(tl.{spelling.reduce}(tl.reshape({terms}, {shape}), 3), 1)")
+            groups.append(terms)
+        groups = [self._in_pairs(op, groups)] if joins_ends else groups
+        totals = [self.let(f"tl.{spelling.reduce}({terms}, 1, keep_dims=True)") for terms in groups]
+        return self.for_each_row(self._in_pairs(op, totals) + (f".to({self.arithmetic.float})" if in_double else ""))
+
+    def _in_pairs(self, op: str, values: list[str]) -> str:
+        while len(values) > 1:
+            values = [*values[2:], self.combined(op, *values[:2])]
+        return values[0]
 
 
 @dataclass
@@ -152,17 +194,29 @@ class Values:
 
     def compute(self, roots: Sequence[Node]) -> list[list[str]]:
         """Each root, in each piece. A reduction that is not known is taken over these pieces alone."""
-        first, evaluate = self.pieces[0], self.block.arithmetic.evaluate
+        first = self.pieces[0]
         for group in levels(roots, {node for node in pending(roots, first) if node.op in REDUCTIONS}):
-            for node, terms in zip(group, self.compute([node.args[0] for node in group]), strict=True):
-                first[node] = self.block.reduced(node.op, terms, self.spans)
+            self._reduce(group)
+        return [list(values) for values in zip(*self._each_piece(roots), strict=True)]
+
+    def _each_piece(self, roots: Sequence[Node]) -> Iterator[list[str]]:
+        """Compute roots that need no further reduction, in one piece after another."""
+        first, evaluate = self.pieces[0], self.block.arithmetic.evaluate
         # An exact division branches, so those of the row come first, and leave the work on entries in one piece.
         evaluate([node for node in pending(roots, first, usual_args) if not node.per_element], first)
-        evaluate(roots, first)
-        for known in self.pieces[1:]:
+        for known in self.pieces:
             known |= self.of_rows
-            evaluate(roots, known)
-        return [[known[root] for known in self.pieces] for root in roots]
+            yield evaluate(roots, known)
+
+    def _reduce(self, reductions: Sequence[Node]) -> None:
+        """Threads finish their own share of all the reductions first, so that few values wait at the barriers."""
+        block, shares = self.block, {node: list[Terms]() for node in reductions}
+        is_one_of_many = len(reductions) > 1 or len(self.pieces) > 1
+        for span, terms in zip(self.spans, self._each_piece([node.args[0] for node in reductions]), strict=True):
+            for node, term in zip(reductions, terms, strict=True):
+                shares[node].append(block.reduced_in_threads(node.op, term, span, is_one_of_many=is_one_of_many))
+        for node, pieces in shares.items():
+            self.pieces[0][node] = block.reduced_in_block(node.op, pieces, in_double=self.spans[0].in_double)
 
     def compute_rows(self, roots: Sequence[Node]) -> list[str]:
         return [pieces[0] for pieces in self.compute(roots)]

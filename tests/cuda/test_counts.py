@@ -1,0 +1,32 @@
+"""The kernels of the GPU benchmark spill nothing, read their inputs once, and take few instructions."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+import gpu
+import gpu_counts
+
+CASES = {f"{case.title}-{'x'.join(map(str, case.shape))}-{dtype}": (case, dtype) for case, dtype in gpu.cases()}
+QUICK = ["softmax-8x128256-torch.bfloat16", "softmax-2048x50257-torch.bfloat16"]
+SLOW = [name for name, (case, _) in CASES.items() if case.group in ("norms", "loss") or "log_softmax" in name]
+
+
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
+def test_targets(name):
+    found = list(gpu_counts.counts_of(*CASES[name]))
+    assert found and not any(counts.misses() for counts in found), found
+
+
+def test_the_counts_of_a_plain_kernel_are_those_known_by_arithmetic():
+    (counts,) = gpu_counts.counts_of(*CASES[f"relu-8192x14336-{torch.float32}"])
+    assert (counts.moved, counts.reads, counts.written, counts.values) == (1, 1, 4, 8192 * 14336)
+
+
+def test_merging_the_chunks_of_few_rows_spills_nothing_in_float32():
+    """Triton 3.6 spills a thousand bytes here unless each thread has a slot for a partial result."""
+    (counts,) = gpu_counts.counts_of(*CASES["softmax-8x128256-torch.float32"])
+    assert counts.kernels == ["reduce", "finish"] and counts.spilled == 0 and counts.registers <= 64
