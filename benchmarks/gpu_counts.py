@@ -33,10 +33,10 @@ from cuda.routing import install_machine, on_gpu
 from routes import send_to_the_device_route
 
 from nonlin.runtime.cuda import launch, product
-from nonlin.runtime.cuda.plans import Step
-from nonlin.runtime.cuda.tiling import cover
+from nonlin.runtime.cuda.plans import KernelLaunch
+from nonlin.runtime.cuda.tiling import ceil_div
 from nonlin.targets.triton.arithmetic import machine_of
-from nonlin.targets.triton.steps import steps_of
+from nonlin.targets.triton.block_schedule import block_schedule
 
 MOST_VALUES = 2**27  # more rows than this change no kernel
 MOST_INSTRUCTIONS = 60
@@ -87,13 +87,15 @@ def _resources(records: list[Record]) -> tuple[int, int]:
     return max(registers for registers, _ in used), max(spilled for _, spilled in used)
 
 
-def _run_sample(step: Step, record: Record, *, is_search: bool) -> float:
+def _run_sample(step: KernelLaunch, record: Record, *, is_search: bool) -> float:
     """Run the blocks of the first rows. Return the factor that scales their counts to the whole grid."""
     tiles, groups = step.integers["tiles"], step.integers["groups"]
-    sample = step.integers["chunks"] if step.program.spans_rows or (tiles > 1 and not step.variant.walks) else 1
+    sample = (
+        step.integers["chunks"] if step.program.spans_rows or (tiles > 1 and not step.variant.pipeline_stages) else 1
+    )
     if is_search and sample == 1:  # the number of steps varies from row to row
         sample = min(4, step.blocks)
-    unevenness = tiles / groups / cover(tiles, groups)  # the first block may walk one tile more than others
+    unevenness = tiles / groups / ceil_div(tiles, groups)  # the first block may walk one tile more than others
     Kernel(record.module.ptx).run(record.launch, Schedule(resident=sample, limit=sample))
     return step.blocks / sample * unevenness
 
@@ -108,8 +110,8 @@ def _count(machine: Machine, case: compiling.Case) -> Counts:
     inputs, values = [x for x in case.inputs if torch.is_tensor(x)], math.prod(case.shape)
     full = [x for x in inputs if x.numel() == values]
     broadcast = [x for x in inputs if x.numel() < values]
-    steps = case.plan().steps
-    is_search = steps_of(case.program, machine_of(steps[0].variant), chunked=True).searches
+    steps = case.plan().launches
+    is_search = block_schedule(case.program, machine_of(steps[0].variant), chunked=True).searches
     moved, read, written, instructions = sum(x.nbytes for x in broadcast), 0.0, 0.0, 0.0
     for step, record in zip(steps, machine.records, strict=True):
         scale = _run_sample(step, record, is_search=is_search)
@@ -120,7 +122,7 @@ def _count(machine: Machine, case: compiling.Case) -> Counts:
     least, full_bytes = sum(x.nbytes for x in (*inputs, *case.outputs)), sum(x.nbytes for x in full)
     return Counts(
         case.program.name,
-        [step.variant.method for step in steps],
+        [step.variant.strategy for step in steps],
         *_resources(machine.records),
         moved=moved / least,
         reads=read / max(full_bytes, 1),

@@ -26,8 +26,8 @@ def route_to_the_stand_in() -> None:
     patches = pytest.MonkeyPatch()
     machine = install_machine(patches)
     machine.ignore_launches()
-    machine.streams[-1], chip = 0, kernels.chip_of(0)  # a CPU tensor's device is -1
-    torch.cuda.device_count, kernels.chip_of = lambda: 1, lambda _: chip
+    machine.streams[-1], limits = 0, kernels.limits_of(0)  # a CPU tensor's device is -1
+    torch.cuda.device_count, kernels.limits_of = lambda: 1, lambda _: limits
     send_to_the_device_route(patches, has_kernels=True)
 
 

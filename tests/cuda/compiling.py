@@ -14,16 +14,23 @@ from nonlin.graph.saving import saving
 from nonlin.runtime.call import OutputSpec
 from nonlin.runtime.cuda.kernels import compile_without_spills
 from nonlin.runtime.cuda.planner import plan
-from nonlin.runtime.cuda.tiling import Chip
+from nonlin.runtime.cuda.tiling import DeviceLimits
 from nonlin.runtime.layout import View, broadcast, layout_of
 from nonlin.targets.emitter import NUMBER
 from nonlin.targets.triton.printer import print_kernel
 from nonlin.targets.triton.variant import WARP, Variant
 
-H100 = Chip()
+H100 = DeviceLimits()
 # Limits so low that rows of some hundreds take the methods for long rows.
-SMALL = {"on_chip": 512, "chunk": 256, "seats": 8, "few_blocks": 4, "shortest_ragged": 64, "processors": 8}
-SMALL_CHIP = Chip(**SMALL)
+SMALL = {
+    "register_values": 512,
+    "chunk": 256,
+    "partial_slots": 8,
+    "few_blocks": 4,
+    "min_ragged_length": 64,
+    "multiprocessors": 8,
+}
+SMALL_DEVICE = DeviceLimits(**SMALL)
 
 
 class Binary(NamedTuple):
@@ -89,19 +96,19 @@ class Case(NamedTuple):
         shapes = zip(self.spec.shapes(self.program, self.shape), self.spec.dtypes, strict=True)
         return self.given or [empty(*shape, dtype=getattr(torch, dtype)) for shape, dtype in shapes]
 
-    def plan(self, chip=H100):
+    def plan(self, limits=H100):
         operands = [*self.inputs, *self.outputs]
         views = [View(name_of(x), x.shape, x.stride()) if torch.is_tensor(x) else View(NUMBER) for x in operands]
         storages = [id(x if x._base is None else x._base) if torch.is_tensor(x) else 0 for x in operands]
         offsets = [x.storage_offset() * x.itemsize if torch.is_tensor(x) else 0 for x in operands]
         addresses = [(storage << 40) + offset for storage, offset in zip(storages, offsets, strict=True)]
-        return plan(chip, self.program, self.spec, layout_of(views, self.spec.axes), addresses)
+        return plan(limits, self.program, self.spec, layout_of(views, self.spec.axes), addresses)
 
-    def methods(self, chip=H100):
-        return " ".join(step.variant.method for step in self.plan(chip).steps)
+    def strategies(self, limits=H100):
+        return " ".join(step.variant.strategy for step in self.plan(limits).launches)
 
-    def binaries(self, capability=90, chip=H100):
-        steps = self.plan(chip).steps
+    def binaries(self, capability=90, limits=H100):
+        steps = self.plan(limits).launches
         return [binary(print_kernel(step.program, step.variant), step.variant, capability) for step in steps]
 
 

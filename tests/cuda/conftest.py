@@ -5,7 +5,7 @@ from routes import forget_cached_launches
 from nonlin.runtime.cuda import kernels
 
 from .compiling import SMALL
-from .routing import changed_chip, install_machine, route_through_emulator
+from .routing import changed_limits, install_machine, route_through_emulator
 
 
 def pytest_runtest_setup(item):
@@ -38,19 +38,19 @@ def device(request):
 
 
 @pytest.fixture
-def limit_chip(monkeypatch, request):
+def set_limits(monkeypatch, request):
     """Changes the limits that plans keep to."""
     for route in {"device", "emulator"}.intersection(request.fixturenames):
         request.getfixturevalue(route)  # it sets limits of its own, which these override
 
     def limit(**limits):
-        chip_of = kernels.chip_of
-        monkeypatch.setattr(kernels, "chip_of", lambda device: changed_chip(chip_of(device), **limits))
+        limits_of = kernels.limits_of
+        monkeypatch.setattr(kernels, "limits_of", lambda device: changed_limits(limits_of(device), **limits))
         forget_cached_launches(monkeypatch)
 
     return limit
 
 
 @pytest.fixture
-def small_chip(limit_chip):
-    limit_chip(**SMALL)
+def small_device(set_limits):
+    set_limits(**SMALL)

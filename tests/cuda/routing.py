@@ -12,7 +12,7 @@ from routes import route_as_a_device
 
 from nonlin.runtime.cuda import kernels, launch, product
 
-changed_chip = cache(replace)
+changed_limits = cache(replace)
 
 
 class OnGpu:
@@ -63,7 +63,7 @@ def _spoil_fresh_outputs(inputs, outputs):
 def route_through_emulator(monkeypatch, index=0):
     """Use the GPU of that index. Return the list to which each launched program is added."""
     machine = install_machine(monkeypatch)
-    filler, gated_product, chip_of = launch.filler, product.gated_product, kernels.chip_of
+    filler, gated_product, limits_of = launch.filler, product.gated_product, kernels.limits_of
 
     def emulated_filler(program, spec, operands, _):
         fill = filler(program, spec, on_gpu(operands, index), index)
@@ -83,5 +83,5 @@ def route_through_emulator(monkeypatch, index=0):
     monkeypatch.setattr(launch, "filler", emulated_filler)
     monkeypatch.setattr(product, "gated_product", emulated_product)
     # A poll takes the emulator a thousand times as long as a GPU.
-    monkeypatch.setattr(kernels, "chip_of", lambda device: changed_chip(chip_of(device), patience=40))
+    monkeypatch.setattr(kernels, "limits_of", lambda device: changed_limits(limits_of(device), max_polls=40))
     return route_as_a_device(monkeypatch, has_kernels=True)

@@ -53,12 +53,12 @@ def test_rows(device, f, dtype):
         assert accuracy.measure_rows(f, x, got=to_numpy(f(to_torch(x, device)))).passes
 
 
-@pytest.mark.parametrize("few_blocks", [1, 100], ids=["met", "split"])
+@pytest.mark.parametrize("few_blocks", [1, 100], ids=["single_pass", "split"])
 @pytest.mark.parametrize(
     ("f", "dtype"), all_pairs(ROWS, ["float32", "bfloat16"], quick=[(nl.log_softmax, "float32")]), ids=name_of
 )
-def test_long_rows(device, limit_chip, f, few_blocks, dtype):
-    limit_chip(few_blocks=few_blocks)
+def test_long_rows(device, set_limits, f, few_blocks, dtype):
+    set_limits(few_blocks=few_blocks)
     x = hard_rows(32_784, dtype)[1:]
     assert accuracy.measure_rows(f, x, got=to_numpy(f(to_torch(x, device)))).passes
 

@@ -10,7 +10,7 @@ import nonlin as nl
 from nonlin.targets.triton.printer import print_kernel
 from nonlin.targets.triton.variant import WARP
 
-from .compiling import SMALL_CHIP, backward, empty, forward
+from .compiling import SMALL_DEVICE, backward, empty, forward
 from .pairs import all_pairs
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -71,9 +71,9 @@ def test_the_bulk_moves_16_bytes_at_a_time(case, capability):
     [forward(nl.softmax, empty(2048, 50_257)), backward(nl.softmax, empty(1024, 151_936), saved=True)],
     ids=["forward", "backward"],
 )
-def test_blocks_that_meet_read_once_and_spill_nothing_in_under_40_instructions_a_value(case):
+def test_a_single_pass_reads_once_and_spills_nothing_in_under_40_instructions_a_value(case):
     (binary,) = case.binaries()
-    assert binary.variant.method == "met" and binary.per_value < 40 and not binary.usual("STL|LDL")
+    assert binary.variant.strategy == "single_pass" and binary.per_value < 40 and not binary.usual("STL|LDL")
     assert binary.usual(r"LDG.*\.128") * 16 * WARP * binary.variant.warps == 16 * 1024
 
 
@@ -92,10 +92,10 @@ def test_only_16_bit_results_use_approximate_instructions():
         assert not re.search(r"\b(mul|add|sub)\.f(32|64)", full.ptx)  # without .rn, ptxas may fuse them
 
 
-@pytest.mark.parametrize("dtype", [F32, F64], ids=["met", "looped"])
+@pytest.mark.parametrize("dtype", [F32, F64], ids=["single_pass", "looped"])
 def test_a_search_of_a_long_row_compiles(dtype):
-    (binary,) = forward(nl.sparsemax, empty(512, 520, dtype=dtype)).binaries(80, SMALL_CHIP)
-    assert binary.variant.method == ("met" if dtype is F32 else "looped")
+    (binary,) = forward(nl.sparsemax, empty(512, 520, dtype=dtype)).binaries(80, SMALL_DEVICE)
+    assert binary.variant.strategy == ("single_pass" if dtype is F32 else "looped")
 
 
 def test_parameters_are_float32():
@@ -105,7 +105,7 @@ def test_parameters_are_float32():
 
 def test_sizes_fall_into_few_classes():
     def variants(calls):
-        return {step.variant for call in calls for step in call.plan().steps}
+        return {step.variant for call in calls for step in call.plan().launches}
 
     sizes = [int(1.3**power) for power in range(3, 50)]
     assert len(variants(forward(nl.swiglu, empty(n, 14336), empty(n, 14336)) for n in [1, *sizes[:40]])) == 1
@@ -126,5 +126,5 @@ def test_sizes_fall_into_few_classes():
     ],
 )
 def test_the_reciprocal_needs_a_divisor_in_the_normal_range(formula, is_safe):
-    (step,) = forward(nl.activation(formula), empty(64)).plan().steps
+    (step,) = forward(nl.activation(formula), empty(64)).plan().launches
     assert ("rcp.approx" in print_kernel(step.program, step.variant).text) == is_safe

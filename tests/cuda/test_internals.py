@@ -68,7 +68,7 @@ def test_without_a_compiler_pytorchs_operations_run(monkeypatch, change):
     assert not devices.runs_kernels(torch.device("cuda", 0))
 
 
-def test_without_tensor_descriptors_the_products_are_taken_apart(emulator, machine, limit_chip, monkeypatch):
+def test_without_tensor_descriptors_the_products_are_taken_apart(emulator, machine, set_limits, monkeypatch):
     compile_kernel = internals.compile_kernel
 
     def compile_plain_kernels(printed, capability=None):
@@ -76,14 +76,14 @@ def test_without_tensor_descriptors_the_products_are_taken_apart(emulator, machi
         return compile_kernel(printed, capability)
 
     monkeypatch.setattr(internals, "compile_kernel", compile_plain_kernels)
-    limit_chip(processors=1, is_hopper=True)
+    set_limits(multiprocessors=1, is_hopper=True)
     x, (w_gate, w_up) = torch.randn(128, 64).half(), torch.randn(2, 128, 64).half()
     assert_close(hidden_values(nl.reglu, x, w_gate, w_up), (x @ w_gate.T).relu() * (x @ w_up.T))
     assert [record.module.name for record in machine.records] == ["nonlin_reglu_whole"]
 
 
-def test_without_cuobjdump_a_kernel_keeps_its_limit_on_registers(emulator, limit_chip, monkeypatch):
+def test_without_cuobjdump_a_kernel_keeps_its_limit_on_registers(emulator, set_limits, monkeypatch):
     monkeypatch.setattr(internals, "subprocess", SimpleNamespace(check_output=lambda *_, text: "a new format"))
-    limit_chip(few_blocks=1)
+    set_limits(few_blocks=1)
     check(nl.activation(lambda x: x / (x * x).sum(-1, keepdims=True)), torch.randn(1, 32_776))
     assert internals._cuobjdump.cache_info().misses == 1 and internals._cuobjdump() is None

@@ -1,4 +1,4 @@
-"""The blocks of a long row meet, or work alone. Either way, and in place, the bits are the same."""
+"""The blocks of a long row exchange partial results, or work alone. Either way, and in place, the bits agree."""
 
 from dataclasses import replace
 
@@ -10,12 +10,12 @@ from cuda.emulator.machine import the_machine
 import nonlin as nl
 
 from .checking import assert_close, check, widened
-from .compiling import SMALL_CHIP, empty, forward
+from .compiling import SMALL_DEVICE, empty, forward
 
 
 @nl.activation
 def polynorm(x):
-    """Three stages, so the table of the first meeting is used again."""
+    """Three stages, so the table of the first exchange is used again."""
     centred = x - x.mean(-1, keepdims=True)
     scaled = centred / (centred * centred).mean(-1, keepdims=True) ** 0.5
     return scaled / (scaled**4).mean(-1, keepdims=True)
@@ -33,16 +33,16 @@ def bytes_read():
     return the_machine().records[-1].launch.moved["read"]
 
 
-@pytest.mark.usefixtures("small_chip")
+@pytest.mark.usefixtures("small_device")
 @pytest.mark.parametrize("name", WORK)
-def test_meeting_working_alone_and_in_place_give_the_same_bits(device, limit_chip, name):
+def test_exchanging_working_alone_and_in_place_give_the_same_bits(device, set_limits, name):
     (f, options), shape = WORK[name], (36, 9) if name == "across" else (1, 520)
-    limit_chip(few_blocks=1, seats=32, patience=0)
-    x, chip = torch.randn(shape, device=device), replace(SMALL_CHIP, few_blocks=1, seats=32)
-    assert forward(f, empty(*shape, dtype=torch.float32), **options).methods(chip) == "met"
+    set_limits(few_blocks=1, partial_slots=32, max_polls=0)
+    x, limits = torch.randn(shape, device=device), replace(SMALL_DEVICE, few_blocks=1, partial_slots=32)
+    assert forward(f, empty(*shape, dtype=torch.float32), **options).strategies(limits) == "single_pass"
     alone, in_place = f(x, **options), f(copy := x.clone(), out=copy, **options)
     assert_close(alone, f(widened(x), **options))
-    limit_chip(patience=10**6)  # so no block works alone
+    set_limits(max_polls=10**6)  # so no block works alone
     if device == "cpu":
         the_machine().schedule = Schedule(resident=64, groups=2, in_order=False)
     assert torch.equal(f(x, **options), alone) and torch.equal(in_place, alone)
@@ -52,8 +52,8 @@ def test_meeting_working_alone_and_in_place_give_the_same_bits(device, limit_chi
     ("shape", "axis"), [((1, 40_000), 1), ((2500, 16), 0), pytest.param((4100, 40), 0, marks=pytest.mark.slow)]
 )
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str)
-def test_bits_do_not_depend_on_which_blocks_are_resident(emulator, limit_chip, shape, axis, dtype):
-    limit_chip(few_blocks=1)
+def test_bits_do_not_depend_on_which_blocks_are_resident(emulator, set_limits, shape, axis, dtype):
+    set_limits(few_blocks=1)
     x, results, reads = torch.randn(shape).to(dtype), [], []
     for resident in (64, 3, 1):
         the_machine().schedule = Schedule(resident, groups=2, seed=resident)
@@ -67,16 +67,16 @@ def test_bits_do_not_depend_on_which_blocks_are_resident(emulator, limit_chip, s
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("f", [nl.softmax, nl.log_softmax, nl.sparsemax], ids=lambda f: f.__name__)
-def test_full_sizes_with_any_patience(device, limit_chip, f, dtype):
-    limit_chip(few_blocks=1)
+def test_full_sizes_with_any_limit_on_polls(device, set_limits, f, dtype):
+    set_limits(few_blocks=1)
     for shape in [(400, 50_257), (400, 151_936)] if device == "cuda" else [(1, 17_001)]:
         x = torch.randn(shape, device=device).to(dtype)
-        assert forward(f, empty(400, shape[1], dtype=dtype)).methods() == "met"
+        assert forward(f, empty(400, shape[1], dtype=dtype)).strategies() == "single_pass"
         y = f(x)
         assert_close(y[-3:], f(widened(x[-3:])))
         assert torch.equal(y, f(copy := x.clone(), out=copy))
-        for patience in (0, 2, 2000):  # with 2, some blocks of a row give up and others do not
-            limit_chip(patience=patience if device == "cuda" else min(patience, 40))
+        for max_polls in (0, 2, 2000):  # with 2, some blocks of a row give up and others do not
+            set_limits(max_polls=max_polls if device == "cuda" else min(max_polls, 40))
             assert torch.equal(y, f(x))
 
 
@@ -107,8 +107,8 @@ def test_graphs_and_concurrent_streams():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_formula_and_a_backward_pass_at_full_size(device, limit_chip, dtype):
-    limit_chip(few_blocks=1)
+def test_a_formula_and_a_backward_pass_at_full_size(device, set_limits, dtype):
+    set_limits(few_blocks=1)
     x, dy = torch.randn(2, 200 if device == "cuda" else 1, 50_304, device=device).to(dtype)
     check(polynorm, x)
     check(nl.softmax, x.view(4192, -1), axis=0)

@@ -46,7 +46,7 @@ def random_operands(chance):
     return x, torch.randint(-9, 10, chance.choice([x.shape, (1, x.shape[1]), (x.shape[0], 1)])).float()
 
 
-@pytest.mark.usefixtures("small_chip")
+@pytest.mark.usefixtures("small_device")
 @pytest.mark.parametrize("count", [8, pytest.param(80, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", WORK)
 def test_a_sequence_of_layouts(emulator, name, count):

@@ -8,7 +8,7 @@ from torch.nn.functional import linear
 import nonlin as nl
 from nonlin.catalogue.gates import hidden_values
 from nonlin.runtime.cuda import product
-from nonlin.targets.triton.product import Product, print_product
+from nonlin.targets.triton.product import ProductTile, print_product
 from nonlin.torch import GatedMLP
 
 from .checking import assert_close, widened
@@ -19,8 +19,8 @@ SNAKE = nl.gated(nl.activation(lambda x, rate=1.0: x + np.sin(rate * x) ** 2)).b
 
 
 @pytest.fixture
-def fused(monkeypatch, device, limit_chip):
-    """Gives the list of results that one kernel has computed, on a chip that any product fills."""
+def fused(monkeypatch, device, set_limits):
+    """Gives the list of results that one kernel has computed, on a GPU that any product fills."""
     if device == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")
     results, launch = [], product.gated_product
@@ -31,7 +31,7 @@ def fused(monkeypatch, device, limit_chip):
         return y
 
     monkeypatch.setattr(product, "gated_product", noted)
-    limit_chip(processors=1, is_hopper=True)
+    set_limits(multiprocessors=1, is_hopper=True)
     return results
 
 
@@ -103,5 +103,5 @@ def test_full_sizes_in_a_graph(sizes):
 
 def test_it_uses_hoppers_matrix_units_and_spills_nothing():
     program = nl.swiglu.resolve([empty(1)] * 2, {})[0].program
-    found = binary(print_product(program, "bfloat16", Product(128, 128, 64, 8, 3, is_up_first=False)))
+    found = binary(print_product(program, "bfloat16", ProductTile(128, 128, 64, 8, 3, is_up_first=False)))
     assert found.count("HGMMA") and found.count("UTMALDG") and not found.local_bytes

@@ -12,7 +12,7 @@ import nonlin as nl
 from nonlin import accuracy
 
 from .checking import assert_close, check, to_numpy, widened
-from .compiling import SMALL_CHIP, backward, empty, forward
+from .compiling import SMALL_DEVICE, backward, empty, forward
 from .pairs import all_pairs
 
 SEARCHES = {
@@ -25,16 +25,19 @@ SEARCHES = {
 LAYOUTS = {
     "short": ((5, 21), 1, torch.bfloat16, "whole"),
     "across": ((12, 6), 0, torch.float32, "whole"),
-    "long": ((1, 260), 1, torch.float32, "met"),
-    "longer_than_its_seats": ((1, 16_500), 1, torch.float64, "looped"),
+    "long": ((1, 260), 1, torch.float32, "single_pass"),
+    "longer_than_its_slots": ((1, 16_500), 1, torch.float64, "looped"),
 }
 
 
-@pytest.mark.usefixtures("small_chip")
+@pytest.mark.usefixtures("small_device")
 @pytest.mark.parametrize(("layout", "name"), all_pairs(LAYOUTS, list(SEARCHES)))
 def test_searches(device, name, layout):
     (f, options), (shape, axis, dtype, method) = SEARCHES[name], LAYOUTS[layout]
-    assert f is nl.hardmax or forward(f, empty(*shape, dtype=dtype), axis=axis, **options).methods(SMALL_CHIP) == method
+    assert (
+        f is nl.hardmax
+        or forward(f, empty(*shape, dtype=dtype), axis=axis, **options).strategies(SMALL_DEVICE) == method
+    )
     check(f, torch.randn(shape, device=device).to(dtype), axis=axis, **options)
 
 
@@ -76,9 +79,9 @@ def test_bounds_at_full_size(device, f, dtype):
 @pytest.mark.parametrize(
     ("options", "dtype"), [({}, torch.bfloat16), ({"label_smoothing": 0.1}, torch.float32)], ids=["plain", "smoothed"]
 )
-def test_the_loss(device, limit_chip, options, dtype):
+def test_the_loss(device, set_limits, options, dtype):
     if device == "cpu":
-        limit_chip(on_chip=512, chunk=512, shortest_ragged=64)
+        set_limits(register_values=512, chunk=512, min_ragged_length=64)
     for length in [21, 769] if device == "cpu" else [21, 1000, 50_257, 128_256]:
         logits = (torch.randn(5, length, device=device) * 3).to(dtype).requires_grad_()
         labels = torch.tensor([0, length - 1, -100, min(511, length - 2), min(8192, length // 2)], device=device)
@@ -100,15 +103,15 @@ def test_a_confident_loss_keeps_its_digits(device, dtype):
 
 def test_the_loss_reads_its_logits_once_in_each_pass():
     arguments = nl.cross_entropy.forms.of_labels, empty(4096, 128_256), empty(4096, dtype=torch.int64), 128_256
-    assert forward(*arguments, dtype="float32").methods() == "reduce finish"
-    assert backward(*arguments, dtype="float32", saved=True).methods() == "whole"
+    assert forward(*arguments, dtype="float32").strategies() == "reduce finish"
+    assert backward(*arguments, dtype="float32", saved=True).strategies() == "whole"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("f", "reference"), list(random_rows.draw(6, seed=1)), ids=lambda f: f.__name__)
-def test_random_formulas(device, limit_chip, f, reference):
-    """In float32 long rows meet, and in float64 they are split."""
-    limit_chip(on_chip=256, chunk=512, few_blocks=1)
+def test_random_formulas(device, set_limits, f, reference):
+    """In float32 long rows take a single pass, and in float64 they are split."""
+    set_limits(register_values=256, chunk=512, few_blocks=1)
     for shape, dtype in [((2, 150), torch.float32), ((30, 37), torch.float64), ((2, 1001), torch.float64)]:
         tensors = [torch.randn(shape), torch.rand(shape[-1]) + 0.5, torch.tensor(0.3)]
         leaves, wide = (

@@ -9,10 +9,10 @@ import torch
 import nonlin as nl
 
 from .checking import assert_close, check, widened
-from .compiling import SMALL_CHIP, backward, empty, forward
+from .compiling import SMALL_DEVICE, backward, empty, forward
 from .pairs import all_pairs, name_of
 
-pytestmark = pytest.mark.usefixtures("small_chip")
+pytestmark = pytest.mark.usefixtures("small_device")
 each_function = pytest.mark.parametrize("f", [nl.softmax, nl.log_softmax, nl.logsumexp], ids=lambda f: f.__name__)
 
 # A shape and its axes; then the methods of softmax in float32, and whether its accesses are ragged, and run across.
@@ -21,8 +21,8 @@ CASES = {
     "aligned": ((5, 64), (1,), "whole", False, False),
     "ragged": ((9, 101), (1,), "whole", True, False),
     "in_pieces": ((3, 37), (1,), "whole", False, False),
-    "met": ((2, 516), (1,), "met", False, False),
-    "met_ragged": ((2, 259), (1,), "met", True, False),
+    "single_pass": ((2, 516), (1,), "single_pass", False, False),
+    "single_pass_ragged": ((2, 259), (1,), "single_pass", True, False),
     "split": ((1, 516), (1,), "reduce finish", False, False),
     "folded": ((1, 32_771), (1,), "reduce fold finish", True, False),
     "across": ((2, 6, 20), (1,), "whole", False, True),
@@ -35,10 +35,10 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_cases_cover_each_method(case):
-    shape, axes, methods, ragged, across = CASES[case]
-    steps = forward(nl.softmax, empty(*shape, dtype=torch.float32), axis=axes).plan(SMALL_CHIP).steps
+    shape, axes, strategies, ragged, across = CASES[case]
+    steps = forward(nl.softmax, empty(*shape, dtype=torch.float32), axis=axes).plan(SMALL_DEVICE).launches
     variants = [step.variant for step in steps]
-    assert [variant.method for variant in variants] == methods.split()
+    assert [variant.strategy for variant in variants] == strategies.split()
     assert (variants[0].ragged, variants[0].across) == (ragged, across)
 
 
@@ -72,9 +72,11 @@ def test_the_whole_of_a_transposed_tensor(device):
 
 
 @each_function
-@pytest.mark.parametrize(("length", "few_blocks"), [(40, 1), (288, 1), (288, 100)], ids=["whole", "met", "split"])
-def test_special_rows(device, limit_chip, f, length, few_blocks):
-    limit_chip(few_blocks=few_blocks, on_chip=256, chunk=512 if few_blocks > 1 else 256)
+@pytest.mark.parametrize(
+    ("length", "few_blocks"), [(40, 1), (288, 1), (288, 100)], ids=["whole", "single_pass", "split"]
+)
+def test_special_rows(device, set_limits, f, length, few_blocks):
+    set_limits(few_blocks=few_blocks, register_values=256, chunk=512 if few_blocks > 1 else 256)
     x = torch.randn(7, length, device=device)
     x[0] = -math.inf
     x[1, :-3] = -math.inf  # whole chunks are left out
@@ -87,7 +89,7 @@ def test_special_rows(device, limit_chip, f, length, few_blocks):
     check(f.vjp, torch.randn(f(widened(x[:5])).shape, device=device), x[:5])
 
 
-@pytest.mark.parametrize("rows", [1, 2], ids=["split", "met"])
+@pytest.mark.parametrize("rows", [1, 2], ids=["split", "single_pass"])
 def test_a_dominant_entry_keeps_its_tiny_gradient(device, rows):
     x, dy = torch.full((rows, 600), -25.0, device=device), torch.zeros(rows, 600, device=device)
     x[:, 400], dy[:, 400] = 0, 1
@@ -124,7 +126,7 @@ def test_forward_mode_over_the_gradient_of_a_masked_row(device):
 def test_long_rows_are_read_once_for_all_their_sums(f):
     x = empty(1, 1024, dtype=torch.float32)
     for case in (forward(f, x, scale=0.5, bias=x), backward(f, x, scale=0.5)):
-        assert case.methods(replace(SMALL_CHIP, few_blocks=100)) == "reduce finish"
+        assert case.strategies(replace(SMALL_DEVICE, few_blocks=100)) == "reduce finish"
 
 
 def test_a_sum_of_another_form_waits_for_the_peak(device):

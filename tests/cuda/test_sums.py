@@ -55,7 +55,7 @@ CASES = {
 }
 
 
-@pytest.mark.usefixtures("small_chip")
+@pytest.mark.usefixtures("small_device")
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("case", CASES)
 def test_gradients(device, case, dtype):
@@ -99,7 +99,7 @@ def test_full_sizes_repeat_their_bits(device, f, shape, dtype):
 )
 def test_one_pass_and_a_small_workspace(case):
     plan = case.plan()
-    assert [step.program for step in plan.steps].count(case.program) == 1
+    assert [step.program for step in plan.launches].count(case.program) == 1
     assert plan.workspace < case.inputs[0].nbytes / 10
 
 

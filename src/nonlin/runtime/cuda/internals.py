@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from nonlin import probes
-from nonlin.targets.triton.source import Printed
+from nonlin.targets.triton.writer import KernelSource
 
 _OLDEST_VERSION = (3, 6)
 _HOOKS = (None, None, None)  # a launch's metadata for profilers, and their two hooks
@@ -39,38 +39,38 @@ class Resources(NamedTuple):
     registers: int
 
 
-def _jit_function(printed: Printed) -> Any:
+def _jit_function(source: KernelSource) -> Any:
     """Triton reads a function's source through `inspect`, which looks in `linecache` before it looks for a file."""
     import triton
     import triton.language as tl
 
     filename = f"<nonlin kernel {next(_serial_numbers)}>"
     scope: dict[str, Any] = {"__name__": "nonlin_kernels", "tl": tl}
-    linecache.cache[filename] = (len(printed.text), None, printed.text.splitlines(keepends=True), filename)
+    linecache.cache[filename] = (len(source.text), None, source.text.splitlines(keepends=True), filename)
     try:
-        exec(compile(printed.text, filename, "exec"), scope)
-        return triton.jit(scope[printed.name])
+        exec(compile(source.text, filename, "exec"), scope)
+        return triton.jit(scope[source.name])
     finally:
         linecache.cache.pop(filename, None)
 
 
-def compile_kernel(printed: Printed, capability: int | None = None) -> Any:
+def compile_kernel(source: KernelSource, capability: int | None = None) -> Any:
     """Return Triton's `CompiledKernel` for the current device, or for a compute capability such as 90."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    names = list(printed.signature)
-    hints = {(names.index(name),): [["tt.divisibility", size]] for name, size in printed.alignments.items()}
-    source = ASTSource(_jit_function(printed), printed.signature, attrs=hints)
+    names = list(source.signature)
+    hints = {(names.index(name),): [["tt.divisibility", size]] for name, size in source.alignments.items()}
+    ast_source = ASTSource(_jit_function(source), source.signature, attrs=hints)
     target = None if capability is None else GPUTarget("cuda", capability, 32)
     # Recipes state each fma, and rely on every other product being rounded.
-    return triton.compile(source, target=target, options={**printed.options, "enable_fp_fusion": False})
+    return triton.compile(ast_source, target=target, options={**source.options, "enable_fp_fusion": False})
 
 
 def _compile_sample(kind: str, statement: str, alignments: dict[str, int]) -> Any:
-    printed = Printed("nonlin_probe", f"def nonlin_probe(x):\n    {statement}\n", {"x": kind}, alignments, {})
-    return compile_kernel(printed, capability=90)
+    source = KernelSource("nonlin_probe", f"def nonlin_probe(x):\n    {statement}\n", {"x": kind}, alignments, {})
+    return compile_kernel(source, capability=90)
 
 
 @probes.probe

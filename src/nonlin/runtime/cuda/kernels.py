@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from nonlin.runtime.cuda import internals
-from nonlin.runtime.cuda.tiling import Chip
-from nonlin.targets.triton.source import Printed
+from nonlin.runtime.cuda.tiling import DeviceLimits
 from nonlin.targets.triton.variant import WARP
+from nonlin.targets.triton.writer import KernelSource
 
 _REGISTER_FILE, _MOST_REGISTERS = 65536, 255  # of a multiprocessor, and of a thread
 _USEFUL_LIMITS = (128, 168)  # the registers with which a multiprocessor holds 16 warps, and 12
@@ -24,27 +24,27 @@ _resident: dict[str, Any] = {}
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_resident))
 
 
-class Kernel(NamedTuple):
+class LoadedKernel(NamedTuple):
     signature: dict[str, str]  # each argument, with its type in Triton's notation
     launcher: internals.Launcher
 
 
 @cache
-def chip_of(device: int) -> Chip:
+def limits_of(device: int) -> DeviceLimits:
     if device < 0:
         raise ValueError("a CUDA kernel needs tensors on one CUDA device, not cpu")
     facts = torch.cuda.get_device_properties(device)
-    return Chip(facts.multi_processor_count, facts.shared_memory_per_block_optin, is_hopper=facts.major == 9)
+    return DeviceLimits(facts.multi_processor_count, facts.shared_memory_per_block_optin, is_hopper=facts.major == 9)
 
 
-def compile_without_spills(printed: Printed, capability: int | None = None) -> Any:
+def compile_without_spills(source: KernelSource, capability: int | None = None) -> Any:
     """Compile a kernel. If it spills, try other limits on its registers, and take the fewest that spill the least."""
 
     def compile_under(limit: int | None) -> tuple[internals.Resources, Any]:
-        compiled = internals.compile_kernel(printed._replace(options=printed.options | {"maxnreg": limit}), capability)
+        compiled = internals.compile_kernel(source._replace(options=source.options | {"maxnreg": limit}), capability)
         return internals.resources_of(compiled), compiled
 
-    first_limit, threads = printed.options.get("maxnreg"), (printed.options["num_warps"] or 1) * WARP
+    first_limit, threads = source.options.get("maxnreg"), (source.options["num_warps"] or 1) * WARP
     best, compiled = compile_under(first_limit)
     if not best.spilled:
         return compiled
@@ -60,9 +60,9 @@ def compile_without_spills(printed: Printed, capability: int | None = None) -> A
     return compiled
 
 
-def load_kernel(printed: Printed, device: int) -> Kernel:
-    key = repr((printed, device))
+def load_kernel(source: KernelSource, device: int) -> LoadedKernel:
+    key = repr((source, device))
     with torch.cuda.device(device):
         if key not in _resident:
-            _resident.setdefault(key, compile_without_spills(printed))
-        return Kernel(printed.signature, internals.launcher_of(_resident[key]))
+            _resident.setdefault(key, compile_without_spills(source))
+        return LoadedKernel(source.signature, internals.launcher_of(_resident[key]))

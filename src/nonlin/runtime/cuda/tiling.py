@@ -8,37 +8,37 @@ from nonlin.targets.triton.variant import WARP
 
 
 @dataclass(frozen=True, eq=False)
-class Chip:
+class DeviceLimits:
     """A GPU, and the limits that plans for it keep to."""
 
-    processors: int = 132
+    multiprocessors: int = 132
     shared_bytes: int = 227 * 1024  # for one block
     is_hopper: bool = True
     block_bytes: int = 4096  # of each operand, in the smallest tile: two accesses for each of 128 threads
-    on_chip: int = 32768  # the 32-bit values that a block can hold: half of a multiprocessor's registers
+    register_values: int = 32768  # the 32-bit values that a block can hold: half of a multiprocessor's registers
     chunk: int = 8192  # the entries of a long row that one block takes
-    seats: int = 128  # the partial results of a row that a block merges
+    partial_slots: int = 128  # the partial results of a row that a block merges
     few_blocks: int = 1024  # with fewer, the second reading of a long row comes from the cache
-    patience: int = 2000  # the times that a block looks for the others of its row, about 1 µs apart
-    walkers: int = 16  # the warps on each multiprocessor, when blocks walk
-    shortest_walk: int = 8  # in rows; it bounds the workspace of a sum by a share of the input
-    shortest_ragged: int = 2048  # shorter rows would be mostly ends
-    stages: int = 3  # the tiles that a walking block has on their way from memory
+    max_polls: int = 2000  # the times that a block polls for the others of its row, about 1 µs apart
+    grid_stride_warps: int = 16  # the warps on each multiprocessor, when blocks have a grid-stride loop
+    min_rows_per_block: int = 8  # in such a loop; it bounds the workspace of a sum by a share of the input
+    min_ragged_length: int = 2048  # shorter rows would be mostly ends
+    pipeline_stages: int = 3  # the tiles that such a loop has on their way from memory
 
 
-class Demand(NamedTuple):
+class Workload(NamedTuple):
     """What a program asks of a block."""
 
     item_size: int  # in memory
-    words: int  # the registers that one entry takes between reductions
-    is_lean: bool  # it has one wide input, and as little to do as softmax
-    walks: bool
+    registers_per_entry: int  # the registers that one entry takes between reductions
+    is_light: bool  # its rows are aligned, and it has at most two reductions, as softmax does
+    has_grid_stride_loop: bool
     searches: bool
-    is_light: bool  # it turns one 16-bit row into another
+    is_half_to_half: bool  # it turns one 16-bit row into another
     reductions: int
 
 
-class Shape(NamedTuple):
+class TileShape(NamedTuple):
     rows: int
     columns: int
     warps: int
@@ -50,95 +50,107 @@ class Shape(NamedTuple):
         return self.pieces * self.columns
 
 
-def cover(count: int, size: int) -> int:
+def ceil_div(count: int, size: int) -> int:
     return (count + (size - 1)) // size
 
 
-def power_above(count: int) -> int:
+def next_power_of_two(count: int) -> int:
     power = 1
     while power < count:
         power *= 2
     return power
 
 
-def _power_below(count: int) -> int:
+def _previous_power_of_two(count: int) -> int:
     return 1 << max(count.bit_length() - 1, 0)
 
 
-def _count(span: int, columns: int) -> int:
-    """`cover`, as a plain integer."""
+def _piece_count(span: int, columns: int) -> int:
+    """Like `ceil_div`, but a symbolic span gives a plain integer, and a guard."""
     return next(pieces for pieces in itertools.count(1) if span <= pieces * columns)
 
 
-def _widened(span: int, columns: int) -> int:
+def _piece_width(span: int, columns: int) -> int:
     """Triton's tiles are powers of two, and a single one might be half empty. So a row takes up to five pieces."""
     while span > 5 * columns:
         columns *= 2
     return columns
 
 
-def _values(demand: Demand) -> int:
-    """The entries for one thread, or up to a quarter more."""
-    if demand.walks:  # each sum in float64 costs a thread as much as several entries do
-        return 16 if demand.reductions > 1 and demand.item_size == 4 and demand.words <= 2 else 8
-    return max(32 // demand.words, 8)
+def _entries_per_thread(workload: Workload) -> int:
+    """Return the entries for one thread. It may get up to a quarter more."""
+    if workload.has_grid_stride_loop:  # each sum in float64 costs a thread as much as several entries do
+        return 16 if workload.reductions > 1 and workload.item_size == 4 and workload.registers_per_entry <= 2 else 8
+    return max(32 // workload.registers_per_entry, 8)
 
 
-def capacity(chip: Chip, demand: Demand) -> int:
-    """The entries that a block can keep between reductions without spilling registers."""
-    return chip.on_chip // demand.words // (1 if demand.is_lean and not demand.walks else 2)
+def first_good_width(widths: list[int], elements: int, rows: int, columns: int) -> int:
+    """Return the first width whose tiles of that many elements cover a matrix in at most 9/8 of the fewest."""
+    counts = {width: ceil_div(columns, width) * ceil_div(rows, elements // width) for width in widths}
+    return next(width for width, count in counts.items() if all(8 * count <= 9 * other for other in counts.values()))
 
 
-def _single(chip: Chip, demand: Demand, columns: int) -> Shape:
-    """One piece, and 16 entries for each thread until only one block would fit. So softmax runs as fast as a copy."""
-    rows = max(chip.block_bytes // demand.item_size // columns, 1)
-    words = rows * columns * demand.words
-    return Shape(rows, columns, max(4, min(words // (16 * WARP), 16), words // (32 * WARP)))
+def capacity(limits: DeviceLimits, workload: Workload) -> int:
+    """Return the entries that a block can keep between reductions without spilling registers."""
+    return (
+        limits.register_values
+        // workload.registers_per_entry
+        // (1 if workload.is_light and not workload.has_grid_stride_loop else 2)
+    )
 
 
-def along(chip: Chip, demand: Demand, span: int, lanes: int) -> Shape:
-    """For rows that fit on chip. The fewer threads share a row, the less passes between them."""
-    is_simple = demand.is_lean or (demand.searches and lanes > 1 and span <= WARP * lanes)
-    if is_simple and 4 * span > 3 * power_above(span):
-        return _single(chip, demand, power_above(span))
-    values, fewest = _values(demand), min(max(16 // demand.item_size // lanes, 2), power_above(cover(span, lanes)))
-    threads = min(max(power_above(cover(4 * span, 5 * values)), fewest), WARP * 32)
-    columns = _widened(span, threads * lanes)
-    pieces, threads = _count(span, columns), max(threads, min(columns // lanes, WARP))
-    warps = 4 if columns <= WARP * lanes else threads // WARP  # Triton spreads warps along a row first
-    repeats = _power_below(values * threads // (pieces * columns))
-    return Shape(repeats * warps * WARP // threads, columns, warps, pieces)
+def _one_piece(limits: DeviceLimits, workload: Workload, columns: int) -> TileShape:
+    """Return a tile of one piece. Each thread has 16 entries, until only one block would fit on a multiprocessor."""
+    rows = max(limits.block_bytes // workload.item_size // columns, 1)
+    words = rows * columns * workload.registers_per_entry
+    return TileShape(rows, columns, max(4, min(words // (16 * WARP), 16), words // (32 * WARP)))
 
 
-def across(chip: Chip, demand: Demand, length: int, count: int) -> Shape | None:
-    """For `count` neighbouring rows, if they fit on chip."""
-    if length > capacity(chip, demand) * demand.item_size // 32:
+def along(limits: DeviceLimits, workload: Workload, span: int, vector_width: int) -> TileShape:
+    """Return the tile for rows that fit in registers. The fewer threads share a row, the less passes between them."""
+    is_simple = workload.is_light or (workload.searches and vector_width > 1 and span <= WARP * vector_width)
+    if is_simple and 4 * span > 3 * next_power_of_two(span):
+        return _one_piece(limits, workload, next_power_of_two(span))
+    values = _entries_per_thread(workload)
+    fewest = min(max(16 // workload.item_size // vector_width, 2), next_power_of_two(ceil_div(span, vector_width)))
+    threads = min(max(next_power_of_two(ceil_div(4 * span, 5 * values)), fewest), WARP * 32)
+    columns = _piece_width(span, threads * vector_width)
+    pieces, threads = _piece_count(span, columns), max(threads, min(columns // vector_width, WARP))
+    warps = 4 if columns <= WARP * vector_width else threads // WARP  # Triton spreads warps along a row first
+    repeats = _previous_power_of_two(values * threads // (pieces * columns))
+    return TileShape(repeats * warps * WARP // threads, columns, warps, pieces)
+
+
+def across(limits: DeviceLimits, workload: Workload, length: int, count: int) -> TileShape | None:
+    """Return the tile for `count` rows that are neighbours in memory, or None if they do not fit in registers."""
+    if length > capacity(limits, workload) * workload.item_size // 32:
         return None
-    columns, values = _widened(length, 4), max(64 // demand.words, 16)
-    width = _count(length, columns) * columns
-    rows = max(_power_below(WARP * values // width), 64 // demand.item_size)
-    rows = min(rows, _power_below(capacity(chip, demand) // width))
-    while rows >= 2 * count and rows * demand.item_size > 32:
+    columns, values = _piece_width(length, 4), max(64 // workload.registers_per_entry, 16)
+    width = _piece_count(length, columns) * columns
+    rows = max(_previous_power_of_two(WARP * values // width), 64 // workload.item_size)
+    rows = min(rows, _previous_power_of_two(capacity(limits, workload) // width))
+    while rows >= 2 * count and rows * workload.item_size > 32:
         rows //= 2
-    return Shape(rows, columns, min(power_above(cover(rows * width, WARP * values)), 32), width // columns)
+    return TileShape(rows, columns, min(next_power_of_two(ceil_div(rows * width, WARP * values)), 32), width // columns)
 
 
-def chunk_along(chip: Chip, demand: Demand, *, is_few: bool) -> Shape:
-    """For one chunk of a long row."""
-    if is_few or demand.searches:
-        return Shape(1, chip.chunk // 2, 4 if demand.searches else 8)
-    # Blocks stand idle while they meet, so four must fit on a multiprocessor; five, if each brings only 16 KiB.
-    width = chip.chunk // min(demand.words, 4)
+def chunk_along(limits: DeviceLimits, workload: Workload, *, is_few: bool) -> TileShape:
+    """Return the tile for one chunk of a long row."""
+    if is_few or workload.searches:
+        return TileShape(1, limits.chunk // 2, 4 if workload.searches else 8)
+    # Blocks stand idle while they exchange, so four must fit on a multiprocessor; five, if each brings only 16 KiB.
+    width = limits.chunk // min(workload.registers_per_entry, 4)
     # In one piece, Triton 3.6 would compute all of a thread's terms before it added any, and spill them.
     columns = min(width, 16 * 4 * WARP)
-    return Shape(1, columns, 4, width // columns, registers=96 if demand.is_light else 128)
+    return TileShape(1, columns, 4, width // columns, registers=96 if workload.is_half_to_half else 128)
 
 
-def chunk_of_walk(chip: Chip) -> Shape:
-    """For the same chunk of many long rows, which a block takes in turn."""
-    return Shape(1, chip.chunk // 4, 4)
+def grid_stride_chunk(limits: DeviceLimits) -> TileShape:
+    """Return the tile for the same chunk of many long rows, which a block takes in turn."""
+    return TileShape(1, limits.chunk // 4, 4)
 
 
-def chunk_across(chip: Chip, demand: Demand) -> Shape:
-    rows = 64 // demand.item_size
-    return Shape(rows, max(chip.chunk // min(demand.words, 4) // rows, 4), 4)
+def chunk_across(limits: DeviceLimits, workload: Workload) -> TileShape:
+    """Return the tile for one chunk of long rows that are neighbours in memory."""
+    rows = 64 // workload.item_size
+    return TileShape(rows, max(limits.chunk // min(workload.registers_per_entry, 4) // rows, 4), 4)

@@ -6,27 +6,24 @@ from typing import TypeAlias
 
 from nonlin.graph.node import COMPARISONS, Node
 from nonlin.graph.primitive import HALF, Machine
-from nonlin.graph.rare import is_rare, usual_work
 from nonlin.targets.emitter import pending
-from nonlin.targets.triton.branches import print_rarely
-from nonlin.targets.triton.hardware import EXPONENTIALS, Ranges
-from nonlin.targets.triton.source import Source
+from nonlin.targets.triton.ranges import EXPONENTIALS, Ranges
 from nonlin.targets.triton.variant import Variant
+from nonlin.targets.triton.writer import KernelWriter
 
-Known: TypeAlias = dict[Node, str]  # the variable that holds each node
+Variables: TypeAlias = dict[Node, str]  # the variable that holds each node
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&", "or": "|"}
 
 
 def _assembly(ptx: str, *operands: str) -> str:
-    return (
-        f'tl.inline_asm_elementwise("{ptx}", "=f{",f" * len(operands)}", [{", ".join(operands)}], tl.float32, True, 1)'
-    )
+    constraints = ",".join(["=f", *("f" for _ in operands)])
+    return f'tl.inline_asm_elementwise("{ptx}", "{constraints}", [{", ".join(operands)}], tl.float32, True, 1)'
 
 
 def machine_of(variant: Variant) -> Machine:
-    """Exponentials are left to the hardware for 16-bit results."""
-    native = frozenset(EXPONENTIALS if variant.rough else ())
+    """Describe the GPU to the recipes. For 16-bit results, exponentials are left to the hardware."""
+    native = frozenset(EXPONENTIALS if variant.approximate else ())
     return Machine(
         variant.precision,
         fused=True,
@@ -40,16 +37,16 @@ def machine_of(variant: Variant) -> Machine:
 class Arithmetic:
     """Arithmetic of one precision, on values that broadcast against one another."""
 
-    def __init__(self, source: Source, variant: Variant) -> None:
-        self.source, self.precision = source, variant.precision
+    def __init__(self, writer: KernelWriter, variant: Variant) -> None:
+        self.writer, self.precision = writer, variant.precision
         self.machine = machine_of(variant)
         self.float, self.integer = f"tl.float{self.precision.width}", f"tl.uint{self.precision.width}"
-        self._is_rough = variant.rough
+        self._is_approximate = variant.approximate
         self._sign = 1 << (self.precision.width - 1)
-        self._ranges, self._turns = Ranges(), max(variant.lanes, 4)
+        self._ranges, self.vector_width = Ranges(), variant.vector_width
 
     def constant(self, value: float) -> str:
-        """Typed, since a bare literal would be float32."""
+        """Print a constant with its type, since a bare literal would be float32."""
         value = self.precision.round(value)
         if value == 0 and math.copysign(1, value) < 0:  # Triton 3.6 drops the sign of this literal
             return self.from_bits(self._pattern(self._sign))
@@ -69,13 +66,12 @@ class Arithmetic:
         return self.from_bits(f"({size}) | ({self.to_bits(sign)} & {self._pattern(self._sign)})")
 
     def _divide(self, node: Node, a: str, b: str) -> str:
-        if self.precision is not HALF and not (self._is_rough and node.per_element):
+        if self.precision is not HALF and not (self._is_approximate and node.per_element):
             return f"tl.div_rn({a}, {b})" if self.precision.width == 32 else f"{a} / {b}"
         divisor = node.args[1]
         if divisor.op == "const" or not self._ranges.has_normal_reciprocal(divisor):
             return f"{a} / {b}"  # within 2 ULP over the full range
-        reciprocal = _assembly("rcp.approx.ftz.f32 $0, $1;", b)
-        return f"{a} * {reciprocal}"
+        return f"{a} * {_assembly('rcp.approx.ftz.f32 $0, $1;', b)}"
 
     def _extreme(self, node: Node, a: str, b: str) -> str:
         bound = node.args[1]
@@ -90,11 +86,14 @@ class Arithmetic:
             exponent = f"{product} * {self.constant(rate / math.log(2))}"
             return _assembly("ex2.approx.f32 $0, $1;", exponent)
         # The square root of the result is never subnormal where the result is above zero, so it is not flushed.
-        root = self.source.let(f"tl.exp2({product} * {self.constant(rate / math.log(4))})")
+        root = self.writer.let(f"tl.exp2({product} * {self.constant(rate / math.log(4))})")
         return f"{root} * {root}"
 
-    def _selection(self, node: Node, known: Known) -> str | None:
-        """LLVM would make all the comparisons of a thread first, and there are only seven registers to hold them."""
+    def _selection(self, node: Node, known: Variables) -> str | None:
+        """Print a comparison and its selection as one piece of assembly, or return None if the node is no such pair.
+
+        LLVM would make all the comparisons of a thread first, and there are only seven registers to hold them.
+        """
         test = node.args[0] if node.op == "where" and node.per_element else node
         if test is node or test.op not in COMPARISONS or self.precision.width != 32:
             return None
@@ -135,24 +134,18 @@ class Arithmetic:
                 return self._exponential(node, *args)
         raise NotImplementedError(f"the Triton target cannot print {node.op}")
 
-    def evaluate(self, roots: Sequence[Node], known: Known) -> list[str]:
-        """The variables of `roots`. `known` must hold their inputs and reductions, and gains all that is computed."""
-        for step in usual_work(roots, known.__contains__):
-            if is_rare(step[0]):
-                known.update(zip(step, print_rarely(self, step, known, self._turns), strict=True))
-            else:
-                self.evaluate_all(step, known)
-        return [known[root] for root in roots]
+    def evaluate(self, roots: Sequence[Node], known: Variables) -> list[str]:
+        """Print the roots with no branch, and return their variables.
 
-    def evaluate_all(self, roots: Sequence[Node], known: Known) -> list[str]:
-        """`evaluate`, with no branch."""
+        `known` must hold their inputs and reductions, and gains all that is computed.
+        """
         for node in pending(roots, known):
             expression = self._selection(node, known) or self._print(node, *(known[arg] for arg in node.args))
-            known[node] = expression if expression.isidentifier() else self.source.let(expression)
+            known[node] = expression if expression.isidentifier() else self.writer.let(expression)
         return [known[root] for root in roots]
 
     def decode(self, raw: str) -> str:
-        return self.source.let(f"{raw}.to({self.float})")
+        return self.writer.let(f"{raw}.to({self.float})")
 
     def encode(self, value: str, format: str) -> str:
-        return self.source.let(f"{value}.to(tl.{format})")
+        return self.writer.let(f"{value}.to(tl.{format})")

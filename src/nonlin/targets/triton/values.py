@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from nonlin.graph.node import REDUCTIONS, Node, walk
@@ -11,10 +12,11 @@ from nonlin.graph.primitive import HALF, SINGLE
 from nonlin.graph.rare import usual_args
 from nonlin.graph.schedule import levels
 from nonlin.targets.emitter import NUMBER, pending
-from nonlin.targets.triton.arithmetic import Arithmetic, Known
-from nonlin.targets.triton.source import Source
-from nonlin.targets.triton.tiles import Rows, Tile, all_of
+from nonlin.targets.triton.arithmetic import Arithmetic, Variables
+from nonlin.targets.triton.rare_branches import evaluate_with_branches
+from nonlin.targets.triton.tiles import RowGroup, Tile, all_of
 from nonlin.targets.triton.variant import WARP, Variant
+from nonlin.targets.triton.writer import KernelWriter
 
 _LONGEST_IN_SINGLE = 32
 
@@ -44,44 +46,45 @@ class Terms(NamedTuple):
     columns: int
 
 
-class Span(NamedTuple):
+class ColumnSpan(NamedTuple):
     """The columns of a piece, and those of them that count. None means all."""
 
     columns: int
-    live: str | None = None
+    in_bounds: str | None = None
     in_double: bool = False  # a sum over them is taken in float64 from the start
 
 
-def spans_of(tiles: Sequence[Tile]) -> list[Span]:
-    return [Span(tile.columns, tile.live) for tile in tiles]
+def spans_of(tiles: Sequence[Tile]) -> list[ColumnSpan]:
+    return [ColumnSpan(tile.columns, tile.in_bounds) for tile in tiles]
 
 
-class Block:
-    """What all the parts of one kernel share."""
+class BlockContext:
+    """Prints what one block does with its values: load them, combine them and reduce them."""
 
     def __init__(self, inputs: Sequence[Node], variant: Variant) -> None:
         self.inputs, self.variant = inputs, variant
-        self.source = Source()
-        self.arithmetic, self.let = Arithmetic(self.source, variant), self.source.let
+        self.writer = KernelWriter()
+        self.arithmetic, self.let = Arithmetic(self.writer, variant), self.writer.let
         # Each level of a tree may round a dominant term, and a long row has too many levels for float32's bounds.
-        self.sums_in_double = variant.precision is SINGLE and not variant.rough
+        self.sums_in_double = variant.precision is SINGLE and not variant.approximate
 
     def _number(self, operand: int) -> str:
-        name = self.source.argument(f"operand{operand}", f"fp{self.variant.precision.width}")
+        name = self.writer.argument(f"operand{operand}", f"fp{self.variant.precision.width}")
         return f"tl.full([], {name}, {self.arithmetic.float})"
 
     def _leftover(self, operand: int, raw: str, rounded: str) -> str:
         format = self.variant.operands[operand].format
         if format == NUMBER:
-            return self.let(f"tl.full([], {self.source.argument(f'leftover{operand}', 'fp32')}, tl.float32)")
+            return self.let(f"tl.full([], {self.writer.argument(f'leftover{operand}', 'fp32')}, tl.float32)")
         lost = f"({raw} - {rounded}.to(tl.float64)).to(tl.float32)"
         return self.let(lost if format == "float64" else self.arithmetic.constant(0))
 
-    def read(self, needed: Collection[Node], load: Callable[[int], str]) -> Known:
-        """The inputs among `needed`. Python numbers need no `load`."""
-        known: Known = {}
-        for operand, (node, (format, *_)) in enumerate(zip(self.inputs, self.variant.operands, strict=False)):
+    def read(self, needed: Collection[Node], load: Callable[[int], str]) -> Variables:
+        """Read the inputs among `needed`. Python numbers need no `load`."""
+        known: Variables = {}
+        for operand, node in enumerate(self.inputs):
             if node in needed:
+                format = self.variant.operands[operand].format
                 raw = self._number(operand) if format == NUMBER else load(operand)
                 known[node] = value = self.arithmetic.decode(raw)
                 if node.is_logical:
@@ -90,15 +93,15 @@ class Block:
                     known[leftover(node)] = self._leftover(operand, raw, value)
         return known
 
-    def of_rows(self, rows: Rows, needed: Collection[Node]) -> Known:
-        """The inputs that do not vary along a row."""
+    def of_rows(self, rows: RowGroup, needed: Collection[Node]) -> Variables:
+        """Read the inputs that do not vary along a row."""
         known = self.read({node for node in needed if not node.per_element}, rows.load)
         if length() in needed:
             known[length()] = self.let(f"tl.full([], {rows.integer('length')}, {self.arithmetic.float})")
         return known
 
-    def of_tile(self, tile: Tile, needed: Collection[Node], eviction: str = "") -> Known:
-        """The other inputs."""
+    def of_tile(self, tile: Tile, needed: Collection[Node], eviction: str = "") -> Variables:
+        """Read the inputs that vary along a row, in one tile."""
         halves: dict[int, str] = {}
         for operand, access in enumerate(self.variant.operands[: len(self.inputs)]):
             if access.pair == "even":
@@ -109,31 +112,32 @@ class Block:
         return known
 
     def for_each_row(self, value: str) -> str:
-        """With one shape, as a variable must keep round a loop.
+        """Give a value of the rows one fixed shape, which a variable must keep through a loop or a branch.
 
         A single row has scalars: Triton 3.6 can fail to compile a tensor that two later loops share.
         """
         value = f"tl.broadcast_to({value}, [{self.variant.rows}, 1])"
         return self.let(value if self.variant.rows > 1 else f"tl.sum(tl.sum({value}, 1), 0)")
 
-    def anywhere(self, test: str, *conditions: str | None) -> str:
+    def holds_anywhere(self, test: str, *conditions: str | None) -> str:
         flags = f"tl.where({all_of(test, *conditions)}, tl.full([1, 1], 1, tl.int32), 0)"
         return self.let(f"tl.max(tl.max({flags}, 1), 0) > 0")
 
     def combined(self, op: str, first: str, second: str) -> str:
         return self.let(_spelling_of(op).combine.format(first, second))
 
-    def reduced_in_threads(self, op: str, terms: str, span: Span, *, is_one_of_many: bool = False) -> Terms:
+    def reduced_in_threads(self, op: str, terms: str, span: ColumnSpan, *, is_one_of_many: bool = False) -> Terms:
         """Mask the terms of a piece, and add up those that one thread holds, which moves no data.
 
         Threads add up in a tree, but each would add its own terms in a chain, which drops many small terms after a
         large one. So they are first added in pairs. That also frees their registers for the other pieces and sums.
         """
         variant, spelling, columns = self.variant, _spelling_of(op), span.columns
-        if span.live:
-            terms = self.let(f"tl.where({span.live}, {terms}, {self.arithmetic.constant(REDUCTIONS[op].identity)})")
+        if span.in_bounds:
+            identity = self.arithmetic.constant(REDUCTIONS[op].identity)
+            terms = self.let(f"tl.where({span.in_bounds}, {terms}, {identity})")
         terms = self.let(f"tl.broadcast_to({terms}, [{variant.rows}, {columns}])")
-        in_one_access = variant.warps * WARP * variant.lanes // (variant.rows if variant.across else 1)
+        in_one_access = variant.warps * WARP * variant.vector_width // (variant.rows if variant.across else 1)
         if spelling.rounds and not span.in_double and (variant.precision is not HALF or is_one_of_many):
             while columns > max(in_one_access, 1):
                 columns //= 2
@@ -141,6 +145,7 @@ class Block:
         return Terms(terms, columns)
 
     def reduced_in_block(self, op: str, pieces: Sequence[Terms], *, in_double: bool = False) -> str:
+        """Finish a reduction across the threads of the block."""
         by_width: dict[int, list[str]] = defaultdict(list)
         for terms, columns in pieces:
             by_width[columns].append(terms)
@@ -148,11 +153,11 @@ class Block:
         in_double = spelling.rounds and (in_double or (self.sums_in_double and max(by_width) > _LONGEST_IN_SINGLE))
         threads, groups = variant.warps * WARP, []
         # A ragged row's ends have one term for each thread. They join the rest there, which spares them their own tree.
-        joins_ends = variant.rows == 1 and len(by_width) > 1 and max(by_width) >= threads * variant.lanes
+        joins_ends = variant.rows == 1 and len(by_width) > 1 and max(by_width) >= threads * variant.vector_width
         for columns, alike in by_width.items():
             terms = self._in_pairs(op, alike) + (".to(tl.float64)" if in_double else "")
             if joins_ends and columns > threads:
-                shape = [1, columns // (threads * variant.lanes), threads, variant.lanes]
+                shape = [1, columns // (threads * variant.vector_width), threads, variant.vector_width]
                 terms = self.let(f"tl.{spelling.reduce}(tl.{spelling.reduce}(tl.reshape({terms}, {shape}), 3), 1)")
             groups.append(terms)
         groups = [self._in_pairs(op, groups)] if joins_ends else groups
@@ -166,23 +171,23 @@ class Block:
 
 
 @dataclass
-class Values:
-    """What is known in each piece of a chunk."""
+class ChunkValues:
+    """The variables that hold the nodes computed so far, in each piece of a chunk."""
 
-    block: Block
-    pieces: list[Known]
-    spans: Sequence[Span]
+    block: BlockContext
+    pieces: list[Variables]
+    spans: Sequence[ColumnSpan]
 
     @property
-    def of_rows(self) -> Known:
+    def of_rows(self) -> Variables:
         return {node: value for node, value in self.pieces[0].items() if not node.per_element}
 
-    def copy(self) -> "Values":
-        """For a branch or a loop, whose variables end with it."""
+    def copy(self) -> "ChunkValues":
+        """Return a copy for a branch or a loop, whose variables end with it."""
         return replace(self, pieces=[dict(known) for known in self.pieces])
 
-    def learn(self, found: Mapping[Node, str] | Iterable[tuple[Node, str]]) -> None:
-        """Whatever was computed from other values of these nodes is forgotten."""
+    def define(self, found: Mapping[Node, str] | Iterable[tuple[Node, str]]) -> None:
+        """Set the variables of these nodes, and forget whatever was computed from earlier values of them."""
         found = dict(found)
         for known in self.pieces:
             stale = set(found)
@@ -193,7 +198,7 @@ class Values:
             known |= found
 
     def compute(self, roots: Sequence[Node]) -> list[list[str]]:
-        """Each root, in each piece. A reduction that is not known is taken over these pieces alone."""
+        """Print each root in each piece. A reduction that is not known is taken over these pieces alone."""
         first = self.pieces[0]
         for group in levels(roots, {node for node in pending(roots, first) if node.op in REDUCTIONS}):
             self._reduce(group)
@@ -201,7 +206,7 @@ class Values:
 
     def _each_piece(self, roots: Sequence[Node]) -> Iterator[list[str]]:
         """Compute roots that need no further reduction, in one piece after another."""
-        first, evaluate = self.pieces[0], self.block.arithmetic.evaluate
+        first, evaluate = self.pieces[0], partial(evaluate_with_branches, self.block.arithmetic)
         # An exact division branches, so those of the row come first, and leave the work on entries in one piece.
         evaluate([node for node in pending(roots, first, usual_args) if not node.per_element], first)
         for known in self.pieces:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 
-class Printed(NamedTuple):
+class KernelSource(NamedTuple):
     name: str
     text: str
     signature: dict[str, str]  # each argument, with its type in Triton's notation
@@ -15,7 +15,9 @@ class Printed(NamedTuple):
     options: dict[str, int | None]  # for the compiler
 
 
-class Source:
+class KernelWriter:
+    """Collects the statements of a kernel, with their indentation."""
+
     def __init__(self) -> None:
         self.arguments: dict[str, str] = {}
         self._lines: list[str] = []
@@ -30,7 +32,7 @@ class Source:
         self._lines.append("    " * self._depth + statement)
 
     def let(self, expression: str, stem: str = "v") -> str:
-        """A new variable. No name is used twice, since Triton would carry it around any loop between the two."""
+        """Assign to a new variable. No name is used twice: Triton would carry it through any loop between the two."""
         name = f"{stem}_{next(self._numbers)}"
         self.do(f"{name} = {expression}")
         return name
@@ -49,7 +51,7 @@ class Source:
         with self.block(f"for {index} in tl.range({', '.join(arguments)})"):
             yield index
 
-    def printed(self, title: str, kind: str, alignments: dict[str, int], **options: int | None) -> Printed:
+    def kernel_source(self, title: str, kind: str, alignments: dict[str, int], **options: int | None) -> KernelSource:
         name = f"nonlin_{re.sub('[^0-9A-Za-z]', '_', title)[:60]}_{kind}"
         text = "\n".join([f"def {name}({', '.join(self.arguments)}):", *self._lines, ""])
-        return Printed(name, text, self.arguments, alignments, options)
+        return KernelSource(name, text, self.arguments, alignments, options)
