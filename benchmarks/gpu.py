@@ -25,13 +25,14 @@ import torch.nn.functional as F
 
 import nonlin as nl
 from nonlin.catalogue.gates import hidden_values
-from nonlin.torch import linear_cross_entropy
+from nonlin.torch import Logits, linear_cross_entropy
 
 PEERS = ("eager", "compile", "liger", "apart")  # the last is cuBLAS, followed by our elementwise kernel
 TIE = 0.98
 ROUNDS, BURST = 3, 0.003  # seconds
 CYCLES_A_CALL = 1_500_000  # for which the device is held back, while the host queues a burst
 BF16, F32 = torch.bfloat16, torch.float32
+FROZEN = "frozen_"  # before a kind of operand, it asks for no gradient
 SPREADS = {"flat": 0.01, "peaked": 3}  # of some kinds of operand
 
 
@@ -60,6 +61,9 @@ class Case:
 
 def operand(kind: str, shape: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:
     """A product's shape is its tokens, its width and its hidden size."""
+    kind = kind.removeprefix(FROZEN)
+    if kind == "uniform":
+        return torch.rand(shape[:1], device=device)
     if kind == "labels":
         return torch.randint(shape[-1], shape[:1], device=device)
     if kind == "mask":
@@ -200,6 +204,93 @@ def family_cases() -> Iterator[Case]:
     yield last_layer((8192, 768, 50_257))
 
 
+def eager_entropy(x: torch.Tensor) -> torch.Tensor:
+    log_p = x.float().log_softmax(-1)
+    return -(log_p.exp() * log_p).sum(-1)
+
+
+def eager_kl(p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
+    log_p, log_q = p.float().log_softmax(-1), q.float().log_softmax(-1)
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+
+def eager_js(p: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
+    log_p, log_q = p.float().log_softmax(-1), q.float().log_softmax(-1)
+    log_m = torch.logaddexp(log_p, log_q) - math.log(2)
+    return (log_p.exp() * (log_p - log_m) + log_q.exp() * (log_q - log_m)).sum(-1) / 2
+
+
+def first_above(p: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
+    return (p.cumsum(-1) <= uniform[:, None]).sum(-1)
+
+
+@nl.activation
+def token_scores(z, labels):
+    return -nl.cross_entropy(z, labels, reduction="none"), nl.entropy(z), z.argmax(-1)
+
+
+@nl.activation
+def add_and_norm(x, residual, weight):
+    total = x + residual
+    return total, nl.rms_norm(total, weight)
+
+
+def objective_cases() -> Iterator[Case]:
+    case, vocabulary = partial(Case, "objectives", mode="with backward"), (1024, 128_256)
+    for shape in ((4096, 32_000), vocabulary):
+        yield case("entropy", shape, nl.entropy, eager_entropy, passes=3)
+        yield case("kl_divergence", shape, nl.kl_divergence, eager_kl, operands="frozen_x x", passes=5)
+        yield case("js_divergence", shape, nl.js_divergence, eager_js, operands="frozen_x x", passes=5)
+    yield case(
+        "token scores",
+        vocabulary,
+        token_scores,
+        lambda z, labels: (-F.cross_entropy(z.float(), labels, reduction="none"), eager_entropy(z), z.argmax(-1)),
+        operands="x labels",
+        passes=3,
+    )
+    yield case(
+        "binary_cross_entropy",
+        (8192, 8192),
+        nl.binary_cross_entropy,
+        lambda x, labels: F.binary_cross_entropy_with_logits(x.float(), labels.float()),
+        operands="x frozen_flat",
+        passes=5,
+    )
+    yield case(
+        "residual add and rms_norm",
+        (16_384, 4096),
+        add_and_norm,
+        lambda x, residual, w: (total := x + residual, F.rms_norm(total, w.shape, w, 1e-6)),
+        operands="x x row",
+        passes=4,
+        mode="forward",
+    )
+    for name, limits, eager in (
+        ("sample", {}, partial(torch.softmax, dim=-1)),
+        ("sample, top-k and top-p", {"top_k": 50, "top_p": 0.9}, sorted_top_k_and_p),
+    ):
+        yield Case(
+            "objectives",
+            name,
+            (64, 128_256),
+            lambda x, uniform, limits=limits: nl.sample(x, uniform=uniform, **limits),
+            lambda x, uniform, eager=eager: first_above(eager(x.float()), uniform),
+            operands="peaked uniform",
+            passes=0,
+            compiles=False,
+        )
+    yield case(
+        "mean KL from two last layers",
+        (8192, 2048, 128_256),
+        lambda t, t_weight, x, weight: nl.kl_divergence(Logits(t, t_weight), Logits(x, weight), reduction="mean"),
+        lambda t, t_weight, x, weight: eager_kl(F.linear(t, t_weight), F.linear(x, weight)).mean(),
+        operands="frozen_tokens frozen_matrix tokens matrix",
+        passes=0,
+        dtypes=(BF16,),
+    )
+
+
 def other_cases() -> Iterator[Case]:
     for shape in ((8192, 4096, 14336), (16384, 2048, 8192), (16384, 1024, 3072), (32768, 576, 1536), (8, 2048, 8192)):
         yield Case(
@@ -243,7 +334,7 @@ def other_cases() -> Iterator[Case]:
 
 
 def cases() -> Iterator[tuple[Case, torch.dtype]]:
-    for case in itertools.chain(elementwise_cases(), softmax_cases(), family_cases(), other_cases()):
+    for case in itertools.chain(elementwise_cases(), softmax_cases(), family_cases(), objective_cases(), other_cases()):
         yield from ((case, dtype) for dtype in case.dtypes)
 
 
@@ -261,14 +352,20 @@ def contenders(case: Case, *, smoke: bool) -> dict[str, Callable]:
     return functions
 
 
+def require_gradients(case: Case, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the operands that the backward pass differentiates by."""
+    kinds = zip(case.operands.split(), operands, strict=True)
+    return [x.requires_grad_() for kind, x in kinds if x.is_floating_point() and not kind.startswith(FROZEN)]
+
+
 def calls_of(case: Case, functions: dict[str, Callable], dtype: torch.dtype, *, smoke: bool) -> dict[str, Callable]:
     shape, device = (tuple(min(size, 24) for size in case.shape), "cpu") if smoke else (case.shape, "cuda")
     operands = [operand(kind, shape, dtype, device) for kind in case.operands.split()]
 
     def copies() -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """Liger-Kernel overwrites some operands, and its loss does so in the forward pass."""
-        own = [x.clone().requires_grad_(x.is_floating_point()) for x in operands]
-        return own, [x for x in own if x.requires_grad]
+        own = [x.clone() for x in operands]
+        return own, require_gradients(case, own)
 
     def call_of(function: Callable) -> Callable:
         if "new shapes" in case.name:  # more of them than any cache holds
@@ -278,12 +375,12 @@ def calls_of(case: Case, functions: dict[str, Callable], dtype: torch.dtype, *, 
         if "backward" not in case.mode:
             return partial(function, *operands)
         own, leaves = copies()
-        y = function(*own)
-        dy = operands[0].flip(0).to(y.dtype) if y.shape == shape else torch.ones_like(y)
+        y = differentiable(function(*own))
+        dy = [operands[0].flip(0).to(each.dtype) if each.shape == shape else torch.ones_like(each) for each in y]
         if case.mode == "backward alone":
             return lambda: torch.autograd.grad(y, leaves, dy, retain_graph=True)
         own, leaves = copies()
-        return lambda: torch.autograd.grad(function(*own), leaves, dy)
+        return lambda: torch.autograd.grad(differentiable(function(*own)), leaves, dy)
 
     calls = {name: call_of(function) for name, function in functions.items()}
     check_agreement(calls, dtype)
@@ -298,11 +395,18 @@ def as_tuple(y: torch.Tensor | tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, 
     return y if isinstance(y, tuple) else (y,)
 
 
+def differentiable(y: torch.Tensor | tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+    return [each for each in as_tuple(y) if each.requires_grad]
+
+
 def check_agreement(calls: dict[str, Callable], dtype: torch.dtype) -> None:
     """By the norm of the difference, since eager PyTorch rounds after every step."""
     results = {name: as_tuple(call()) for name, call in calls.items()}
     for name, outputs in results.items():
         for got, want in zip(outputs, results["nonlin"], strict=True):
+            if not want.is_floating_point():  # a draw may fall on the other side of a boundary
+                assert (got == want).float().mean() >= 0.75, f"{name} picks other entries"
+                continue
             error = (got - want).norm(dtype=F32) / want.norm(dtype=F32)
             assert error < (0.05 if dtype == BF16 else 0.005) or want.numel() == 1, f"{name} is off by {error}"
 

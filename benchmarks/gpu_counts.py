@@ -7,12 +7,15 @@ counts are scaled to the grid. Counts are not times. The columns are:
 
     moved         the bytes loaded and stored, over those of the call's operands; a broadcast input counts once
     reads         how often the inputs of full size are read
+    written       the bytes stored, for each value
     instructions  the PTX instructions that run, for each value
     registers     the most that a thread takes in any kernel, according to ptxas
     spilled       the bytes of local memory, likewise
+    products      the matrix products that a last layer takes, forward and backward
 """
 
 import argparse
+import contextlib
 import math
 import sys
 from collections.abc import Iterator
@@ -40,6 +43,7 @@ from nonlin.targets.triton.block_schedule import block_schedule
 
 MOST_VALUES = 2**27  # more rows than this change no kernel
 MOST_INSTRUCTIONS = 60
+LAYER_TOKENS = 1024
 FEW_VALUES = 2**23  # the second reading of so few comes from the cache
 
 
@@ -54,6 +58,7 @@ class Counts(NamedTuple):
     reads: float | None = None
     instructions: float | None = None
     written: float | None = None  # in bytes a value
+    products: float | None = None  # the matrix products of the whole case, if it has a last layer
     values: int = 0
     is_search: bool = False
     may_read_twice: bool = False  # as the manual says of few long rows, and of long rows with a summed gradient
@@ -74,6 +79,7 @@ def _normal_values(dtype: torch.dtype) -> torch.Tensor:
 
 def _operand(kind: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """Large ones share their memory."""
+    kind = kind.removeprefix(gpu.FROZEN)
     if kind == "matrix" and shape[1] > 8:
         return torch.empty(shape[:0:-1], dtype=dtype)
     if kind not in ("x", "flat", "peaked"):
@@ -171,29 +177,35 @@ def counts_of(case: gpu.Case, dtype: torch.dtype) -> Iterator[Counts]:
     rows, *rest = case.shape
     if case.group == "gated product":
         shape = case.shape
-    elif "matrix" in case.operands:  # the CPU takes the products, so the layer is narrow and has one chunk of tokens
-        shape = (256, 8, rest[1])
+    elif "matrix" in case.operands:  # the CPU takes the products, so the layer is narrow and has few tokens
+        shape = (LAYER_TOKENS, 8, rest[1])
     else:
         shape = (min(rows, MOST_VALUES // math.prod(rest)), *rest)
     operands = [_operand(kind, shape, dtype) for kind in case.operands.split()]
-    with pytest.MonkeyPatch.context() as patches:
+    is_last_layer = "matrix" in case.operands and case.group != "gated product"
+    profiler = torch.profiler.profile(with_flops=True) if is_last_layer else contextlib.nullcontext()
+    with pytest.MonkeyPatch.context() as patches, profiler:
         found = counting_route(patches)
         if "backward" in case.mode:
-            leaves = [x.requires_grad_() for x in operands if x.is_floating_point()]
-            results = [y for y in gpu.as_tuple(case.ours(*operands)) if y.requires_grad]
+            leaves = gpu.require_gradients(case, operands)
+            results = gpu.differentiable(case.ours(*operands))
             cotangents = [_operand("x", y.shape, y.dtype) if y.ndim > 1 else torch.ones_like(y) for y in results]
             torch.autograd.grad(results, leaves, cotangents)
         else:
             case.ours(*operands)
+    if is_last_layer:
+        flops = sum(event.flops for event in profiler.events() if "mm" in event.name)
+        found = [counts._replace(products=flops / (2 * math.prod(shape))) for counts in found]
     largest = max(counts.values for counts in found)
     yield from {counts.name: counts for counts in found if counts.values == largest}.values()
 
 
 def table_row(case: gpu.Case, dtype: torch.dtype, counts: Counts) -> str:
-    figures = ((counts.moved, ".2f"), (counts.reads, ".2f"), (counts.instructions, ".0f"))
+    figures = ((counts.moved, ".2f"), (counts.reads, ".2f"), (counts.written, ".2f"), (counts.instructions, ".0f"))
     cells = [case.name, " × ".join(map(str, case.shape)), str(dtype).removeprefix("torch."), counts.name]
     cells += [", ".join(counts.kernels), *("" if value is None else format(value, style) for value, style in figures)]
-    cells += [str(counts.registers), str(counts.spilled), ", ".join(counts.misses()) or "met"]
+    cells += [str(counts.registers), str(counts.spilled), f"{counts.products:.1f}" if counts.products else ""]
+    cells += [", ".join(counts.misses()) or "met"]
     return f"| {' | '.join(cells)} |"
 
 
@@ -201,7 +213,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", default="", help="run the cases whose groups or names hold this text")
     only = parser.parse_args().only
-    heads = ["work", "shape", "dtype", "call", "kernels", "moved", "reads", "instructions", "registers", "spilled", ""]
+    heads = ["work", "shape", "dtype", "call", "kernels", "moved", "reads", "written", "instructions"]
+    heads += ["registers", "spilled", "products", "targets"]
     print(f"Triton {triton.__version__}\n\n| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
     for case, dtype in gpu.cases():
         if only in f"{case.group}, {case.title}":

@@ -127,9 +127,10 @@ def backward(f, *inputs, saved=False, **options):
     program, operands, sources = case.program.vjp(by), [*case.outputs, *case.inputs], [case.inputs[i] for i in by]
     spec = case.spec.of_gradients(program, [x.shape for x in sources], case.shape, list(map(name_of, sources)))
     if saved:
-        _, program, extra = saving(case.program, by, spec.precision(case.program))
+        passes = saving(case.program, by, spec.precision(case.program))
+        program = passes.backward
         shape = [1 if axis in spec.axes else size for axis, size in enumerate(case.shape, -len(case.shape))]
-        operands += [empty(*shape, dtype=torch.float32) for _ in range(extra)]
+        operands += [empty(*shape, dtype=torch.float32) for _ in range(passes.extra)]
     return Case(program, spec, operands)
 
 
