@@ -91,6 +91,16 @@ def test_limits_for_each_row_and_limits_that_are_off():
     assert_array_equal(nl.sample(X, top_k=top_k, top_p=None, min_p=None, uniform=UNIFORM), want)
 
 
+@pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor, jax.numpy.asarray])
+def test_the_shapes_of_uniform(convert):
+    x, uniform, want = convert(X), convert(UNIFORM), nl.sample(X, uniform=UNIFORM)
+    assert nl.sample(x, uniform=uniform[:, None]).tolist() == want.tolist()
+    assert nl.sample(x.T, 0, uniform=uniform[None], keepdims=True).tolist() == [want.tolist()]
+    assert nl.sample(x[:1], uniform=uniform[:1, None], keepdims=True).tolist() == [[want[0]]]
+    several = nl.sample(x, uniform=convert(np.stack([UNIFORM] * 3)))
+    assert several.tolist() == [want.tolist()] * 3
+
+
 def test_other_front_ends():
     f = nl.sample.bind(temperature=0.8, top_p=0.9)
     want = f(X, uniform=UNIFORM)

@@ -1,5 +1,6 @@
 """A function along an axis that draws at random. Its formula takes the random numbers as the argument `uniform`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from nonlin.api.dynamo import one_node
@@ -17,12 +18,37 @@ class Sampler(RowActivation):
     @one_node
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         named = self.bound | options
-        if named.get("uniform") is None and (args or "logits" in named):
+        if args or "logits" in named:
             logits = unwrap_variable(args[0] if args else named["logits"])
-            if isinstance(logits, Node):
-                raise FormulaError(f"a formula has no generator: give {self.__name__} an argument of it as uniform=")
             axis = args[1] if len(args) > 1 else named.get("axis", named.get("dim", -1))
-            others = [unwrap_variable(named.get(name)) for name in self.definition.program.names[1:]]
-            arrays = [x for x in others if type(x) not in _NO_ARRAYS]
-            options["uniform"] = frontend_for((logits,)).uniform_for_rows(logits, axis, arrays)
+            if (uniform := named.get("uniform")) is None:
+                options["uniform"] = self._draw_uniform(logits, axis, named)
+            elif getattr(uniform, "ndim", 0) == getattr(logits, "ndim", None):
+                keepdims = named.get("keepdims", named.get("keepdim", False))
+                options["uniform"] = _without_row_axes(uniform, logits, axis, keepdims=keepdims)
         return self._value.call(args, options)
+
+    def _draw_uniform(self, logits: Any, axis: Any, named: Mapping[str, Any]) -> Any:
+        if isinstance(logits, Node):
+            raise FormulaError(f"a formula has no generator: give {self.__name__} an argument of it as uniform=")
+        arrays = [
+            unwrap_variable(x)
+            for name, x in named.items()
+            if type(x) not in _NO_ARRAYS and name in self.definition.defaults
+        ]
+        return frontend_for((logits,)).uniform_for_rows(logits, axis, arrays)
+
+
+def _without_row_axes(uniform: Any, logits: Any, axis: Any, *, keepdims: bool) -> Any:
+    """Drop the row's axes from a `uniform` that is shaped as with keepdims, lest each row meet every number.
+
+    It has as many axes as the logits. Any other such shape asks for several draws from each row.
+    """
+    if not uniform.ndim or isinstance(axis, str):
+        return uniform
+    shape, axes = frontend_for((logits,)).shape_and_axes(logits, axis, [])
+    as_with_keepdims = tuple([1 if index in axes else size for index, size in enumerate(shape)])
+    is_one_for_each_row = tuple(uniform.shape) == as_with_keepdims and any(size != 1 for size in as_with_keepdims)
+    if all(uniform.shape[index] == 1 for index in axes) and (keepdims or is_one_for_each_row):
+        return uniform.squeeze(axes)
+    return uniform
