@@ -173,6 +173,13 @@ def test_gradients_by_other_arguments(is_soft, reduction):
         assert_allclose(change, (up - down) / 2e-6, rtol=1e-6, atol=1e-8, err_msg=name)
 
 
+@pytest.mark.parametrize("labels", [LABELS, nl.softmax(X[::-1])], ids=["classes", "probabilities"])
+@pytest.mark.parametrize("name", ["z_loss", "label_smoothing"])
+def test_the_gradient_by_an_option_that_is_zero(name, labels):
+    slope = (nl.cross_entropy(X, labels, **{name: 0.5}) - nl.cross_entropy(X, labels)) / 0.5  # the loss is linear in it
+    assert_allclose(nl.cross_entropy.vjp(1.0, X, labels, wrt=name), slope, rtol=1e-12)
+
+
 def test_inside_a_formula():
     @nl.activation
     def scores(z, labels, temperature=1.0):

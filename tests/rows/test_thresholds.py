@@ -93,6 +93,8 @@ def test_the_gradients_of_entmax_near_softmax(alpha, dtype):
 def test_entmax_at_one_is_softmax():
     x = logits(50, 5, dtype="float32")
     assert accuracy.measure_rows(nl.softmax, x, got=nl.entmax(x, alpha=1)).passes
+    far = nl.entmax.vjp(np.float32([1, 2, 3]), np.float32([0, -1e20, -1]), alpha=1.0, wrt="alpha")
+    assert_allclose(far, nl.entmax.vjp([1, 3], [0, -1], alpha=1.0, wrt="alpha"), rtol=1e-6)
     assert not nl.entmax.vjp(np.ones((2, 3)), np.full((2, 3), -INF), alpha=np.ones((2, 1)), wrt="alpha").any()
 
 

@@ -15,7 +15,7 @@ from nonlin.graph.program import Program
 from nonlin.primitives import rows
 from nonlin.primitives.arithmetic import has_cheap_branches
 from nonlin.primitives.entmax import entmax as entmax_of_logits
-from nonlin.primitives.thresholds import from_peak, is_truncated, nan_if_any, simplex_threshold
+from nonlin.primitives.thresholds import is_truncated, less_peak, nan_if_any, simplex_threshold
 
 _ARGUMENTS = """It acts on scale * x + bias, over the entries where `where` is true. `bias` and `where` broadcast,
 and never widen the dtype. `axis` is an int, a tuple or None. Masked and -inf entries have a gradient of zero."""
@@ -119,7 +119,7 @@ def logsumexp(x: Node, axis: Any = -1, *, scale: Operand = 1, bias: Any = None, 
 
 
 def _sparsemax(logits: Node) -> Node:
-    gaps = from_peak(logits)
+    gaps = less_peak(logits)
     found = simplex_threshold(gaps) + nan_if_any(logits)
     is_out = gaps <= found
     threshold = twin(found, row_sum(where(is_out, 0, gaps)) / (count(~is_out) + nan_if_any(logits)))
@@ -156,7 +156,7 @@ def entmax(
 
 
 def _hardmax(logits: Node) -> Node:
-    first = row_min(where(rows.Row(logits).on_top, position(), math.inf)).named("first")
+    first = row_min(where(rows.Row(logits).is_largest, position(), math.inf)).named("first")
     return twin((position() == first) + nan_if_any(logits), where(nan_if_any(logits) == 0, 0, logits * math.nan))
 
 
@@ -202,14 +202,20 @@ def truncated_softmax(
 
 
 def _enter_jacobians() -> None:
-    """These two are a diagonal with an outer product around it, which is quicker to build: see `api.jacobian`."""
+    """Give softmax and log_softmax the factors of their Jacobians, from which `api.jacobian` builds them quickly.
+
+    Each Jacobian has a diagonal of its own, and elsewhere is minus the outer product of a column and a row.
+    """
     for activation in (softmax, log_softmax):
         program = activation.definition.program
-        (logits,), scale = program.outputs[0].args, program.inputs[program.names.index("scale")]
+        (logits,) = program.outputs[0].args
+        scale = program.inputs[program.names.index("scale")]
         p, complement = rows.softmax(logits), rows.complement(logits)
-        of_softmax = scale * p * complement, p
-        of_logarithm = rows.present(logits, scale * complement), rows.present(logits, 1)
-        factors = (*(of_softmax if activation is softmax else of_logarithm), scale * p)
+        if activation is softmax:
+            diagonal, column = scale * p * complement, p
+        else:
+            diagonal, column = rows.zero_if_absent(logits, scale * complement), rows.zero_if_absent(logits, 1)
+        factors = (diagonal, column, scale * p)
         activation.definition.extras["jacobian"] = Program(f"{program.name}_jacobian", program.inputs, factors)
 
 

@@ -62,13 +62,14 @@ def _uniform_probability(logits: Node, mask: Node) -> Node:
     return frozen(1 / at_least(row_sum(depending_on(number(mask), logits)), 1))
 
 
-def _plus(loss: Node, factor: Node, term: Node) -> Node:
-    """A term with a factor of zero adds nothing, even if it is infinite."""
-    return ops.where(factor == 0, loss, loss + factor * term)
+def _add_term(loss: Node, factor: Node, term: Node) -> Node:
+    """loss + factor·term, where a factor of zero adds nothing, even to an infinite term."""
+    unchanged = make("stated", loss, loss, number(1), factor, term)  # but for its slope by the factor
+    return ops.where(factor == 0, unchanged, loss + factor * term)
 
 
 def _with_z_loss(loss: Node, logits: Node, z_loss: Node) -> Node:
-    return _plus(loss, z_loss, rows.logsumexp(logits) * rows.logsumexp(logits))
+    return _add_term(loss, z_loss, rows.logsumexp(logits) * rows.logsumexp(logits))
 
 
 def _of_labels(
@@ -90,7 +91,7 @@ def _of_labels(
     uniform, gaps = _uniform_probability(logits, where), frozen(rows.Row(z).level) - z
     total_weight = row_sum(depending_on(ops.where(where, weight, 0), logits))
     smooth = row_sum(ops.where(where, weight * uniform * gaps, 0)) + total_weight * uniform * rows.log_total(z)
-    loss = _with_z_loss(_plus(sharp, label_smoothing, smooth), z, z_loss)
+    loss = _with_z_loss(_add_term(sharp, label_smoothing, smooth), z, z_loss)
     checked = loss * ops.where((labels >= 0) & (labels < classes), 1, math.nan)
     return widened(make("dropped", ops.where(labels == ignore_index, 0, checked)))
 
@@ -107,7 +108,7 @@ def _of_probabilities(
     where: Any = None,
 ) -> Node:
     z = _logits(logits, scale, softcap, where)
-    target = _plus((1 - label_smoothing) * labels, label_smoothing, _uniform_probability(logits, where))
+    target = _add_term((1 - label_smoothing) * labels, label_smoothing, _uniform_probability(logits, where))
     loss = row_sum(ops.where(where, times(target * weight, -rows.log_softmax(z)), 0))
     return widened(make("dropped", _with_z_loss(loss, z, z_loss)))
 
@@ -117,7 +118,7 @@ def _weight_of(weight: Node, labels: Node) -> Node:
 
 
 def _over_total_weight(value: Node, labels: Node, weight: Node, ignore_index: Node) -> Node:
-    """Here the row is all the rows of the loss."""
+    """Divide by the total weight of the rows that count. These formulas take all the labels as one row."""
     total = make("dropped", row_sum(ops.where(labels == ignore_index, 0, weight)))
     return ops.where(total == 0, 0, value / total)
 
@@ -140,10 +141,12 @@ _LABELS = [Input("labels", "index"), Input("ignore_index", "index", "scalar")]
 
 
 def _form(formula: Any, *declared: Input, **facts: Any) -> RowActivation:
+    """One of the formulas that cross-entropy is made of."""
     return RowActivation(Definition.of(formula, "cross_entropy", declared=declared, module=PACKAGE, **facts))
 
 
-def _loss(formula: Any, *declared: Input, requires: tuple[Requirement, ...] = ()) -> RowActivation:
+def _row_loss(formula: Any, *declared: Input, requires: tuple[Requirement, ...] = ()) -> RowActivation:
+    """A formula for the loss of each row."""
     return _form(
         formula,
         *declared,
@@ -157,7 +160,7 @@ def _loss(formula: Any, *declared: Input, requires: tuple[Requirement, ...] = ()
     )
 
 
-def _prototype(
+def _public_signature(
     logits: Any,
     labels: Any,
     axis: Any = -1,
@@ -181,8 +184,8 @@ def _prototype(
 
 
 CrossEntropy.forms = Forms(
-    of_labels=_loss(_of_labels, *_LABELS, Input("classes", "index", "scalar"), requires=(_IN_RANGE,)),
-    of_probabilities=_loss(_of_probabilities, Input("labels", "parameter")),
+    of_labels=_row_loss(_of_labels, *_LABELS, Input("classes", "index", "scalar"), requires=(_IN_RANGE,)),
+    of_probabilities=_row_loss(_of_probabilities, Input("labels", "parameter")),
     weight_of=_form(_weight_of, _LABELS[0]),
     mean=_form(_mean, *_LABELS, per_entry=("weight",)),
     share=_form(_share, *_LABELS, per_entry=("weight",)),
@@ -191,8 +194,8 @@ cross_entropy = register(
     CrossEntropy(
         replace(
             CrossEntropy.forms.of_labels.definition,
-            signature=plain_signature(_prototype),
-            doc=inspect.getdoc(_prototype) or "",
+            signature=plain_signature(_public_signature),
+            doc=inspect.getdoc(_public_signature) or "",
             bound=AS_LOG_SOFTMAX._replace(text="for one row with no options, as log_softmax"),
         )
     )

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from nonlin.graph.loops import iterate
 from nonlin.graph.node import Node, const
-from nonlin.graph.ops import at_least, frozen, leftover, rarely, row_sum, twin, where
+from nonlin.graph.ops import at_least, at_most, frozen, leftover, rarely, row_sum, twin, where
 from nonlin.graph.primitive import Machine, Primitive, RowReduction
 from nonlin.primitives.arithmetic import epsilon, polynomial
 from nonlin.primitives.exponential import decay, exp, expm1
 from nonlin.primitives.logarithm import log, positive_log
-from nonlin.primitives.thresholds import MOST_STEPS, from_peak, nan_if_any
+from nonlin.primitives.thresholds import MOST_STEPS, less_peak, nan_if_any
 
 _LEAST_EXCESS = 2.0**-70  # stands for an `a` of zero: entmax is then softmax to every digit of float64
 
@@ -27,7 +27,7 @@ class Threshold(NamedTuple):
     low: Node
 
     def tau(self, a: Node) -> Node:
-        return ((1 - self.high) - self.low) / a
+        return (at_least(1 - self.high, 0) - self.low) / a  # the bound keeps a compiler from adding the 1 last
 
     def base(self, gaps: Node, a: Node) -> Node:
         return ((self.high + a * gaps) + self.low).named("base")
@@ -68,8 +68,8 @@ def _power_slopes(shifted: Node, a: Node, base: Node, order: Node) -> tuple[Node
     if not order.equals(0):
         log_slope -= order * entmax_log(shifted, a, base)
     by_shifted = factor * entmax_power(shifted, a, base, order + 1)
-    by_a = entmax_power(shifted, a, base, order) * log_slope
-    return where(base <= 0, 0, by_shifted), where(base <= 0, 0, by_a), 0, 0
+    power = entmax_power(shifted, a, base, order)
+    return where(base <= 0, 0, by_shifted), where(power == 0, 0, power * log_slope), 0, 0
 
 
 def find_threshold(logits: Node, a: Node) -> Threshold:
@@ -78,7 +78,7 @@ def find_threshold(logits: Node, a: Node) -> Threshold:
     Each step stops a little short, so that rounding never carries it past the root. Every entry is then too large, and
     so is right to within the excess of the sum, which is the test for stopping.
     """
-    gaps = from_peak(logits)
+    gaps = less_peak(logits)
 
     def step(high: Node, low: Node, _: Node) -> tuple[Node, Node, Node]:
         now = Threshold(high, low)
@@ -88,7 +88,7 @@ def find_threshold(logits: Node, a: Node) -> Threshold:
         steepness = row_sum(where(may_be_in, slope, 0)).named("steepness")
         fall = where(mass > 1, mass * expm1(-a * log(mass)) / steepness, 0) * (1 - 8 * epsilon())
         change = (low + fall).named("change")
-        lowered = (high + change).named("lowered")
+        lowered = at_most(high + change, 1).named("lowered")  # the bound keeps a compiler from cancelling `high`
         return lowered, change - (lowered - high), mass
 
     enough = 1 + 4 * epsilon() / at_least(a, 0.25)  # half the bound on an entry's error
@@ -105,7 +105,7 @@ def entmax_threshold(machine: Machine, logits: Node, a: Node) -> Node:
 
 def _arguments(logits: Node, a: Node) -> tuple[Node, Node, Node, Node]:
     """Those of `entmax_power` that give the probabilities."""
-    gaps = from_peak(logits)
+    gaps = less_peak(logits)
     return gaps - entmax_threshold(logits, a), a, frozen(find_threshold(logits, a).base(gaps, a)), const(0)
 
 

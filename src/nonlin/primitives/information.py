@@ -14,19 +14,19 @@ from nonlin.graph.primitive import Machine, RowReduction
 from nonlin.primitives.arithmetic import largest
 from nonlin.primitives.exponential import decay, exp_floor, sum_unit
 from nonlin.primitives.logarithm import positive_log
-from nonlin.primitives.rows import Row, log_softmax, present, softmax
+from nonlin.primitives.rows import Row, log_softmax, softmax, zero_if_absent
 from nonlin.primitives.scaling import summand_scale
 
 _LEAST_LOG = -1e4  # stands for the logarithm of zero, where a probability of zero will multiply it
 
 
 def _finite_gaps(row: Row) -> Node:
-    """The logits less the largest, held where their probability is zero. Entries of +inf tie at zero."""
-    return at_most(0, at_least(row.below, exp_floor())).named("gap")
+    """The logits less the largest, kept_mass where their probability is zero. Entries of +inf tie at zero."""
+    return at_most(0, at_least(row.shifted, exp_floor())).named("gap")
 
 
 def _mean_gap(row: Row) -> Node:
-    total = row_sum(where(row.on_top, 0, row.scaled_weight * _finite_gaps(row))).named("weighted_gaps")
+    total = row_sum(where(row.is_largest, 0, row.scaled_weight * _finite_gaps(row))).named("weighted_gaps")
     return total * sum_unit() / (1 + row.excess)
 
 
@@ -46,12 +46,12 @@ def _entropy_slope(logits: Node) -> Node:
 
 def _gap_differences(p: Row, q: Row) -> Node:
     """log(P/Q), but for a constant of the row. It is +inf where only Q is zero, and finite wherever P is."""
-    return at_least(-largest(), at_most(0, p.below) - at_most(0, q.below)).named("difference")
+    return at_least(-largest(), at_most(0, p.shifted) - at_most(0, q.shifted)).named("difference")
 
 
 def _mean_difference(p: Row, q: Row) -> Node:
     """Under P. The terms are scaled down first, since a difference may be near the largest number."""
-    difference, weight = _gap_differences(p, q), where(p.on_top, 1 / sum_unit(), p.scaled_weight)
+    difference, weight = _gap_differences(p, q), where(p.is_largest, 1 / sum_unit(), p.scaled_weight)
     terms = where(difference == math.inf, math.inf, weight * (difference * (sum_unit() * summand_scale())))
     return row_sum(terms).named("weighted_differences") / (summand_scale() * (1 + p.excess))
 
@@ -72,13 +72,13 @@ def kl_divergence(machine: Machine, p_logits: Node, q_logits: Node) -> Node:
 def _kl_slopes(p_logits: Node, q_logits: Node) -> tuple[Node, Node]:
     p, q = Row(p_logits), Row(q_logits)
     mean = _mean_difference(p, q) + 0 * q.excess  # a NaN in either row spreads
-    log_ratio = present(p_logits, log_softmax(p_logits) - log_softmax(q_logits))
+    log_ratio = zero_if_absent(p_logits, log_softmax(p_logits) - log_softmax(q_logits))
     by_p = twin(
         where(p.probability == 0, 0, p.probability * (_gap_differences(p, q) - mean)),
         softmax(p_logits) * (log_ratio - kl_divergence(p_logits, q_logits)),
     )
     by_q = twin(_mass(p) * q.probability - p.probability, softmax(q_logits) - softmax(p_logits))
-    return by_p, present(q_logits, by_q)
+    return by_p, zero_if_absent(q_logits, by_q)
 
 
 class _Mixture(NamedTuple):

@@ -23,22 +23,23 @@ from nonlin.primitives.arithmetic import finite, largest
 from nonlin.primitives.logarithm import log
 from nonlin.primitives.rows import Row
 
-# Each of Newton's steps quarters the product of the excess and its slope, and each of a bracket's halves its bits.
+# No search needs more. A step of Newton's method quarters the product of the excess and its slope, and a step of
+# `highest_cut` halves the number of floats in its bracket.
 MOST_STEPS = 80
 
 
 def nan_if_any(logits: Node) -> Node:
-    """NaN in a row that holds one, and zero in any other."""
+    """NaN for a row that holds one, and zero for any other. Adding it spreads a NaN that a search would miss."""
     return where(count(is_nan(logits)) > 0, math.nan, 0).named("poison")
 
 
-def from_peak(logits: Node) -> Node:
+def less_peak(logits: Node) -> Node:
     """The logits less the largest. Entries of +inf tie at zero."""
-    return twin(at_most(0, Row(logits).below), logits).named("gap")
+    return twin(at_most(0, Row(logits).shifted), logits).named("gap")
 
 
 def simplex_threshold(gaps: Node) -> Node:
-    """τ for which max(gaps − τ, 0) sums to 1. Newton's method rises to it from −1, and stops on it."""
+    """Find the τ for which max(gaps − τ, 0) sums to 1. Newton's method rises to it from −1, and stops on it."""
 
     def step(threshold: Node, _: Node) -> tuple[Node, Node]:
         is_in = gaps > threshold
@@ -50,7 +51,7 @@ def simplex_threshold(gaps: Node) -> Node:
 
 
 def _halfway_in_bits(low: Node, high: Node) -> Node:
-    """Near enough: the geometric mean, or zero between numbers of two signs."""
+    """A float about halfway between two in their order: the geometric mean, or zero if their signs differ."""
     first, second = (sqrt(at_least(abs(end), 8 / largest())) for end in (low, high))
     return where((low < 0) & (high > 0), 0, copysign(first * second, low + high))
 
@@ -58,7 +59,8 @@ def _halfway_in_bits(low: Node, high: Node) -> Node:
 def highest_cut(logits: Node, mass: Operand, wanted: Node, low: Node, is_needed: Node) -> Node:
     """The cut that keeps the fewest largest logits whose `mass` reaches `wanted`. All from `low` up do reach it.
 
-    Each pass tries three cuts, and closes the bracket onto the entries inside it.
+    The cut lies in a bracket from `low` to `high`, and below `failed`, the lowest cut that kept too little. Each pass
+    tries three cuts, and narrows the bracket to the entries inside it. A row where `is_needed` is false takes no pass.
     """
     peak = Row(logits).peak
 
@@ -70,9 +72,11 @@ def highest_cut(logits: Node, mass: Operand, wanted: Node, low: Node, is_needed:
         high = row_max(where(is_in & (logits < failed), logits, -math.inf)).named("most")
         low = row_min(where(is_in, logits, math.inf)).named("least")
         for cut in cuts:
-            held = row_sum(where(logits >= cut, mass, 0)).named("mass")
-            is_enough, high = held >= wanted, where(held == wanted, -math.inf, high)
-            low, failed = where(is_enough, at_least(low, cut), low), where(is_enough, failed, at_most(failed, cut))
+            kept_mass = row_sum(where(logits >= cut, mass, 0)).named("mass")
+            is_enough = kept_mass >= wanted
+            high = where(kept_mass == wanted, -math.inf, high)  # an exact hit ends the search
+            low = where(is_enough, at_least(low, cut), low)
+            failed = where(is_enough, failed, at_most(failed, cut))
         return low, at_most(high, failed), failed
 
     first = (finite(low), where(is_needed & (peak < math.inf), peak, -math.inf), math.inf)
@@ -87,4 +91,4 @@ def is_truncated(logits: Node, top_k: Node, top_p: Node, min_p: Node) -> Node:
     total = row_sum(where(logits < cut, 0, row.weight)).named("total")
     floor = at_least(cut, row.level + log((1 - top_p) / length()))  # all below it have under 1 − top_p together
     cut = where(top_p < 1, highest_cut(logits, row.weight, top_p * total, floor, top_p < 1), cut)
-    return (logits < frozen(cut)) | ((min_p > 0) & (row.below < frozen(log(min_p))))
+    return (logits < frozen(cut)) | ((min_p > 0) & (row.shifted < frozen(log(min_p))))
