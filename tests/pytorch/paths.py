@@ -47,8 +47,8 @@ def only_the_plain_path():
 
 
 def replayed(call, *args, **options):
-    """The result of a third call, which must be a replay."""
-    for _ in range(2):
+    """The result of a fourth call, which must be a replay."""
+    for _ in range(3):
         call(*args, **options)
     with only_the_fast_path():
         return call(*args, **options)

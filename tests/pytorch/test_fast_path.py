@@ -140,7 +140,7 @@ def test_a_setting_that_changes_in_place_is_never_stale():
 
 def test_a_known_call_with_out_notices_an_overlap_and_bumps_the_version():
     x, out = torch.randn(20), torch.empty(20)
-    assert replayed(nl.relu, x, out=out) is out and out._version == 3
+    assert replayed(nl.relu, x, out=out) is out and out._version == 4
     line = torch.randn(21)
     want = F.relu(line[:-1])
     same(nl.relu(line[:-1], out=line[1:]), want)

@@ -126,6 +126,7 @@ def test_a_new_number_does_not_recompile():
     assert len(graphs) == 4  # forward and backward: for the first number, and then for any
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keeps_kernels", [True, False])
 def test_compiled_code_keeps_the_bounds(keeps_kernels, device, monkeypatch):
     """Without kernels, as on a GPU, Inductor's code does everything."""

@@ -68,7 +68,7 @@ OPERATORS = {
     "Mul": lambda x: torch.cat([nl.swiglu(x, x, 1.5), nl.geglu_tanh(x, x), nl.silu(x), nl.quick_gelu(x), nl.relu6(x)]),
     "Softmax": lambda x: nl.softmax(x, dim=0, scale=0.5, where=x > 0),
     "LogSoftmax": lambda x: nl.log_softmax(x, bias=x[0]),
-    "Log": nl.logsumexp,
+    "ReduceLogSumExp": nl.logsumexp,
     "Hardmax": nl.hardmax,
     "LayerNormalization": lambda x: nl.layer_norm(x, x[0], x[1]) + nl.rms_norm(x, x[0]),
     "SoftmaxCrossEntropyLoss": lambda x: nl.cross_entropy(x, x.argmin(1)),
@@ -104,6 +104,7 @@ own_relu = nl.activation(lambda x: np.log1p(x * x) + np.sin(x) + np.exp2(x), nam
 both_exporters = pytest.mark.parametrize("dynamo", [True, pytest.param(False, marks=needs_torchscript)])
 
 
+@pytest.mark.slow
 @both_exporters
 def test_formulas_and_row_functions(dynamo):
     mlp = nonlin.torch.GatedMLP(16, 8).requires_grad_(False)
@@ -130,7 +131,9 @@ def test_special_rows_are_as_in_eager_mode(dynamo):
             results += [f(x), f(ones, bias=x), f(x, where=x < 2)]
         return [*results, nl.cross_entropy(x, labels, reduction="none"), nl.cross_entropy(x, labels * 0 - 100)]
 
-    assert_runs_alike(exported(call, torch.randn(4, 3), dynamo=dynamo)[1], call, SPECIAL_ROWS)
+    _, run = exported(call, torch.randn(4, 3), dynamo=dynamo)
+    for rows in (SPECIAL_ROWS, SPECIAL_ROWS[[3, 6]], SPECIAL_ROWS[[4, 6]]):  # NaN alone takes no other branch
+        assert_runs_alike(run, call, rows)
 
 
 def test_a_label_out_of_range_gives_nan():
@@ -138,6 +141,7 @@ def test_a_label_out_of_range_gives_nan():
     assert np.isnan(run(torch.tensor([[3.0, 0, 0], [-1, 0, 0], [2, 0, 0]]))[0]).tolist() == [True, True, False]
 
 
+@pytest.mark.slow
 @both_exporters
 def test_float16_is_valid_and_takes_a_float32_mask(dynamo):
     mask = torch.tensor([-1e9] * 8 + [0.0] * 8)
@@ -173,6 +177,7 @@ def test_a_built_in_inside_a_formula_becomes_its_operator():
     assert_runs_alike(run, call, 3 * torch.randn(5, 16), atol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_built_in_inside_a_formula_may_broadcast():
     def call(x):
         return [of_built_ins(x, x[0], x[:, :1]), of_built_ins(x, 0.5)]

@@ -148,7 +148,7 @@ def _with_built_in_calls(program: Program, operands: Sequence[TensorOrFloat]) ->
 
 def _alone_as_operator(call: _BuiltInCall, operands: dict[str, Any], spec: OutputSpec) -> Tensor:
     """A built-in that is the whole program. Unlike one in a formula, it stays in float16 if its tensors are."""
-    arguments = call.numbers | {name: operands[name] for name in call.tensor_names}
+    arguments: dict[str, Any] = call.numbers | {name: operands[name] for name in call.tensor_names}
     floats = [x for x in tensors_in(arguments.values()) if x.is_floating_point()]
     is_half = spec.widest == "float16" and all(x.dtype == torch.float16 for x in floats)
     roles = dict(zip(call.definition.program.names, call.definition.program.roles, strict=True))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -132,6 +133,27 @@ def _hardmax(logits: Tensor, axis: int) -> Tensor:
     return _operator("Hardmax", shifted, axis=axis) * factor
 
 
+def _mended_if_special(operator: Callable[..., Tensor], exact: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """ONNX's operator, and then an `If` that redoes the call when any row is special.
+
+    The exact form takes ten times as long as a bare Softmax in ONNX Runtime. The older exporter cannot record an `If`.
+    """
+
+    def translated(logits: Tensor, axis: int) -> Tensor:
+        if is_jit_tracing():
+            return exact(logits, axis)
+        has_special_row = (logits.amax(axis, keepdim=True).abs() == math.inf).any()
+        (y,) = torch.ops.higher_order.cond(
+            has_special_row,
+            lambda logits, y: (exact(logits, axis).contiguous(),),
+            lambda logits, y: (y.clone(memory_format=torch.contiguous_format),),  # a branch must not return an input
+            (logits, operator(logits, axis)),
+        )
+        return y  # type: ignore[no-any-return]
+
+    return translated
+
+
 def _on_logits(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
     return lambda axis, x, scale, bias, where: function(_logits(x, scale, bias, where), axis)
 
@@ -155,7 +177,7 @@ def _rms_norm(x: Tensor, shape: Sequence[int], **options: Any) -> Tensor:
     return functional.rms_norm(x.float(), shape, **{name: _in_float32(value) for name, value in options.items()})
 
 
-def _in_float32(value: TensorOrFloat) -> TensorOrFloat:
+def _in_float32(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) else value
 
 
@@ -177,9 +199,9 @@ def _cross_entropy(axis: int, logits: Tensor, labels: Any = None, ignore_index: 
 
 # Each takes the axis first, and keeps it in the result.
 ALONG_AN_AXIS: dict[str, Callable[..., Tensor]] = {
-    "softmax": _on_logits(_softmax),
-    "log_softmax": _on_logits(_log_softmax),
-    "logsumexp": _on_logits(_logsumexp),
+    "softmax": _on_logits(_mended_if_special(torch.softmax, _softmax)),
+    "log_softmax": _on_logits(_mended_if_special(torch.log_softmax, _log_softmax)),
+    "logsumexp": _on_logits(_mended_if_special(partial(torch.logsumexp, keepdim=True), _logsumexp)),
     "hardmax": _on_logits(_hardmax),
     "layer_norm": _norm(functional.layer_norm),
     "rms_norm": _norm(_rms_norm),

@@ -37,7 +37,7 @@ _SHORT_AT_ANY_ORDER = 3  # arithmetic has no polynomials, so it never forbids th
 
 
 def operator_calls(graph: fx.Graph) -> list[fx.Node]:
-    return graph.find_nodes(op="call_function", target=OPERATOR)  # type: ignore[no-any-return]
+    return graph.find_nodes(op="call_function", target=OPERATOR)
 
 
 def fake_value(node: Any) -> Any:
