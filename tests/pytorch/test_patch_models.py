@@ -152,6 +152,7 @@ def test_gradient_checkpointing(family, reentrant):
         assert_alike(loss_and_gradients(model), want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind", "replaced"),
     [

@@ -8,6 +8,7 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from nonlin.frontends.pytorch.internals import REPLICATION_METHODS
 
@@ -51,6 +52,8 @@ class BoundOverride:
         self.original = override.original(module)
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
+        if is_dynamo_compiling():  # which takes this object for a method, and in torch 2.11 sees no other attributes
+            return self.__func__(self.__self__, *args, **options)
         return self.override(self.module(), *args, **options)
 
     def module(self) -> nn.Module:

@@ -122,7 +122,7 @@ class ChunkedCall:
         if not used:
             return [None] * len(fields)
         program, spec = self.program.select(tuple(used)), self.spec.of_outputs(used)
-        given = [cotangents[index].to_dense() for index in used]
+        given = [dy if dy.layout == torch.strided else dy.to_dense() for dy in map(cotangents.__getitem__, used)]
         if torch.is_grad_enabled() or internals.is_transformed() or any(map(internals.is_legacy_batched, given)):
             return self._differentiable_gradients(program, spec, fields, given)
         gradients = early.pop(used[0], None) if len(used) == 1 else None
@@ -190,4 +190,4 @@ def run_with_autograd(
 ) -> Sequence[Tensor]:
     """Compute the results as one loop over chunks, and record one autograd node for it."""
     call, fields = ChunkedCall(program, spec, operands, is_summed=is_summed), flattened(operands)
-    return NonlinLogits.apply(call, *fields) if call.needs_gradients else call.values(fields)  # type: ignore[no-untyped-call, no-any-return]
+    return NonlinLogits.apply(call, *fields) if call.needs_gradients else call.values(fields)  # type: ignore[no-untyped-call]

@@ -101,7 +101,7 @@ class _LogitsChunks(_TensorChunks):
 
     def read(self, rows: Rows) -> Tensor:
         self.x = self.operand.rows(rows)
-        logits = self.buffer[: len(self.x)]
+        logits: Tensor = self.buffer[: len(self.x)]
         if self.bias is None:
             torch.mm(self.x, self.weight.t(), out=logits)
         else:

@@ -48,7 +48,7 @@ class RowOperand(NamedTuple):
     values: Any
     weight: Any = None
     bias: Any = None
-    index: Any = None  # type: ignore[assignment]
+    index: Any = None
 
     @property
     def is_logits(self) -> bool:

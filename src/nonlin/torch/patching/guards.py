@@ -52,8 +52,8 @@ class Guards:
         def check(module: nn.Module) -> bool:
             try:
                 values = (*read_attributes(module), *map(operator.call, readers))
-                for find, description in tensors:
-                    if _describe(find(module)) != description:
+                for find_tensor, description in tensors:
+                    if _describe(find_tensor(module)) != description:
                         return False
                 for find, name, exists in presence:
                     if hasattr(find(module), name) != exists:

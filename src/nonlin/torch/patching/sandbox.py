@@ -37,7 +37,7 @@ def library_of(value: Any) -> str:
         home = value.__globals__.get("__name__", "")  # functools.wraps copies `__module__`, but not this
     else:
         home = getattr(value, "__module__", None) or ""
-    return home.partition(".")[0]
+    return str(home).partition(".")[0]
 
 
 class Proxy:
@@ -97,9 +97,9 @@ _PROXY_AWARE_BUILT_INS = {"isinstance": _isinstance, "hasattr": _hasattr, "getat
 @lru_cache(maxsize=1024)
 def _check_code(code: CodeType) -> None:
     """Refuse code whose course on proxies and sample tensors may differ from its course on the real ones."""
-    if code.co_exceptiontable:
-        raise Unsupported("it handles exceptions, or has a `with` block")
     for before, instruction in itertools.pairwise(dis.get_instructions(code)):
+        if instruction.opname == "PUSH_EXC_INFO":
+            raise Unsupported("it handles exceptions, or has a `with` block")
         if instruction.opname == "IS_OP" and before.opname not in ("LOAD_CONST", "LOAD_COMMON_CONSTANT"):
             raise Unsupported("it compares objects by identity")
     for constant in code.co_consts:

@@ -9,7 +9,7 @@ from nonlin.torch import overrides
 from nonlin.torch.patching import layer_overrides, loss_overrides
 
 # By the module and the name that version 0.2 wrote. The objects' attributes are the same.
-_MOVED = {
+_MOVED: dict[str, dict[str, object]] = {
     "standins": {
         "restore_patched": overrides.restore_patched,
         "detach": overrides.detach,

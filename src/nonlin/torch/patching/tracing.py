@@ -227,7 +227,8 @@ class Trace(TorchFunctionMode):
         return self._step(y, name, func, args, options)
 
     def _cast(self, name: str, y: Tensor, args: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
-        x, *targets = *args, *options.values()
+        x: Tensor = args[0]
+        targets = [*args[1:], *options.values()]
         self.dtypes_read += [self._term(target) for target in targets if isinstance(target, Tensor)]
         if name == "to" and not all(isinstance(target, torch.dtype) for target in targets):
             raise Unsupported("it moves a tensor")
