@@ -80,19 +80,26 @@ def unreadable_checks(checks: Sequence[Check], operands: Sequence[Any], readable
     return tuple([check for check in checks if check.needs_guard and not is_readable(check)])
 
 
-def run_checks(checks: Sequence[Check], operands: Sequence[Any], readable: Readable) -> None:
-    """Raise ValueError if an operand that can be read fails its check. A position is checked only once it is fitted."""
+def run_checks(checks: Sequence[Check], operands: Sequence[Any], readable: Readable) -> bool:
+    """Raise ValueError if an operand that can be read fails its check, and return whether no check had to be left.
+
+    A position is checked only once it is fitted.
+    """
+    ran_all = True
     for check in checks:
         values = [operands[position] for position in check.positions]
         if check.kind == "position":
-            continue
-        if all(map(_is_scalar, values)):
+            ran_all = False
+        elif all(map(_is_scalar, values)):
             if not check.holds(*values):
                 raise ValueError(check.complaint(*values))
         elif not check.spares_arrays or all(isinstance(value, int | float | np.number) for value in values):
             arrays = [value if type(value) is float else readable(value) for value in values]
-            if not any(array is None for array in arrays):
+            if any(array is None for array in arrays):
+                ran_all = False
+            else:
                 _check_arrays(check, arrays)
+    return ran_all
 
 
 def _check_arrays(check: Check, arrays: Sequence[Any]) -> None:

@@ -63,7 +63,8 @@ class JaxFrontend(Frontend):
         """Run the checks on what the host can read, and return the others."""
         arguments = values[request.seeds :]
         try:
-            run_checks(request.checks, arguments, self.readable)
+            if run_checks(request.checks, arguments, self.readable):
+                return ()
             is_settled = all(check.kind != "position" for check in request.checks)
         except ValueError:
             is_settled = False
