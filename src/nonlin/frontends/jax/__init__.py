@@ -19,7 +19,7 @@ from nonlin.frontends.sums import sum_to_outputs, term_dtypes
 from nonlin.graph.node import to_single
 from nonlin.graph.program import Program
 from nonlin.runtime.call import FLOATS, OutputSpec, Request, working_dtype
-from nonlin.runtime.checks import Check, run_checks
+from nonlin.runtime.checks import run_checks
 from nonlin.targets.emitter import NUMBER
 from nonlin.targets.jax import StaticCall, with_rank
 
@@ -55,22 +55,29 @@ class JaxFrontend(Frontend):
         if out is not None:
             raise TypeError(f"JAX arrays are immutable, so {request.program.name} takes no out=: use its result")
         operands = [_operand(value) for value in values]
-        unchecked = self._check(request, values, operands) if request.checks else ()
-        jitted = request.cached(("jax", unchecked), lambda: self._jitted(request.changed(unchecked=unchecked)))
+        if not request.checks:
+            return request.cached("jax", lambda: self._jitted(request))(*operands)  # type: ignore[no-any-return]
+        self._run_checks(request, values[request.seeds :], operands)
+        # The types of the values decide which checks the host cannot run.
+        jitted = request.cached(("jax", *map(type, values)), lambda: self._guarded(request, values))
         return jitted(*operands)  # type: ignore[no-any-return]
 
-    def _check(self, request: Request, values: Sequence[Array], operands: Sequence[Array]) -> tuple[Check, ...]:
-        """Run the checks on what the host can read, and return the others."""
-        arguments = values[request.seeds :]
+    def _run_checks(self, request: Request, arguments: Sequence[Array], operands: Sequence[Array]) -> None:
+        """Check what the host can read. Only a failure or a label needs the call's dtype and shape."""
         try:
-            if run_checks(request.checks, arguments, self.readable):
-                return ()
-            is_settled = all(check.kind != "position" for check in request.checks)
+            if run_checks(request.checks, arguments, self.readable):  # all of them ran
+                return
+            labels = [arguments[check.positions[0]] for check in request.checks if check.kind == "position"]
+            if all(self.readable(x) is None for x in labels):
+                return
         except ValueError:
-            is_settled = False
-        if not is_settled:  # it depends on the dtype or the shape, which take longer to find than the usual call does
-            run_checks(self.analyse(request, list(map(jnp.asarray, operands))).checks, arguments, self.readable)
-        return self.unchecked(request, values)
+            pass  # float64 may hold what float32 cannot
+        run_checks(self.analyse(request, list(map(jnp.asarray, operands))).checks, arguments, self.readable)
+
+    def _guarded(self, request: Request, values: Sequence[Array]) -> Any:
+        """Return the jitted function that gives NaN where a check that the host cannot run would have failed."""
+        unchecked = self.unchecked(request, values)
+        return request.cached(("jax guarded", unchecked), lambda: self._jitted(request.changed(unchecked=unchecked)))
 
     def _jitted(self, request: Request) -> Any:
         """Return the request as a function under `jit`, which analyses it once for each set of shapes and dtypes."""
