@@ -271,3 +271,11 @@ def test_calls_that_differ_in_one_thing_get_the_bits_of_the_plain_path(seed):
         for got_facts, got_bits in got:
             assert got_facts == facts and all(map(torch.equal, got_bits, bits)), state
     assert replays > 80
+
+
+def test_an_argument_of_none_may_be_repeated():
+    x = torch.randn(3, 8)
+    for _ in range(5):
+        assert_close(nl.rms_norm(x, eps=None), F.rms_norm(x, (8,), eps=None))
+        assert_close(nl.truncated_softmax(x, top_k=None, top_p=None), x.softmax(-1))
+    assert_close(replayed(nl.softmax, x, bias=None), x.softmax(-1))

@@ -18,7 +18,7 @@ from nonlin.frontends.pytorch.state import PLAIN_TENSOR_TYPES
 from nonlin.graph.program import Program
 from nonlin.probes import FAST_PATH_ENABLED
 from nonlin.runtime.call import OutputSpec
-from nonlin.runtime.cpu.arguments import MAX_VALUES, is_described_fully
+from nonlin.runtime.cpu.arguments import FLOAT_TYPES, MAX_VALUES, is_described_fully
 
 NO_OPTIONS: dict[str, Any] = {}
 _MAX_SIGNATURES = 256
@@ -33,7 +33,7 @@ def _has_tied_strides(x: Tensor) -> bool:
 
 def _is_read_anew(operand: Any, value: Any) -> bool:
     """Whether a replay gets this operand from this value, as the plain path did."""
-    return operand is value or (type(operand) is float and not isinstance(value, Tensor))
+    return operand is value or (type(operand) is float and isinstance(value, (int, *FLOAT_TYPES)))
 
 
 def overlaps_an_operand(outputs: Sequence[Tensor], operands: Operands) -> bool:
