@@ -3,7 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable, Iterable
-from functools import cached_property, wraps
+from functools import lru_cache, wraps
 from types import MethodType
 from typing import Any
 
@@ -41,6 +41,20 @@ class Override:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
 
+_signature_of = lru_cache(maxsize=256)(inspect.signature)
+
+
+def _as_function(override: Override, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the override as an unbound function, which other libraries wrap and bind again.
+
+    It has no `__wrapped__`, because Accelerate takes its own wrappers off by following that chain to its end.
+    """
+    function = wraps(original)(lambda *args, **options: override(*args, **options))
+    vars(function).update(__signature__=_signature_of(original), nonlin_override=override)
+    del function.__wrapped__
+    return function
+
+
 class BoundOverride:
     """An override that is bound to its module. To tools that read signatures and source, it is the original method.
 
@@ -50,6 +64,7 @@ class BoundOverride:
     def __init__(self, override: Override, module: nn.Module) -> None:
         self.override, self.reference = override, weakref.ref(module)
         self.original = override.original(module)
+        self.__func__ = _as_function(override, self.original)
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         if is_dynamo_compiling():  # which takes this object for a method, and in torch 2.11 sees no other attributes
@@ -61,18 +76,6 @@ class BoundOverride:
         if module is None:
             raise ReferenceError(f"this {self.override.name} outlived its patched module: keep the module too")
         return module
-
-    @cached_property
-    def __func__(self) -> Callable[..., Any]:
-        """The override as an unbound function, which other libraries wrap and bind again.
-
-        It has no `__wrapped__`, because Accelerate takes its own wrappers off by following that chain to its end.
-        """
-        override = self.override
-        function = wraps(self.original)(lambda *args, **options: override(*args, **options))
-        vars(function).update(__signature__=inspect.signature(self.original), nonlin_override=override)
-        del function.__wrapped__
-        return function
 
     __class__ = property(lambda self: MethodType)
     __self__ = property(module)
