@@ -8,7 +8,6 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
 from nonlin.frontends.pytorch.internals import REPLICATION_METHODS
 
@@ -67,7 +66,7 @@ class BoundOverride:
         self.__func__ = _as_function(override, self.original)
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
-        if is_dynamo_compiling():  # which takes this object for a method, and in torch 2.11 sees no other attributes
+        if not hasattr(self, "override"):  # the Dynamo of torch 2.11 sees only the attributes of a method here
             return self.__func__(self.__self__, *args, **options)
         return self.override(self.module(), *args, **options)
 
