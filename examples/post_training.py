@@ -106,7 +106,7 @@ def train(reference, objective, head, steps):
     """Return the loss at each step, the seconds of the last step but one, and the peak memory of the last."""
     model = copy.deepcopy(reference)
     objective.prepare(model)
-    optimiser = torch.optim.SGD(model.get_decoder().layers[-2:].requires_grad_().parameters(), lr=0.01)
+    optimiser = torch.optim.SGD(model.get_decoder().layers[-2:].requires_grad_().parameters(), lr=1e-3)
     losses = []
 
     def step():
