@@ -63,8 +63,8 @@ def hard_values():
     """Floats of every size, and more of those where a guard or a recipe changes its ways."""
     x = accuracy.samples("float32", 60_000)
     small = RANDOM.uniform(-1, 1, 20_000) * 2.0 ** RANDOM.integers(-60, -20, 20_000)
-    every = np.concatenate([x, small, RANDOM.uniform(-110, 110, 20_000), RANDOM.uniform(-15, -13, 5000), [0.0, -0.0]])
-    return np.resize(RANDOM.permutation(every), (110, 1000)).astype(np.float32)
+    parts = x, small, RANDOM.uniform(-110, 110, 20_000), RANDOM.uniform(-15, -13, 5000), [0.0, -0.0]
+    return np.resize(RANDOM.permutation(np.concatenate(parts, dtype=np.float32)), (110, 1000))
 
 
 def assert_same_bits(plain, guarded):

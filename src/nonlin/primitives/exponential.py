@@ -50,12 +50,12 @@ def far_exp_floor(machine: Machine) -> Node:
     return const(3 * exp_floor.recipe(machine).attr)
 
 
-def remainder(machine: Machine, x: Node, n: Node) -> Node:
-    """x − n·ln 2."""
+def remainder(machine: Machine, x: Node, n: Node, rate: float = 1) -> Node:
+    """x − n·ln 2 / rate."""
     if machine.precision is HALF:
-        return fma(n, -LN2, x).named("r")
+        return fma(n, -LN2 / rate, x).named("r")
     high, low = ln2_parts(machine)
-    return fma(n, -low, fma(n, -high, x)).named("r")
+    return fma(n, -low / rate, fma(n, -high / rate, x)).named("r")
 
 
 @Primitive
@@ -71,19 +71,18 @@ def exp_series(machine: Machine, r: Node, *, scale: float = 1, rate: float = 1, 
     return polynomial(r, [scale * rate**power * term for power, term in enumerate(coefficients)]).named("series")
 
 
-def exp_factors(machine: Machine, x: Node) -> tuple[Node, Node]:
-    """Return a series and a power of two whose product is `bounded_exp`. Neither is subnormal."""
+def scaled_exp(machine: Machine, x: Node, *, scale: float = 1, rate: float = 1) -> Node:
+    """scale·exp(rate·x), for rate·x from where exp underflows to 64. Both are powers of two, and cost nothing."""
     x = avoid_subnormal(machine, x)
-    n, shifted = round_product(machine, x, 1 / LN2, machine.precision.exponent_bias + headroom(machine))
-    series = exp_series(machine, remainder(machine, x, n), scale=2.0 ** -headroom(machine))
-    return series, power_of_two(machine, shifted)
+    n, shifted = round_product(machine, x, rate / LN2, machine.precision.exponent_bias + headroom(machine))
+    series = exp_series(machine, remainder(machine, x, n, rate), scale=scale * 2.0 ** -headroom(machine), rate=rate)
+    return series * power_of_two(machine, shifted)
 
 
 @Primitive
 def bounded_exp(machine: Machine, x: Node) -> Node:
     """exp(x) for x from where it underflows to 64."""
-    series, power = exp_factors(machine, x)
-    return series * power
+    return scaled_exp(machine, x)
 
 
 @Primitive

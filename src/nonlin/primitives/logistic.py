@@ -23,11 +23,11 @@ from nonlin.primitives.exponential import (
     bounded_exp,
     decay,
     exp_exponent,
-    exp_factors,
     exp_floor,
     exp_mantissa,
     headroom,
     remainder,
+    scaled_exp,
 )
 
 
@@ -60,11 +60,7 @@ def logistic(machine: Machine, x: Node) -> Node:
 def logistic_slope(machine: Machine, x: Node) -> Node:
     """The slope of the logistic function: e / (1 + e)^2 with e = exp(-|x|)."""
     e = decay(-abs(x)).named("e")
-    denominator = fma(avoid_subnormal(machine, e), e + 2, 1)
-    if not machine.divides_subnormals_slowly:
-        return e / denominator
-    series, power = exp_factors(machine, at_least(-abs(x), exp_floor()))  # the same bits: a tiny e is divided by 1
-    return series / denominator * power
+    return e / fma(avoid_subnormal(machine, e), e + 2, 1)
 
 
 @Primitive
@@ -96,8 +92,15 @@ def tanh_deficit(machine: Machine, x: Node) -> Node:
     return where(abs(x) < 2, x * (square / denominator), x - tanh(x))
 
 
-def tanh_slope(x: Node) -> Node:
-    return 4 * logistic_slope(2 * x)
+@Primitive
+def tanh_slope(machine: Machine, x: Node) -> Node:
+    """The slope of tanh: 4 * logistic_slope(2 * x)."""
+    if not machine.divides_subnormals_slowly:
+        return 4 * logistic_slope(2 * x)
+    # With both factors folded into the exponential, keeping subnormals out of the division costs no time.
+    e = scaled_exp(machine, at_most(abs(x), -0.5 * exp_floor.recipe(machine).attr), scale=4, rate=-2)
+    raised = at_least(e, 2.0**-60)  # below this the denominator is 1, so e itself is the result
+    return at_most(e, raised / fma(raised, fma(raised, 1 / 16, 0.5), 1))
 
 
 def logistic_curvature(x: Node) -> Node:
@@ -115,6 +118,7 @@ def _unfolded_gate_slope(u: Node, stretch: Node | None = None) -> Node:
 
 logistic.unfolded = logistic_gate_slope.unfolded = _unfolded_gate_slope
 logistic_slope.unfolded = lambda x: where(abs(x) > 50, decay(-abs(x)), logistic_slope(x))
+tanh_slope.unfolded = lambda x: 4 * logistic_slope(2 * x)
 tanh_deficit.unfolded = lambda x: where(abs(x) < 2.0**-30, x * x * x / 3, tanh_deficit(x))
 linear_near_zero(tanh)
 logistic.slopes(logistic_slope)
@@ -123,4 +127,5 @@ logistic_gate_slope.slopes(
     lambda u, stretch: (fma(stretch, logistic_curvature(u), logistic_slope(u)), logistic_slope(u))
 )
 tanh.slopes(tanh_slope)
+tanh_slope.slopes(lambda x: 8 * logistic_curvature(2 * x))
 tanh_deficit.slopes(lambda x: tanh(x) * tanh(x))

@@ -25,6 +25,8 @@ from nonlin.targets.llvm.rows import rows_at_once
 _GATHER, _PASS = 2.2, 15  # operations that fetch one element into its lane, and that start a pass
 _ITERATIONS = 4  # of a typical search
 _FEWEST_GROUPED, _LONGEST_GROUPED = 3, 280
+# Longer rows are grouped too, while their work is small beside the wait between their passes.
+_LIGHT_PASS, _LIGHT_ROW, _LIGHT_CALL = 16, 560, 1 << 18  # operations for an entry; vector operations; elements
 _TILE_MULTIPLE = 64
 _LONGEST_TILE = 25_000  # ns; a thread that loses its core holds up the call by no more than its tile
 _BEYOND_CACHE = 36 << 20  # bytes that a call reads and writes
@@ -187,7 +189,16 @@ class Tiler:
             prefers_across = gathers_less_across or length <= _longest_across(self.program, self.machine)
         if prefers_across and count >= self.lanes:
             return "across"
-        return "grouped" if length <= _LONGEST_GROUPED and count >= _FEWEST_GROUPED else "along"
+        is_short = length <= _LONGEST_GROUPED or (not scratch and self._is_light(length))
+        return "grouped" if is_short and count >= _FEWEST_GROUPED else "along"
+
+    def _is_light(self, length: int) -> bool:
+        """Whether rows of this length are in the cache, and take few operations, as those of a norm do."""
+        schedule = scheduled(self.program, self.machine)
+        work = [len(each.work) for each in schedule.usual_passes]
+        if schedule.stash or self.total > _LIGHT_CALL or max(work, default=0) >= _LIGHT_PASS:
+            return False
+        return length * sum(work) <= _LIGHT_ROW * self.lanes
 
     def rows(self, dimensions: list[Dimension], row: Dimension) -> Tiling:
         dimensions = dimensions or [Dimension(1, row.strides)]

@@ -13,7 +13,7 @@ from nonlin.graph.rare import usual_args
 from nonlin.targets.llvm.builder import Slot, assign
 from nonlin.targets.llvm.vectors import Registers, Vectors, for_each_copy
 
-_TINY = (127 - 80) << 23  # the bits of 2⁻⁸⁰
+_TINY, _TINY_BITS = 2.0**-80, (127 - 80) << 23
 _MOST_GUARDED = 16  # a longer formula would pay more for the tests than it is likely to gain
 _KEEPS_TINY = ("mul", "div", "neg", "abs", "min", "max", "copysign", "where")  # one tiny operand is enough
 
@@ -35,6 +35,8 @@ def underflowing_products(roots: Sequence[Node]) -> set[Node]:
 def _may_be_tiny(node: Node, tiny_operands: list[bool]) -> bool:
     if node.op in ("add", "sub"):
         return all(tiny_operands)
+    if node.op == "max" and node.args[1].op == "const" and node.args[1].attr >= _TINY:
+        return False
     if node.op == "fma":
         return any(tiny_operands[:2]) and tiny_operands[2]
     is_number_input = node.op == "input" and not node.is_logical
@@ -81,7 +83,7 @@ def print_guarded_product(vectors: Vectors, node: Node, tested: Sequence[Node], 
     """Print such an operation, in float64 if the first vector of a tested factor holds a tiny value."""
     sizes = [vectors.integer_steps(vectors.to_bits(known[arg][0]), "i32", ("<<", 1)) for arg in tested]
     nonzero = vectors.integer_steps(vectors.unsigned_minimum(sizes), "i32", ("+", -1))  # a harmless zero wraps round
-    is_tiny = vectors.emit(f"icmp ult {vectors.integers} {nonzero}, splat (i32 {_TINY << 1})")
+    is_tiny = vectors.emit(f"icmp ult {vectors.integers} {nonzero}, splat (i32 {_TINY_BITS << 1})")
     operands = [known[arg] for arg in node.args]
     results = [Slot(vectors.function, vectors.floats) for _ in max(operands, key=len)]
 
