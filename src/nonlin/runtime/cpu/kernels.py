@@ -22,7 +22,8 @@ def compiled(program: Program, variant: Variant) -> Compiled:
         code = Code(text, KERNEL_NAME)
         # The cost is modelled on 256-bit vectors. A contiguous operand counts as 3 operations, and a gather 2 a lane.
         lanes = min(variant.isa.lanes(variant.precision), 256 // variant.precision.width)
-        moves = sum({0: 0, 1: 3}.get(access.step, 2 * lanes) for access in variant.operands)
+        move_cost: dict[int | None, int] = {0: 0, 1: 3}
+        moves = sum(move_cost.get(access.step, 2 * lanes) for access in variant.operands)
         return Compiled(code, code.addresses[0], 0.11 * max(operations + moves, 1) / lanes)
 
     return program.cached(variant, build)

@@ -9,14 +9,23 @@ from nonlin.targets.llvm.builder import Slot, assign
 from nonlin.targets.llvm.vectors import Registers, Vectors, for_each_copy, repeated
 
 _LONGEST_UNROLLED = 36  # operations in a slow side
+_COPIES_BITS = ("where", "min", "max", "neg", "abs", "copysign")
+
+
+def _may_be_signalling(value: Node) -> bool:
+    """Whether a signalling NaN in an input can reach this value. Any arithmetic makes it quiet."""
+    sources = walk([value], lambda node: node.args if node.op in _COPIES_BITS else ())
+    return any(node.op == "input" for node in sources)
 
 
 def _merged_tests(vectors: Vectors, test: Node, known: Registers) -> list[str]:
     """Vectors that are true in some lane if any copy of `test` is. For |x| < c, only the least |x| is compared."""
-    if test.op != "lt" or test.args[0].op != "abs" or test.args[1].op != "const" or test.args[0].args[0] not in known:
+    if test.op != "lt" or test.args[0].op != "abs" or test.args[1].op != "const":
         return known[test]
-    size = vectors.least_magnitude(known[test.args[0].args[0]])
-    return [vectors.apply("lt", size, vectors.constant(test.args[1].attr))]
+    (value,), limit = test.args[0].args, test.args[1].attr
+    if value not in known or _may_be_signalling(value):
+        return known[test]
+    return [vectors.apply("lt", vectors.least_magnitude(known[value]), vectors.constant(limit))]
 
 
 def print_rarely(
