@@ -120,6 +120,7 @@ def _count(machine: Machine, case: compiling.Case) -> Counts:
     is_search = block_schedule(case.program, machine_of(steps[0].variant), chunked=True).searches
     moved, read, written, instructions = sum(x.nbytes for x in broadcast), 0.0, 0.0, 0.0
     for step, record in zip(steps, machine.records, strict=True):
+        assert step.blocks == record.launch.blocks, "this is not the plan that was launched"
         scale = _run_sample(step, record, is_search=is_search)
         moved += scale * (record.launch.moved.total() - _bytes_read(record, broadcast))
         read += scale * _bytes_read(record, full)

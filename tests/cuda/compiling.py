@@ -102,7 +102,8 @@ class Case(NamedTuple):
         storages = [id(x if x._base is None else x._base) if torch.is_tensor(x) else 0 for x in operands]
         offsets = [x.storage_offset() * x.itemsize if torch.is_tensor(x) else 0 for x in operands]
         addresses = [(storage << 40) + offset for storage, offset in zip(storages, offsets, strict=True)]
-        return plan(limits, self.program, self.spec, layout_of(views, self.spec.axes), addresses)
+        layout = layout_of(views, self.spec.axes if self.program.spans_rows else ())
+        return plan(limits, self.program, self.spec, layout, addresses)
 
     def strategies(self, limits=H100):
         return " ".join(step.variant.strategy for step in self.plan(limits).launches)

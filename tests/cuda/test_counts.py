@@ -30,3 +30,29 @@ def test_merging_the_chunks_of_few_rows_spills_nothing_in_float32():
     """Triton 3.6 spills a thousand bytes here unless each thread has a slot for a partial result."""
     (counts,) = gpu_counts.counts_of(*CASES["softmax-8x128256-torch.float32"])
     assert counts.kernels == ["reduce", "finish"] and counts.spilled == 0 and counts.registers <= 64
+
+
+def counts_named(name):
+    return list(gpu_counts.counts_of(*next(found for key, found in CASES.items() if key.startswith(name))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["entropy", "kl_divergence", "js_divergence"])
+def test_each_pass_of_an_objective_reads_its_inputs_once(name):
+    assert [counts.reads for counts in counts_named(name)] == pytest.approx([1, 1], abs=0.01)
+
+
+@pytest.mark.slow
+def test_sampling_writes_no_array_of_the_rows_size():
+    (counts,) = counts_named("sample-")
+    assert counts.written < 0.25
+
+
+def test_a_residual_add_and_its_norm_take_one_launch():
+    (counts,) = counts_named("residual add")
+    assert counts.kernels == ["whole"] and counts.moved == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.slow
+def test_the_mean_kl_of_two_last_layers_takes_four_products():
+    assert {counts.products for counts in counts_named("mean KL")} == {4}

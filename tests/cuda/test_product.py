@@ -45,7 +45,9 @@ def check_product(f, x, w_gate, w_up):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "f"), all_pairs([200, 3, 40], [nl.swiglu, nl.clamped_swiglu.bind(limit=1.1), SNAKE]), ids=name_of
+    ("tokens", "f"),
+    all_pairs([200, 3, 40], [nl.swiglu, nl.clamped_swiglu.bind(limit=1.1), SNAKE], [(200, nl.swiglu), (3, nl.swiglu)]),
+    ids=name_of,
 )
 def test_any_gated_activation_and_either_order_in_memory(device, fused, f, tokens):
     for dtype in (torch.float16, torch.bfloat16):

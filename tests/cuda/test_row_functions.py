@@ -28,10 +28,11 @@ LAYOUTS = {
     "long": ((1, 260), 1, torch.float32, "single_pass"),
     "longer_than_its_slots": ((1, 16_500), 1, torch.float64, "looped"),
 }
+QUICK_SEARCHES = [("short", "top_k_and_p"), ("across", "entmax"), ("long", "sparsemax")]
 
 
 @pytest.mark.usefixtures("small_device")
-@pytest.mark.parametrize(("layout", "name"), all_pairs(LAYOUTS, list(SEARCHES)))
+@pytest.mark.parametrize(("layout", "name"), all_pairs(LAYOUTS, SEARCHES, quick=QUICK_SEARCHES))
 def test_searches(device, name, layout):
     (f, options), (shape, axis, dtype, method) = SEARCHES[name], LAYOUTS[layout]
     assert (
@@ -41,7 +42,7 @@ def test_searches(device, name, layout):
     check(f, torch.randn(shape, device=device).to(dtype), axis=axis, **options)
 
 
-@pytest.mark.parametrize(("name", "length"), all_pairs(SEARCHES, [40, 17_001], [(name, 40) for name in SEARCHES]))
+@pytest.mark.parametrize(("name", "length"), all_pairs(SEARCHES, [40, 17_001], [("sparsemax", 40), ("hardmax", 40)]))
 def test_searches_end_on_special_rows(device, name, length):
     (f, options), x = SEARCHES[name], torch.randn(6, length, device=device)
     x[0], x[1, 3], x[2, [1, -2]], x[3], x[4, :-2] = -math.inf, math.nan, math.inf, 1.5, -math.inf
@@ -49,6 +50,7 @@ def test_searches_end_on_special_rows(device, name, length):
     check(f.vjp, torch.randn_like(x[2:]), x[2:], **options)
 
 
+@pytest.mark.slow
 def test_limits_for_each_row(device):
     x, top_k = torch.randn(3, 50, device=device), torch.tensor([[1], [7], [50]], device=device)
     top_p = torch.tensor([[1], [0.5], [0.9]], device=device)

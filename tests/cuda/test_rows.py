@@ -31,6 +31,7 @@ CASES = {
     "two_axes": ((3, 4, 5), (0, 2), "whole", False, False),
     "one_entry": ((3, 1), (1,), "whole", False, False),
 }
+IN_PLACE = [(torch.bfloat16, "single_pass_ragged"), (torch.float64, "split"), (torch.float16, "across")]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -51,7 +52,9 @@ def test_forward_and_backward(device, f, case):
     check(f.vjp, torch.randn(f(widened(x), axis=axes).shape, device=device), x, **options)
 
 
-@pytest.mark.parametrize(("case", "dtype"), all_pairs(CASES, [torch.bfloat16, torch.float64, torch.float16]), ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "case"), all_pairs([torch.bfloat16, torch.float64, torch.float16], CASES, quick=IN_PLACE), ids=str
+)
 def test_other_dtypes_in_place(device, dtype, case):
     shape, axes, *_ = CASES[case]
     x = torch.randn(shape, device=device).to(dtype)
@@ -100,7 +103,7 @@ def test_a_dominant_entry_keeps_its_tiny_gradient(device, rows):
 
 
 @each_function
-@pytest.mark.parametrize("shape", [(2, 9), (1, 300)], ids=["whole", "split"])
+@pytest.mark.parametrize("shape", [(2, 9), pytest.param((1, 300), marks=pytest.mark.slow)], ids=["whole", "split"])
 def test_second_derivatives_take_more_stages(device, f, shape):
     def curvature(function, x):
         (gradient,) = torch.autograd.grad((function(x).view(len(x), -1) + shift).sin().sum(), x, create_graph=True)
@@ -111,6 +114,7 @@ def test_second_derivatives_take_more_stages(device, f, shape):
     assert_close(curvature(f, x), widened(curvature(lambda x: getattr(torch, f.__name__)(x, -1), x)), 1000)
 
 
+@pytest.mark.slow
 def test_forward_mode_over_the_gradient_of_a_masked_row(device):
     x, dy, dx = torch.randn(3, 1, 300, dtype=torch.float64, device=device)
     keep = torch.rand(300, device=device) > 0.3
