@@ -160,6 +160,7 @@ def test_special_rows(dtype):
     assert_allclose(nl.entropy(np.array([1, -INF, 2], dtype), scale=0), np.log(2), rtol=1e-6)
 
 
+@pytest.mark.slow
 @each_function
 def test_other_front_ends(f):
     arrays = (P, Q)[: len(f.inputs)]

@@ -99,7 +99,8 @@ class CrossEntropyCall(LossCall):
                 f"labels must be integers of shape {self.row_shape}, or probabilities (floats) of shape {shape}, "
                 f"but they are {label_dtype} of shape {label_shape}"
             )
-        self.labels, self.weight = labels, None if weight is None else _class_weights(weight, classes)
+        self.labels = labels
+        self.weight: Any = None if weight is None else _class_weights(weight, classes)
         self.trailing_axes = len(shape) - 1 - axis
         if self.weight is not None:
             options["weight"] = self._along_classes(self.weight)
