@@ -35,9 +35,10 @@ ROWS = {
     "rms_norm": (8, 64, 576, 4096),
     "layer_norm": (64, 768),
     "top_p": (256, 32_000),
+    "sample": (256, 32_000),
 }
-FUNCTIONS = {name: nl.truncated_softmax.bind(top_p=0.9) if name == "top_p" else nl.get(name) for name in ROWS}
-FUNCTIONS |= {name: nl.get(name) for name in (*ELEMENTWISE, *GATED)}
+BOUND = {"top_p": nl.truncated_softmax.bind(top_p=0.9), "sample": nl.sample.bind(uniform=0.5)}
+FUNCTIONS = {name: BOUND.get(name) or nl.get(name) for name in (*ELEMENTWISE, *GATED, *ROWS)}
 OPTIONS = {"arguments": {"weight": "column"}, "derivatives": False}
 
 
@@ -49,12 +50,16 @@ class Case(NamedTuple):
         return f"`{self.function}`, rows of {self.cols:,}" if self.cols else f"`{self.function}`"
 
     def operands(self, values: int) -> list[np.ndarray]:
-        """Return x, y and the second input, which is the up values or the weights."""
+        """Return x, y and the second input, which is the up values or the weights. Draws overwrite it."""
         shape = (max(values // self.cols, 1), self.cols) if self.cols else (1, values)
         x, second = (np.random.default_rng(0).standard_normal((2, *shape)) * 2).astype(np.float32)
         return [x, np.empty_like(x), second]
 
     def check(self, x: np.ndarray, y: np.ndarray, second: np.ndarray) -> None:
+        if self.function == "sample":
+            drawn = second.ravel().view(np.int64)[: len(x)]
+            np.testing.assert_allclose(drawn, FUNCTIONS["sample"](x), atol=20)  # the textbook's total drifts
+            return
         others = [second] if self.function in GATED else [second[0]] if self.function.endswith("norm") else []
         np.testing.assert_allclose(y, FUNCTIONS[self.function](x, *others), rtol=1e-3, atol=2e-5, err_msg=str(self))
 
@@ -66,7 +71,8 @@ def write_c(folder: Path) -> None:
     lines = [nl.export(FUNCTIONS, "c", **OPTIONS)]
     for name in FUNCTIONS:
         inputs = "at[0], at[2]" if name in GATED or name.endswith("norm") else "at[0]"
-        call = f"{name}({inputs}, at[1], rows, cols)" if name in ROWS else f"{name}_array({inputs}, at[1], rows * cols)"
+        y = "(int64_t *)at[2]" if name == "sample" else "at[1]"
+        call = f"{name}({inputs}, {y}, rows, cols)" if name in ROWS else f"{name}_array({inputs}, {y}, rows * cols)"
         lines.append(f"void ours_{name}(float **at, void *a, void *b, size_t rows, size_t cols) {{ nl_{call}; }}")
     (folder / "ours.c").write_text("\n".join(lines))
 
@@ -77,6 +83,7 @@ def write_zig(folder: Path) -> None:
     for name in FUNCTIONS:
         first, *others = name.split("_")
         x, y, up = (f"at[{index}][0 .. rows * cols]" for index in range(3))
+        y = "@as([*]i64, @ptrCast(@alignCast(at[2])))[0..rows]" if name == "sample" else y
         inputs = f"{x}, {up}" if name in GATED else f"{x}, at[2][0..cols]" if name.endswith("norm") else x
         call = f"(f32, {inputs}, {y}, rows, cols)" if name in ROWS else f"Slice(f32, {inputs}, {y})"
         head = f"export fn ours_{name}(at: [*][*]f32, _: usize, _: usize, rows: usize, cols: usize) void"
@@ -146,6 +153,7 @@ BUILDS = {
     "gcc v3": (on_this_processor, "gcc", "-O2 -march=x86-64-v3"),
     "clang v3": (on_this_processor, "clang", "-O2 -march=x86-64-v3"),
     "zig v3": (on_this_processor, "zig", "-mcpu=x86_64_v3"),
+    "gcc native": (on_this_processor, "gcc", "-O3 -march=native"),
     "M4F -Os": (on_cortex_m4, "gcc", "-Os"),
     "M4F -O2": (on_cortex_m4, "gcc", "-O2"),
 }

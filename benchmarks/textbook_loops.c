@@ -97,3 +97,14 @@ KERNEL(top_p) {
         for (size_t i = 0; i < cols; i++) y[i] = y[i] >= sorted[kept - 1] ? y[i] / mass : 0.0f;
     }
 }
+
+/* The draw at 0.5. The probabilities go in y, and the indices in at[2]. */
+KERNEL(sample) {
+    long long *drawn = (long long *)at[2];
+    EACH_ROW {
+        softmax(x, y, cols);
+        size_t i = 0;
+        for (float mass = y[0]; mass <= 0.5f && i + 1 < cols; mass += y[i]) i++;
+        drawn[row] = (long long)i;
+    }
+}

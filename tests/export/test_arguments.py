@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import random_rows
 from export import documented
 
 import nonlin as nl
@@ -122,6 +123,23 @@ def test_each_width_of_vector_in_c(tmp_path, compiler, dtype):
         for name in CASES:
             for cols in (*range(1, 18), 31, 33):
                 check(call, name, (2, cols), 2e-5 if dtype == "float32" else 1e-12)
+
+
+@slow
+@pytest.mark.parametrize("to", documented.RUNNERS)
+def test_random_formulas_with_any_span(tmp_path, to):
+    random = np.random.default_rng(5)
+    functions = {f"f{index}": f for index, (f, _) in enumerate(random_rows.draw(8, seed=12))}
+    spans = {name: str(random.choice(["scalar", "column", "row", "element"])) for name in functions}
+    arguments = {f"{name}.weight": span for name, span in spans.items()}
+    with documented.RUNNERS[to](tmp_path, functions, arguments=arguments) as call:
+        for name, f in functions.items():
+            x, weight = draw("x", "element", (3, 21), random), 1 + draw("w", spans[name], (3, 21), random) / 16
+            assert_close(call(name, x, weight, shape=x.shape), want := f(x, weight), name, 1e-4)
+            dy = random.uniform(-1, 1, want.shape)
+            gradients = f.vjp(dy, x, weight, wrt=("x", "weight"))
+            for routine, gradient in zip((f"{name}_vjp", f"{name}_vjp_weight"), gradients, strict=True):
+                assert_close(call(routine, dy, x, weight, shape=x.shape), gradient, routine, 1e-3)
 
 
 def test_the_signature_in_the_manual():
@@ -256,6 +274,11 @@ def test_half_arrays_keep_parameters_and_sums_in_single(tmp_path, to):
         (nl.rms_norm.bind(weight=np.ones(3)), {}, 'arguments={"weight": "column"}'),
         (nl.cross_entropy.bind(reduction="mean"), {}, 'bind reduction="sum" or "none"'),
         ("sample", {"arguments": {"uniform": "element"}}, "at most one value for each row"),
+        (
+            nl.kl_divergence.bind(reduction="sum"),
+            {"arguments": {"p_logits": "column", "q_logits": "column"}},
+            "run over",
+        ),
         ("gelu.packed", {}, "gelu is not a gated activation"),
         (nl.swiglu.packed, {"arguments": {"up": "column"}}, "gate and up from one array"),
         (

@@ -71,6 +71,7 @@ def check_rows(call, name):
                 cases.assert_close(got, f.vjp(dy.astype(float), wide, **options).ravel(), 1e-5, 1e-5)
 
 
+@pytest.mark.slow
 def test_example_and_every_shader(tmp_path):
     """One test, since starting the browser is much of the cost."""
     shutil.copytree(EXAMPLES / "browser", tmp_path, dirs_exist_ok=True)

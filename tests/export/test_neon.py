@@ -15,7 +15,7 @@ from nonlin.targets.llvm.kernel import KERNEL_NAME, Variant
 from nonlin.targets.llvm.memory import Access
 from nonlin.targets.llvm.printer import print_kernel
 
-DTYPES = ["float32", "float64", "float16", "bfloat16"]
+DTYPES = ["float32", *(pytest.param(dtype, marks=pytest.mark.slow) for dtype in ("float64", "float16", "bfloat16"))]
 
 
 def link(folder, dtype, kernels):

@@ -73,6 +73,7 @@ def test_rows_of_any_length(name):
         shaders.check_rows(name, apply(cases.ROWS[name], x), cases.ROWS[name](x.astype(float)))
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.sampled_from(list(cases.ON_LOGITS)), array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=5), st.data())
 def test_axes_masks_scales_and_biases(name, shape, data):
@@ -94,6 +95,7 @@ def test_axes_masks_scales_and_biases(name, shape, data):
     cases.assert_close(got, want, 1e-5, 1e-6)
 
 
+@pytest.mark.slow
 def test_forty_million_values():
     x = np.resize(normal(1009), 40_000_000)
     assert x.size > runtime.BINDING_ELEMENTS > runtime.WORKGROUPS_PER_DIMENSION * 64
@@ -105,6 +107,7 @@ def test_more_rows_than_workgroups():
     shaders.check_rows("softmax", apply("softmax", x), nl.softmax(x.astype(float)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", cases.ON_LOGITS)
 def test_rows_past_the_limits(name, monkeypatch):
     monkeypatch.setattr(runtime, "BINDING_ELEMENTS", 2048)
@@ -115,6 +118,7 @@ def test_rows_past_the_limits(name, monkeypatch):
         shaders.check_rows(name, apply(cases.ROWS[name], x, where=mask), cases.ROWS[name](x.astype(float), where=mask))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("longest", [64, 1024])
 def test_random_row_formulas_and_their_gradients(longest, monkeypatch):
     monkeypatch.setattr(runtime, "LONGEST_ROW", longest)

@@ -38,7 +38,7 @@ def kernel_source(index, name, count, real, form):
         (cases.FEW, "float64", "slice", "native"),
         (cases.FEW, "float16", "slice", "native"),
         (cases.FEW_AND_OWN, "float32", "scalar", "baseline"),
-        (cases.FEW_AND_OWN, "float64", "vector", "baseline"),
+        pytest.param(cases.FEW_AND_OWN, "float64", "vector", "baseline", marks=pytest.mark.slow),
     ],
     ids=["f32-slices", "f64-slices", "f16-slices", "f32-scalars-plain", "f64-vectors-plain"],
 )

@@ -112,6 +112,8 @@ def specialise(activation: Activation, chosen: Mapping[str, Span], dtype: str) -
         {_ROW_LENGTH: length(), **fixed} if isinstance(activation, CrossEntropy) else fixed
     )
     spans = {x.attr.name: _span(name, x, chosen) for x in program.inputs}
+    if reduction == "sum" and "element" not in spans.values():
+        raise ValueError(f'the sum of {name} needs something to run over: leave one of its inputs as "element"')
 
     checks = checks_of(name, definition.requirements, program.names, fixed)  # type: ignore[arg-type]
     conditions = [

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from nonlin.graph.node import REDUCTIONS, Node
 
-_LONGEST_NAME = 36
-_DEEPEST_SEARCH = 6  # operations between a value and the named one that it is called after
+_LONGEST_NAME = 28
+_DEEPEST_SEARCH = 12  # operations between a value and the named one that it is called after
 
 # For each operation: its name from two named operands, from one, and from none.
 _PATTERNS = {
@@ -51,6 +51,7 @@ def suggest_name(node: Node, hints: Mapping[Node, str]) -> str:
         subjects = list(dict.fromkeys(filter(None, subjects)))
     candidates = [of_two.format(*subjects)] if len(subjects) > 1 and of_two else []
     candidates += [of_one.format(subject) for subject in subjects]
+    candidates += [of_one.format(subject.rpartition("_")[2]) for subject in subjects]  # the last word alone
     return next((name for name in candidates if len(name) <= _LONGEST_NAME), of_none)
 
 
@@ -84,7 +85,7 @@ def _subject(node: Node, hints: Mapping[Node, str]) -> str | None:
         if node.op == "neg":
             sign = "" if sign else "minus_"
         operands = [arg for arg in (node.args[1:] if node.op == "where" else node.args) if arg.op != "const"]
-        if not operands:
+        if not operands and node.op != "where":
             break
-        node = operands[0]
+        node = operands[0] if operands else node.args[0]
     return None

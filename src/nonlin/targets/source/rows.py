@@ -46,14 +46,17 @@ class RowPasses(ABC):
         self._nodes = set(walk(graph.roots))
         self._hints = {length(): "entries", position(): "place"} | graph.names
         self.scope = Scope(printer, self.names, self._hints, {})
-        roomy = (slot for slot, _ in self._outputs if slot.argument.span == "element" and slot.argument.kind == "real")
-        self._stash = next(roomy, None) if self.stashes else None
+        full_rows = (Slot(y) for y in routine.outputs if y.span == "element" and y.kind == "real")
+        self._stash = next(full_rows, None) if self.stashes else None
         per_row = [not slot.argument.varies_along_row for slot, _ in self._outputs]
         self._schedule = schedule_of(graph.roots, per_row, stash_room=0 if self._stash is None else 1)
         self._can_stash: str | None = None  # the variable that says whether the stash is used, if that is in doubt
 
     def name(self, argument: Argument) -> str:
         return self._spelled[id(argument)]
+
+    def is_output(self, argument: Argument) -> bool:
+        return any(argument is y for y in self.routine.outputs)
 
     def is_read(self, argument: Argument) -> bool:
         return not self._nodes.isdisjoint(argument.nodes)
@@ -86,22 +89,20 @@ class RowPasses(ABC):
     def within_row(self, term: str, identity: float) -> str:
         """Return the current terms of a reduction, with its identity in any lanes beyond the row's end."""
 
-    def as_index(self, name: str, place: str) -> str:
-        """Declare a place in the row as an index from 0 to the row's length, if the machine has windows."""
-        raise NotImplementedError
-
     def skip_unless(self, test: str) -> list[str]:
         """Go on to the next entries if the test holds for none of the current ones. A language may decline to."""
         return []
 
-    def stash_test(self, output: Argument, inputs: Sequence[Argument]) -> tuple[str, str] | None:
-        """Claim a flag, and return it with its declaration, if the output may be unfit to hold a stash.
-
-        It is unfit if it is one of these inputs, which are still to be read.
-        """
+    def as_index(self, name: str, place: str) -> str:
+        """Declare a place in the row as an index from 0 to the row's length. Only a machine with windows needs this."""
         raise NotImplementedError
 
-    def only_if(self, flag: str, statements: list[str]) -> list[str]:
+    def stash_test(self, output: Argument, inputs: Sequence[Argument]) -> tuple[str, str] | None:
+        """Return a flag and its declaration, if the output may be unfit to hold a stash.
+
+        It is unfit if it is one of these inputs, which are still to be read. Only a language that `stashes` needs this
+        method and the next.
+        """
         raise NotImplementedError
 
     def either(self, name: str, flag: str, value: str, lines: list[str], otherwise: str) -> list[str]:
@@ -175,13 +176,14 @@ class RowPasses(ABC):
 
     def _pass(self, each: Pass, *, is_search: bool = False) -> list[str]:
         ahead, bounds = self._hoist(each.roots), ["0", self.cols]
-        if self.printer.machine.has_windows and each.window is not None:
-            lines, places = self.scope.evaluate(each.window)
+        window = each.window if self.printer.machine.has_windows else None
+        if window is not None:
+            lines, places = self.scope.evaluate(window)
             bounds = [self.scope.names.claim_variable(name) for name in ("start_index", "stop_index")]
             ahead += [*lines, *map(self.as_index, bounds, places)]
         terms = [node.args[0] for node in each.reductions]
         scope, body = self.scope.inner(), []
-        test = each.filter if is_search else None
+        test = each.filter if is_search and window is None else None
         if test is not None and set(walk([test])).isdisjoint(each.recalled):
             body, (passes,) = self._entry(scope, [test], [test])
             body += self.skip_unless(passes)
@@ -196,7 +198,7 @@ class RowPasses(ABC):
                 body += self.write(slot, f"{self.read(slot)} + ({value})" if slot.argument.span == "column" else value)
         elif self._stash is not None and each.stashed:
             store = self.write(self._stash, stored[0])
-            body += store if self._can_stash is None else self.only_if(self._can_stash, store)
+            body += store if self._can_stash is None else [f"if ({self._can_stash}) {line}" for line in store]
         return [*ahead, *self._reduce(body, each.reductions, values[: len(terms)], bounds)]
 
     def _guarded_pass(self, each: Pass, guard: Node) -> list[str]:

@@ -92,9 +92,6 @@ class CLoops(RowPasses):
         flag, tests = self.own["can_stash"], [f"{self.name(output)} != {self.name(x)}" for x in inputs]
         return flag, f"const int {flag} = {' && '.join(tests)};"
 
-    def only_if(self, flag: str, statements: list[str]) -> list[str]:
-        return [f"if ({flag}) {statement}" for statement in statements]
-
     def either(self, name: str, flag: str, value: str, lines: list[str], otherwise: str) -> list[str]:
         branches = [
             *braced(f"if ({flag})", [f"{name} = {value};"])[:-1],

@@ -9,6 +9,7 @@ from nonlin.targets.source.routine import Argument, Routine
 from nonlin.targets.source.text import variable_name, words_in
 
 _TYPES = {"index": "i32", "mask": "u32"}
+_DEFAULT_STORAGE_BUFFERS = 8
 
 
 class Bindings:
@@ -85,4 +86,7 @@ class Bindings:
         paragraphs = [f"Bindings of group 0: {'; '.join(self._described)}."]
         if self._scalars:
             paragraphs.append(f"scalars holds {', '.join(map(self.label, self._scalars))}.")
+        buffers = len(self._variables) + (1 if self._scalars else 0)
+        if buffers > _DEFAULT_STORAGE_BUFFERS:
+            paragraphs.append(f"Request a device with a maxStorageBuffersPerShaderStage of at least {buffers}.")
         return [*paragraphs, routine.describe_lengths([self.label(x) for x in routine.arguments])]

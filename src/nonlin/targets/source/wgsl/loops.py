@@ -1,5 +1,7 @@
 """The loops of a WGSL entry point that gives each row a workgroup. Each invocation of the workgroup is one lane."""
 
+from collections.abc import Sequence
+
 from nonlin.targets.source.printer import Printer
 from nonlin.targets.source.routine import Argument, Routine, Slot
 from nonlin.targets.source.rows import Accumulator, RowPasses
@@ -38,17 +40,16 @@ class WgslLoops(RowPasses):
         self._starts = {id(x): self.names.claim(f"{self.name(x)}_start") for x in sliced}
         self._workgroup = self.own["part"] if routine.sums_rows else self.row
 
-    def _is_output(self, argument: Argument) -> bool:
-        return any(argument is y for y in self.routine.outputs)
+    def _row_count(self, arrays: Sequence[Argument]) -> str:
+        """Count the rows of the first array with whole rows, if any has them: padding adds a value to one of f16."""
+        return self._bindings.row_count(next((x for x in arrays if x.varies_along_row), arrays[0]))
 
     def statements(self) -> list[str]:
         group, groups = self.own["group"], self.own["groups"]
         count = self.own["parts" if self.routine.sums_rows else "rows"]
-        # An array of f16 may be padded by one value, so the longest rows give the surest count.
-        measured = max(self.routine.outputs, key=lambda y: y.varies_along_row)
         return [
             f"let {self._workgroup} = {group}.y * {groups}.x + {group}.x;",
-            f"let {count} = {self._bindings.row_count(measured)};",
+            f"let {count} = {self._row_count(self.routine.outputs)};",
             *braced(f"if {self._workgroup} >= {count}", ["return;"]),
             *super().statements(),
         ]
@@ -57,11 +58,11 @@ class WgslLoops(RowPasses):
         bindings, row, starts, used = self._bindings, self.row, [], words_in(body)
         for x in self.routine.arguments:
             if (start := self._starts.get(id(x))) in used:
-                own_row = row if self._is_output(x) else bindings.wrapped(row, bindings.row_count(x))
+                own_row = row if self.is_output(x) else bindings.wrapped(row, bindings.row_count(x))
                 starts.append(f"let {start} = {own_row} * {x.values_in_row(self.cols)};")
         if not self.routine.sums_rows:
             return [*starts, *body]
-        rows = bindings.row_count(next(x for x in self.routine.inputs if x.varies_across_rows))
+        rows = self._row_count([x for x in self.routine.inputs if x.varies_across_rows])
         head = f"for (var {row} = {self._workgroup}; {row} < {rows}; {row} += {self.own['parts']})"
         return braced(head, [*starts, *body])
 
@@ -80,7 +81,7 @@ class WgslLoops(RowPasses):
         if x.span == "element":
             return f"{self._starts[id(x)]} + {slot.offset(self.i, self.cols)}"
         if x.span == "column":
-            return f"{self._workgroup} * {self.cols} + {self.i}" if self._is_output(x) else self.i
+            return f"{self._workgroup} * {self.cols} + {self.i}" if self.is_output(x) else self.i
         return self.row if x.span == "row" else self._workgroup
 
     def read(self, slot: Slot) -> str:

@@ -31,23 +31,20 @@ class ZigLoops(RowPasses):
         sliced = [x for x in routine.arguments if x.span == "element" and routine.has_rows]
         self._row_views = {id(x): self.names.claim(f"{self.name(x)}_row") for x in sliced}
 
-    def _is_output(self, argument: Argument) -> bool:
-        return any(argument is y for y in self.routine.outputs)
-
     def _is_number(self, argument: Argument) -> bool:
-        return argument.span == "scalar" and not self._is_output(argument)
+        return argument.span == "scalar" and not self.is_output(argument)
 
     def _type(self, argument: Argument) -> str:
         """Return the type of one value. f16 would lose most of a small parameter, or of a long sum."""
         if argument.kind != "real":
             return "i64" if argument.kind == "index" else "bool"
-        is_wide = self._is_number(argument) or (self._is_output(argument) and self.routine.sums_rows)
+        is_wide = self._is_number(argument) or (self.is_output(argument) and self.routine.sums_rows)
         return self._fill("$Working(F)") if is_wide else "F"
 
     def parameters(self) -> list[str]:
         declared = ["comptime F: type"]
         for x in self.routine.arguments:
-            container = "" if self._is_number(x) else "[]" if self._is_output(x) else "[]const "
+            container = "" if self._is_number(x) else "[]" if self.is_output(x) else "[]const "
             declared.append(f"{self.name(x)}: {container}{self._type(x)}")
         return [*declared, f"{self.own['rows']}: usize", f"{self.cols}: usize"] if self.routine.has_rows else declared
 
@@ -132,9 +129,6 @@ class ZigLoops(RowPasses):
         """Also, f16 is too narrow to keep a value."""
         flag, tests = self.own["can_stash"], [f"{self.name(output)}.ptr != {self.name(x)}.ptr" for x in inputs]
         return flag, f"const {flag} = {' and '.join(['F != f16', *tests])};"
-
-    def only_if(self, flag: str, statements: list[str]) -> list[str]:
-        return [f"if ({flag}) {statement}" for statement in statements]
 
     def either(self, name: str, flag: str, value: str, lines: list[str], otherwise: str) -> list[str]:
         afresh = "\n".join(braced("afresh:", [*lines, f"break :afresh {otherwise};"]))
