@@ -182,7 +182,7 @@ class RowPasses(ABC):
             bounds = [self.scope.names.claim_variable(name) for name in ("start_index", "stop_index")]
             ahead += [*lines, *map(self.as_index, bounds, places)]
         terms = [node.args[0] for node in each.reductions]
-        scope, body = self.scope.inner(), []
+        scope, body = self.scope.inner(), list[str]()
         test = each.filter if is_search and window is None else None
         if test is not None and set(walk([test])).isdisjoint(each.recalled):
             body, (passes,) = self._entry(scope, [test], [test])

@@ -22,7 +22,7 @@ def _from(array: str, start: str) -> str:
 
 class ZigLoops(RowPasses):
     accumulators = _ACCUMULATORS
-    own_names = ("count", "is_whole", "can_stash")
+    own_names = ("steps", "count", "is_whole", "can_stash")
 
     def __init__(self, printer: Printer, routine: Routine, number: Callable[[float], str]) -> None:
         """`number` prints a constant that is not a vector."""
@@ -80,8 +80,10 @@ class ZigLoops(RowPasses):
     def loop(self, body: list[str], start: str, stop: str) -> list[str]:
         """The last, partial vector gets a copy of the body, so that the loop over whole ones has no test for it."""
         i, count, is_whole = self.i, self.own["count"], self.own["is_whole"]
-        head = self._fill(f"while ($next_count(F, {is_whole}, {stop} -| {i})) |{count}| : ({i} += {count})")
-        return [f"{i} = {start};", *braced(f"inline for (.{{ true, false }}) |{is_whole}|", braced(head, body))]
+        steps, entries = self.own["steps"], stop if start == "0" else f"{stop} -| {start}"
+        split = self._fill(f"const {steps}, const {count} = $steps_over(F, {is_whole}, {entries});")
+        loop = braced(f"for (0..{steps}) |_|", [f"defer {i} += {count};", *body])
+        return [f"{i} = {start};", *braced(f"inline for (.{{ true, false }}) |{is_whole}|", [split, *loop])]
 
     def as_index(self, name: str, place: str) -> str:
         return self._fill(f"const {name} = $to_place(({place})[0], {self.cols});")

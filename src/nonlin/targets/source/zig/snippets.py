@@ -133,11 +133,11 @@ fn $Native(comptime F: type) type {
     return @Vector($lanes(F), $Working(F));
 }
 """,
-    "next_count": """
-/// How many of the remaining entries the next step takes: a whole vector, or else the last few.
-inline fn $next_count(comptime F: type, comptime is_whole: bool, remaining: usize) ?usize {
-    if (is_whole) return if (remaining >= $lanes(F)) $lanes(F) else null;
-    return if (remaining > 0) @min(remaining, $lanes(F) - 1) else null;
+    "steps_over": """
+/// The number of steps and the entries in each: for the whole vectors, or else for the last few.
+inline fn $steps_over(comptime F: type, comptime is_whole: bool, entries: usize) [2]usize {
+    const rest = entries % $lanes(F);
+    return if (is_whole) .{ entries / $lanes(F), $lanes(F) } else .{ @intFromBool(rest > 0), rest };
 }
 """,
     "to_place": """
