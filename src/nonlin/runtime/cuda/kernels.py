@@ -33,7 +33,7 @@ class LoadedKernel(NamedTuple):
 def limits_of(device: int) -> DeviceLimits:
     if device < 0:
         raise ValueError("a CUDA kernel needs tensors on one CUDA device, not cpu")
-    facts = torch.cuda.get_device_properties(device)
+    facts: Any = torch.cuda.get_device_properties(device)  # its stub lacks the opt-in size
     return DeviceLimits(facts.multi_processor_count, facts.shared_memory_per_block_optin, is_hopper=facts.major == 9)
 
 
