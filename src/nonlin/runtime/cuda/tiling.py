@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from nonlin.targets.triton.variant import WARP
 
+_MANY_REDUCTIONS = 6
+
 
 @dataclass(frozen=True, eq=False)
 class DeviceLimits:
@@ -140,6 +142,8 @@ def chunk_along(limits: DeviceLimits, workload: Workload, *, is_few: bool) -> Ti
         return TileShape(1, limits.chunk // 2, 4 if workload.searches else 8)
     # Blocks stand idle while they exchange, so four must fit on a multiprocessor; five, if each brings only 16 KiB.
     width = limits.chunk // min(workload.registers_per_entry, 4)
+    if workload.reductions > _MANY_REDUCTIONS:  # their terms take as many registers as a second input would
+        width = min(width, limits.chunk // 2)
     # In one piece, Triton 3.6 would compute all of a thread's terms before it added any, and spill them.
     columns = min(width, 16 * 4 * WARP)
     return TileShape(1, columns, 4, width // columns, registers=96 if workload.is_half_to_half else 128)
