@@ -1,4 +1,4 @@
-/* Generate text from a small Llama, with nonlin's header for the norm, the gate, softmax and the draw. It needs no libm.
+/* Generate text from a small Llama, with nonlin's header for the norm, the gate, softmax and the draw, and no libm.
  *
  *     nonlin export rms_norm swiglu softmax sample --no-derivatives -o activations.h \
  *         -a weight=column,eps=scalar,softmax.scale=scalar,temperature=scalar,top_p=scalar,uniform=scalar
@@ -115,7 +115,8 @@ static void run_layer(const Layer *layer, size_t position) {
     rotate(layer->keys + position * keys, key_heads, position);
     for (size_t h = 0; h < heads; h++)
         for (size_t t = 0; t < seen; t++)
-            scores[h * seen + t] = dot(query + h * head_size, layer->keys + t * keys + h / group * head_size, head_size);
+            scores[h * seen + t] =
+                dot(query + h * head_size, layer->keys + t * keys + h / group * head_size, head_size);
     nl_softmax(scores, scale, scores, heads, seen);
     for (size_t h = 0; h < heads; h++)
         for (size_t i = 0; i < head_size; i++) {

@@ -127,3 +127,15 @@ def test_c_holds_its_bounds_in_webassembly_with_vectors(tmp_path, dtype):
             return np.frombuffer(base64.b64decode(reply), out.dtype).reshape(out.shape)
 
         cases.check(call, cases.FEW, dtype)
+
+
+def test_shaders_with_arguments_are_valid(tmp_path):
+    """Chromium checks that every barrier is reached uniformly, which wgpu does not."""
+    functions = ["layer_norm", "prelu", "sample", nl.swiglu.packed, nl.cross_entropy.bind(reduction="sum")]
+    arguments = {"weight": "column", "eps": "scalar", "slope": "row", "temperature": "row", "top_k": "row"}
+    shutil.copy(EXAMPLES / "browser" / "compute.js", tmp_path)
+    (tmp_path / "index.html").write_text("<p id=status>Loaded</p>")
+    (tmp_path / "all.wgsl").write_text(nl.export(functions, "wgsl", shader=True, arguments=arguments))
+    with open_page(tmp_path) as page:
+        page.evaluate(WAIT_FOR_PAGE)
+        assert page.evaluate(LOAD) == []

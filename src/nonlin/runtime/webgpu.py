@@ -104,7 +104,8 @@ def _routine(program: Program, is_scalar: Sequence[bool]) -> Routine:
 
 def _pipeline(program: Program, is_scalar: tuple[bool, ...], row_lanes: int) -> Any:
     def build() -> Any:
-        code = WgslPrinter("nl_", shader=True, row_lanes=row_lanes).file([_routine(program, is_scalar)], ())
+        printer = WgslPrinter("nl_", shader=True, row_lanes=row_lanes, inputs_repeat=False)
+        code = printer.file([_routine(program, is_scalar)], ())
         stage = {"module": _device().create_shader_module(code=code), "entry_point": "nl_run_main"}
         return _device().create_compute_pipeline(layout="auto", compute=stage)
 

@@ -13,8 +13,9 @@ _DEFAULT_STORAGE_BUFFERS = 8
 
 
 class Bindings:
-    def __init__(self, printer: Printer, routine: Routine, stored: str) -> None:
+    def __init__(self, printer: Printer, routine: Routine, stored: str, *, inputs_repeat: bool) -> None:
         """`stored` is the type of the arrays of real numbers."""
+        self._inputs_repeat = inputs_repeat
         self._printer, self._routine, self._described = printer, routine, list[str]()
         self._variables: dict[int, str] = {}  # by the identity of an argument
         self._types: dict[int, str] = {}
@@ -57,7 +58,7 @@ class Bindings:
         return f"{self.length(argument)} / ({width})" if argument.layout else f"{self.length(argument)} / {width}"
 
     def wrapped(self, index: str, count: str) -> str:
-        return f"{self._printer.use('wrapped')}({index}, {count})"
+        return f"{self._printer.use('wrapped')}({index}, {count})" if self._inputs_repeat else index
 
     def read(self, argument: Argument, index: str = "") -> str:
         """Return the value of a scalar, or of an array at an index that wraps around."""

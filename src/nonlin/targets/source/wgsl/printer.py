@@ -31,10 +31,12 @@ _PARTIAL_SUMS = (
 
 
 class WgslPrinter(WgslFunctions):
-    def __init__(self, prefix: str, *, shader: bool, stored: str = "f32", row_lanes: int = ROW_LANES) -> None:
-        """`stored` is the type of arguments, results and arrays."""
+    def __init__(
+        self, prefix: str, *, shader: bool, stored: str = "f32", row_lanes: int = ROW_LANES, inputs_repeat: bool = True
+    ) -> None:
+        """`stored` is the type of arguments, results and arrays. A caller with no short inputs can spare their test."""
         super().__init__(MACHINE, prefix, {"row_lanes": str(row_lanes)})
-        self._shader, self._stored = shader, stored
+        self._shader, self._stored, self._inputs_repeat = shader, stored, inputs_repeat
 
     def file(self, routines: Sequence[Routine], preamble: Sequence[str]) -> str:
         if self._stored == "f16":
@@ -72,7 +74,7 @@ class WgslPrinter(WgslFunctions):
 
     def _by_element(self, routine: Routine, comment: Sequence[str]) -> str:
         """Return an entry point that gives each element an invocation."""
-        bindings, names = Bindings(self, routine, self._stored), self.local_names()
+        bindings, names = Bindings(self, routine, self._stored, inputs_repeat=self._inputs_repeat), self.local_names()
         i, row, col = map(names.claim, ("i", "row", "col"))
         cols, first = bindings.cols, routine.outputs[0]
 
@@ -110,7 +112,7 @@ class WgslPrinter(WgslFunctions):
 
     def _by_row(self, routine: Routine) -> str:
         """Return an entry point that gives each row a workgroup."""
-        bindings = Bindings(self, routine, self._stored)
+        bindings = Bindings(self, routine, self._stored, inputs_repeat=self._inputs_repeat)
         loops = WgslLoops(self, routine, bindings)
         body = loops.statements()
         dispatch = _PARTIAL_SUMS if routine.sums_rows else f"Dispatch one workgroup for each row. {_ANY_GRID}"
