@@ -2135,10 +2135,10 @@ step: _Elementwise
 The slope is 0 everywhere."""
 
 stop_gradient: _StopGradient
-"""The value, with no gradient."""
+"""Return `value` unchanged, and let no gradient pass through it."""
 
 straight_through: _StraightThrough
-"""The value, with the gradient of `like`."""
+"""Return `value` unchanged, but send its gradient to `like`, as if `like` had been returned."""
 
 swiglu: _Swiglu
 """Swish-gated unit, as in Llama: swish(gate, beta) * up."""

@@ -15,6 +15,8 @@ from nonlin.graph.node import lost_in_single, placeholder, substitute, to_single
 from nonlin.graph.program import Program
 from nonlin.runtime.call import OutputSpec, common_shape
 
+__all__ = ["adapter_info", "apply"]
+
 
 def adapter_info() -> dict[str, Any]:
     """Return what wgpu says of the adapter in use."""

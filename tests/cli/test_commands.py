@@ -16,7 +16,7 @@ from nonlin.bench.compare import normal_case
 from nonlin.bench.peers import nonlin_call, torch_call
 from nonlin.cli import check, plot
 from nonlin.cli.app import main
-from nonlin.cli.lookup import find, runnable
+from nonlin.cli.lookup import find, illustrative, runnable
 
 FORMULAS = '''
 import numpy as np
@@ -102,7 +102,14 @@ def test_every_kind_of_activation_goes_through_every_command(run, name):
 
 def test_each_result_of_a_tuple_goes_through_every_command(run):
     samples = run("show formulas.py:scores --json")["samples"]
-    assert list(samples) == ["z", "labels", "value[0]", "value[1]", "value[2]", "value[3]"]
+    assert [name for name in samples if "gradient" not in name] == [
+        "z",
+        "labels",
+        "value[0]",
+        "value[1]",
+        "value[2]",
+        "value[3]",
+    ]
     assert (samples["value[1]"][0], samples["value[3]"][0]) == (8, 6)
     assert run("show formulas.py:pair --json")["samples"]["derivative[1]"][4] == 0.5
     checked = [result["quantity"] for result in run("check formulas.py:scores --json")["results"]]
@@ -132,7 +139,7 @@ def test_bench_times_the_same_objective_in_pytorch(name):
 
 def test_show_knows_every_name_in_the_manual(run):
     root = Path(__file__).parents[2]
-    manual = " ".join(page.read_text(encoding="utf-8") for page in (root / "README.md", *root.glob("docs/*.md")))
+    manual = " ".join(page.read_text(encoding="utf-8") for page in (root / "README.md", *root.glob("docs/**/*.md")))
     for name in {*re.findall(r"\bnl\.(\w+(?:\.\w+)*)", manual), *nl.__all__}:
         assert name in run(f"show {name}") == run(f"show nl.{name}").removeprefix("nl.")
     assert run("show normal_cdf --json")["samples"]["value"][4] == 0.5
@@ -144,12 +151,35 @@ def test_plot(run):
     run("plot gelu swish(beta=2) softmax --range -2 2 -o picture.png")
     with Image.open("picture.png") as picture:
         assert picture.format == "PNG"
-    curves, heat_map, _ = plot.draw([nl.gelu, nl.softmax], (-2, 2), 2).axes
+    (curves,) = plot.draw([nl.gelu], (-2, 2), 2).axes
     x = curves.lines[0].get_xdata()
     wanted = [nl.gelu(x), nl.gelu.derivative(x), nl.gelu.derivative(x, order=2)]
     np.testing.assert_array_equal([line.get_ydata() for line in curves.lines], wanted)
-    logits = [float(tick.get_text()) for tick in heat_map.get_xticklabels()]
+
+
+def test_a_plot_shows_what_a_function_does_to_a_row(run):
+    run("plot hardmax truncated_softmax sample -o picture.png")
+    run("plot hardmax entropy gelu --jacobian -o picture.png")
+    functions = [illustrative(f) for f in (nl.truncated_softmax, nl.logsumexp, nl.sample)]
+    bars, curve, choices = plot.draw(functions).axes
+    logits = np.array([float(tick.get_text()) for tick in bars.get_xticklabels()])
+    assert sorted(logits) == list(logits)
+    np.testing.assert_allclose([bar.get_height() for bar in bars.patches], nl.truncated_softmax(logits, top_k=3))
+    first, total = curve.lines[0].get_data()
+    np.testing.assert_allclose(total, np.log(np.exp(first) + np.exp(logits[1:]).sum()))
+    np.testing.assert_allclose(curve.lines[1].get_ydata(), np.exp(first - total))
+    np.testing.assert_allclose([bar.get_width() for bar in choices.patches], nl.softmax(logits), atol=0.003)
+    heat_map, _ = plot.draw([nl.softmax], jacobian=True).axes
     np.testing.assert_array_equal(heat_map.images[0].get_array(), nl.softmax.jacobian(logits))
+
+
+def test_show_gives_the_value_of_a_row_once(run):
+    samples = run("show cross_entropy --json")["samples"]
+    probabilities = np.exp(samples["logits"]) / np.exp(samples["logits"]).sum()
+    assert samples["labels"] == [0]
+    np.testing.assert_allclose(samples["value"], [-np.log(probabilities[0])])
+    np.testing.assert_allclose(samples["gradient"], probabilities - np.eye(9)[0])
+    assert run("show cross_entropy").count(f"{samples['value'][0]:.7g}") == 1
 
 
 def test_a_plot_reaches_the_last_bend_and_draws_no_line_across_a_jump():
@@ -396,7 +426,7 @@ def test_bench(run):
         ("export gelu --to c -o .", "directory"),
         ("check softmax --exhaustive", "one input"),
         ("check sample", "gives an index"),
-        ("plot sample -o picture.png", "gives an index"),
+        ("plot sample --jacobian -o picture.png", "gives an index"),
         ("bench sample --backward", "gives an index"),
         ("check formulas.py:backwards", "must be its data"),
         ("bench gelu --peer troch", "Did you mean 'torch'"),

@@ -25,7 +25,8 @@ def test_gpt2_in_numpy_gives_the_tokens_of_transformers():
 
 
 def test_the_digits_classifier_learns():
-    assert runpy.run_path(str(ROOT / "examples/digits_classifier.py"))["train"]() > 0.96
+    _, accuracy = runpy.run_path(str(ROOT / "examples/digits_classifier.py"))["train"]()
+    assert accuracy > 0.96
 
 
 def test_the_demo_runs():

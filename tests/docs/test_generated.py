@@ -19,10 +19,16 @@ def test_the_catalogue_is_current():
     tool, advice = runpy.run_path(TOOLS / "write_catalogue.py"), "run python tools/write_catalogue.py"
     written = tool["PAGE"].read_text(encoding="utf-8")
     assert written == tool["page"](), advice
-    assert sorted(re.findall(r"^\| `(\w+)", written, re.MULTILINE)) == nl.names()
-    for section, functions in tool["pictured"]().items():
+    assert sorted(re.findall(r"^\| \[`(\w+)", written, re.MULTILINE)) == nl.names()
+    for section, functions in tool["members"]().items():
         with Image.open(tool["picture"](section)) as picture:
             assert picture.text["Description"] == tool["caption"](functions), advice
+
+
+def test_the_reference_is_current():
+    tool = runpy.run_path(str(TOOLS / "write_reference.py"))
+    written = {page.name: page.read_text(encoding="utf-8") for page in tool["FOLDER"].glob("*.md")}
+    assert written == tool["pages"](), "run python tools/write_reference.py"
 
 
 def test_the_stub_is_current():

@@ -14,7 +14,11 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
 
 
 def samples(dtype: Any, count: int = 100_000, seed: int = 0) -> NDArray:
-    """Every value of a 16-bit type. Otherwise about `count`: the extremes, any bit pattern, and where curves bend."""
+    """Return inputs on which to measure an error.
+
+    For a 16-bit type these are all its values. Otherwise there are about `count`: the extreme values, random bit
+    patterns, and values in the range where activations bend.
+    """
     dtype = numpy_dtype(dtype)
     if dtype.itemsize == 2:
         return np.frombuffer(np.arange(2**16, dtype=np.uint16), dtype)

@@ -15,16 +15,21 @@ from nonlin.graph.program import Program
 
 
 class Worst(NamedTuple):
-    """The result that comes closest to its bound, or goes furthest past it."""
+    """The result that comes closest to its error bound, or goes furthest past it.
 
-    ulps: float  # after the allowances for a rounded input, and for underflow
+    `ulps` is its error and `bound` is the limit, both in ULP. The error leaves out what the bound forgives for a
+    rounded input and for underflow. `at` holds the inputs, `got` the result, and `want` the true value.
+    """
+
+    ulps: float
     bound: float
-    at: tuple[float, ...]  # the inputs
+    at: tuple[float, ...]
     got: float
     want: float
 
     @property
     def passes(self) -> bool:
+        """Whether the error is within the bound."""
         return self.ulps <= self.bound
 
 
@@ -46,7 +51,7 @@ def _widened(x: Any) -> NDArray:
 
 
 def errors(got: Any, want: Any, dtype: Any, *, slack: Any = 0.0) -> NDArray:
-    """The error of each result in ULPs of `dtype`, beyond the absolute `slack`."""
+    """Return how far each value of `got` is from `want`, in ULP of `dtype`, less the absolute error `slack`."""
     operands = [_as_float64(x) for x in (got, want, slack)]
     name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
     return np.asarray(evaluate(_comparison(name), operands)[0])
@@ -79,7 +84,7 @@ def measure(
     got: Any = None,
     exact: Callable[[int], NDArray] | None = None,
 ) -> Worst:
-    """Hold an elementwise or gated activation, or its derivative of that `order`, to its bound.
+    """Return the worst error of an elementwise or gated activation, or of its derivative of that `order`.
 
     The dtype of `inputs` selects the bound. `got` defaults to our own results. `exact(k)` gives the true k-th
     derivative by the first input, and defaults to our float64 kernels, which says nothing about float64 itself. Give
@@ -99,7 +104,7 @@ def measure(
 
 
 def measure_rows(activation: Activation, x: NDArray, *others: NDArray, got: Any = None, want: Any = None) -> Worst:
-    """Hold a function over the last axis of `x` to its bound. A user's is held to that of an elementwise one.
+    """Return the worst error of a function over the last axis of `x`. Your own formula gets the elementwise bound.
 
     `others` are any further inputs. `got` defaults to our own results, and `want` to our float64 kernels. A masked
     entry is −inf in `x`.

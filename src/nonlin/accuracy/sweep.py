@@ -35,7 +35,7 @@ def sweep(
     every: int = 1,
     progress: Callable[[int], object] = lambda inputs: None,
 ) -> Worst:
-    """The worst error of a function of one input, or of its derivative, over all 2³² float32 inputs.
+    """Return the worst error of a function of one input, or of its derivative, over all 2³² float32 inputs.
 
     `implementation` stands in for our own float32 kernel. `every` takes each n-th bit pattern only. `progress` is told
     after each block how many inputs that block covered.

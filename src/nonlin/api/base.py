@@ -25,7 +25,11 @@ Names: TypeAlias = str | Sequence[str] | None
 
 
 class Activation:
-    """An elementwise function of arrays that broadcast together, with its derivatives."""
+    """A compiled function of arrays that broadcast together, with its derivatives.
+
+    Calling it gives the same kind of array that it was given. Each built-in is one, and `nl.activation` makes one from
+    your own formula.
+    """
 
     kind: ClassVar[str] = "Activation"
 
@@ -56,11 +60,12 @@ class Activation:
         return restore_activation, (type(self), self.definition, self.bound)
 
     def get_config(self) -> dict[str, Any]:
-        """What Keras saves of it."""
+        """Return the dictionary in which Keras saves this activation."""
         return keras_config.to_config(self.definition, self.bound)
 
     @classmethod
     def from_config(cls, saved: Mapping[str, Any]) -> Activation:
+        """Rebuild an activation from the result of `get_config`. Keras calls this when it loads a model."""
         definition, bound = keras_config.from_config(saved)
         activation = restore_activation(cls, definition, {})
         return activation.bind(**bound) if bound else activation
@@ -77,7 +82,7 @@ class Activation:
         return self._value.evaluate(args, options, None if has_own_call else self)
 
     def bind(self, **parameters: Any) -> Self:
-        """The same activation with other defaults. It shares its kernels with every other binding."""
+        """Return the same activation with other defaults for its parameters. The two share their compiled code."""
         definition = self.definition
         parameters = {definition.own_name(name): value for name, value in parameters.items()}
         check_names(self.__name__, parameters, [x for x in definition.signature.parameters if x not in self.inputs])
@@ -87,7 +92,10 @@ class Activation:
         return type(self)(definition, bound)
 
     def derivative(self, /, *args: Any, order: int = 1, **options: Any) -> Any:
-        """The first or second derivative at each element, for a function of one input. Takes `out` too."""
+        """Return the first derivative at each element, or with `order=2` the second.
+
+        It takes the arguments of the forward call, `out` included, and is for elementwise functions of one input.
+        """
         if args and type(args[0]) is not ndarray and is_traced(self, args, options):
             return capture("derivative", self, args, {"order": order, **options})
         if order not in (1, 2):
@@ -95,10 +103,13 @@ class Activation:
         return (self._slope if order == 1 else self._curvature).call(args, options)
 
     def vjp(self, dy: Any, /, *args: Any, wrt: Names = None, **options: Any) -> Any:
-        """The backward pass: `dy`, then the arguments of the forward call.
+        """Run the backward pass, which is the vector-Jacobian product.
 
-        Gives the gradient by the input, or a tuple if there are several. `wrt` names other arguments to differentiate
-        by. Each gradient has the shape of its argument: it is summed over the axes along which that was broadcast.
+        `dy` is the gradient of the loss with respect to the result, and the arguments of the forward call follow it.
+        This returns the gradient with respect to the input, or a tuple if there are several inputs. To get other
+        gradients, give `wrt` the name of an argument, or a tuple of names.
+
+        Each gradient has the shape of its argument: it is summed over the axes along which that was broadcast.
         For a formula with a tuple of results, `dy` is a tuple too, with None for a result that is not used.
         """
         if self._gives_tuple:
@@ -122,7 +133,10 @@ class Activation:
 
     @one_node
     def jvp(self, tangent: Any, /, *args: Any, wrt: Names = None, **options: Any) -> Any:
-        """Forward mode: the tangent of the input, then the arguments of the forward call.
+        """Run forward-mode differentiation, which is the Jacobian-vector product.
+
+        `tangent` is a direction in which the input moves, and the arguments of the forward call follow it. This returns
+        the rate at which the result then moves.
 
         With several inputs, or several names in `wrt`, `tangent` is a tuple with one entry for each.
         """
@@ -134,8 +148,9 @@ class Activation:
 
     @one_node
     def jacobian(self, /, *args: Any, **options: Any) -> Any:
-        """The dense Jacobian over the last axis: (..., n) gives (..., n, n), with a row for each output.
+        """Return the matrix of all first derivatives over the last axis.
 
+        An input of shape (..., n) gives (..., n, n), whose entry [i, j] is the derivative of output i by input j.
         With several inputs it gives a tuple. For a tuple of results it gives a tuple of those, one for each result.
         More than 2³¹ entries are refused.
         """
@@ -156,7 +171,10 @@ class Activation:
         return assemble(frontend, *frontend.evaluate(request.on(request.program.derivative(1, by)), operands))
 
     def resolve(self, args: Sequence[Any], options: Mapping[str, Any]) -> tuple[Request, list[Any]]:
-        """What a call with these arguments asks, and its operands, for a caller that makes its own result."""
+        """Check the arguments of a call, and return its description and operands without running it.
+
+        This serves code that runs the call elsewhere, as `nonlin.webgpu.apply` does. Ordinary programs do not need it.
+        """
         binding, values = self._value.binding(tuple(args), options)
         if binding.out is not None:
             raise TypeError(f"this call of {self.__name__} takes no out=: use the array that it returns")

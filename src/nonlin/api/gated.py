@@ -20,7 +20,7 @@ from nonlin.graph.program import Deferred
 
 
 class GatedActivation(Activation):
-    """A function of a gate and an up projection, computed in one pass over memory."""
+    """An activation of two arrays, `gate` and `up`, that multiplies `up` by a function of `gate`."""
 
     @property
     def packed(self) -> Packed:
@@ -51,7 +51,7 @@ class Packed:
         )
 
     def vjp(self, dy: Any, x: Any, *, layout: PackedLayout, **parameters: Any) -> Any:
-        """The gradient, as one array packed like `x`."""
+        """Run the backward pass, and return the gradient as one array that is packed like `x`."""
         if is_traced(self.activation, (dy, x), parameters):
             return capture("packed.vjp", self.activation, (dy, x), {"layout": layout, **parameters})
         request, (x, _, *values) = self.activation.resolve((x, x), parameters)
@@ -61,13 +61,13 @@ class Packed:
         )
 
     def jvp(self, dx: Any, x: Any, *, layout: PackedLayout, **parameters: Any) -> Any:
-        """The tangent of the result, from a tangent packed like `x`."""
+        """Return the rate at which the result moves when `x` moves along `dx`, which is packed like `x`."""
         dx, x = unwrap_variable(dx), unwrap_variable(x)
         frontend = frontend_for((dx, x))
         return self.activation.jvp(frontend.split(dx, layout), *frontend.split(x, layout), **parameters)
 
     def jacobian(self, x: Any, *, layout: PackedLayout, **parameters: Any) -> Any:
-        """The dense Jacobian: (..., 2n) gives (..., n, 2n)."""
+        """Return the matrix of all first derivatives. An input of shape (..., 2n) gives (..., n, 2n)."""
         x = unwrap_variable(x)
         parts = self.activation.jacobian(*frontend_for((x,)).split(x, layout), **parameters)
         return frontend_for(parts).join(
@@ -95,7 +95,7 @@ def gated_definition(inner: Definition, name: str, doc: str, module: str, *, may
 
 
 def gated(activation: Activation) -> GatedActivation:
-    """The gated form of an elementwise activation: `gated(f)(gate, up)` is f(gate)·up, fused.
+    """Return the gated form of an elementwise activation: `gated(f)(gate, up)` is f(gate)·up, in one kernel.
 
     >>> import nonlin as nl
     >>> nl.gated(nl.relu2)(3.0, 2.0)

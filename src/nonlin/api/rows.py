@@ -12,7 +12,7 @@ from nonlin.runtime.call import Request, request_for, row_axes
 
 
 class RowActivation(Activation):
-    """A function whose formula reduces along a row. `axis` says which axes make up the row."""
+    """An activation that works on whole rows, as softmax does. `axis` says which axes make up a row."""
 
     def _jacobian(self, request: Request, operands: list[Any], by: int) -> Any:
         """(..., n) gives (..., n, n), or (..., n) for a function with one result for each row."""

@@ -73,15 +73,15 @@ def _distance_from_largest(x: Any) -> Any:
     return np.nan_to_num(x.max(axis=-1, keepdims=True) - x, posinf=0)
 
 
-def lead_of_largest(x: Any) -> Any:
+def gap_to_second_largest(x: Any) -> Any:
     """How far the largest entry of each row lies above the next."""
     return np.sort(_distance_from_largest(np.sort(x, axis=-1)[..., -2:]), axis=-1)[..., -1:]
 
 
 AS_SOFTMAX = RowBound("8 + 2·(max − x) ULP", lambda x, y: (8 + 2 * _distance_from_largest(x), 0))
 AS_LOG_SOFTMAX = RowBound(
-    "8 ULP; the largest entry 8 + 2·(its lead) ULP",
-    lambda x, y: (8 + 2 * np.where(x == x.max(axis=-1, keepdims=True), lead_of_largest(x), 0), 0),
+    "8 ULP; the largest entry 8 + 2·gap ULP",
+    lambda x, y: (8 + 2 * np.where(x == x.max(axis=-1, keepdims=True), gap_to_second_largest(x), 0), 0),
 )
 
 
@@ -105,8 +105,8 @@ def log_softmax(x: Node, axis: Any = -1, *, scale: Operand = 1, bias: Any = None
 
 @_on_logits(
     RowBound(  # the peak and the logarithm may cancel
-        "8 + 2·(the largest entry's lead) ULP + 4ε·|max|",
-        lambda x, y: (8 + 2 * lead_of_largest(x), 4 * x.max(axis=-1, keepdims=True)),
+        "8 + 2·gap ULP + 4ε·|max|",
+        lambda x, y: (8 + 2 * gap_to_second_largest(x), 4 * x.max(axis=-1, keepdims=True)),
     ),
     defer=False,
 )

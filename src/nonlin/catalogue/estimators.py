@@ -8,12 +8,12 @@ from nonlin.graph.ops import frozen, twin
 
 
 def _stop_gradient(value: Node) -> Node:
-    """The value, with no gradient."""
+    """Return `value` unchanged, and let no gradient pass through it."""
     return frozen(value)
 
 
 def _straight_through(value: Node, like: Node) -> Node:
-    """The value, with the gradient of `like`."""
+    """Return `value` unchanged, but send its gradient to `like`, as if `like` had been returned."""
     return twin(value, like)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from nonlin.api.definition import RowBound
 from nonlin.api.reduction import RowLoss
-from nonlin.catalogue.along_axis import lead_of_largest, logits_of
+from nonlin.catalogue.along_axis import gap_to_second_largest, logits_of
 from nonlin.catalogue.losses import built_in_loss
 from nonlin.graph.node import Input, Node, Operand, make
 from nonlin.graph.ops import widened
@@ -26,7 +26,7 @@ def _divergence_bound(of: str) -> RowBound:
     return RowBound(f"16ε·(1 + the entropy of {of} + the result), absolute", lambda x, y: (0, 16 * (1 + y)))
 
 
-@_of_each_row(RowBound("16 + 2·(the largest entry's lead) ULP", lambda x, y: (16 + 2 * lead_of_largest(x), 0)))
+@_of_each_row(RowBound("16 + 2·gap ULP", lambda x, y: (16 + 2 * gap_to_second_largest(x), 0)))
 def entropy(logits: Node, axis: Any = -1, *, scale: Operand = 1, where: Any = None) -> Node:
     """Shannon entropy, in nats: -sum(P * log(P)), where P = softmax(logits).
 

@@ -74,12 +74,12 @@ def _normalised(name: str) -> str:
 
 
 def names() -> list[str]:
-    """The name of every built-in activation, in alphabetical order."""
+    """Return the name of every built-in activation, in alphabetical order."""
     return sorted(BUILT_INS)
 
 
 def get(name: str | Activation, source: str | None = None) -> Activation:
-    """The activation with this name here, or in PyTorch, Keras, JAX, ONNX, Hugging Face or SciPy, in any letter case.
+    """Find an activation by its name here, or in PyTorch, Keras, JAX, ONNX, Hugging Face or SciPy, in any case.
 
     `source` ("torch", "keras", "jax", "onnx", "hf" or "scipy") selects that library's defaults, where they disagree.
 

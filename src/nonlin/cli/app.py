@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import nonlin
-from nonlin.cli.lookup import find, find_named, public_object, refuse_to_overwrite_code, runnable
+from nonlin.cli.lookup import find, find_named, illustrative, public_object, refuse_to_overwrite_code, runnable
 from nonlin.cli.output import console, print_json, write_file
 
 app = typer.Typer(
@@ -103,14 +103,15 @@ def plot(
     span: Annotated[tuple[float, float] | None, typer.Option("--range", help="By default, where it bends.")] = None,
     order: Annotated[int, typer.Option(min=0, max=2, help="The highest derivative to draw.")] = 1,
     overlay: Annotated[bool, typer.Option("--overlay", help="Draw all on the same axes, to compare them.")] = False,
+    jacobian: Annotated[bool, typer.Option("--jacobian", help="Draw each Jacobian at one row of logits.")] = False,
     source: SourceLibrary = None,
 ) -> None:
-    """Draw curves and derivatives, or the Jacobian of a function along an axis."""
-    functions = [runnable(find(name, source)) for name in names]
+    """Draw curves and derivatives, or what a function along an axis does to a row."""
+    functions = [illustrative(find(name, source)) for name in names]
     refuse_to_overwrite_code(output, names)
     from nonlin.cli.plot import draw, render
 
-    write_file(output, render(draw(functions, span, order, overlay=overlay), output.suffix))
+    write_file(output, render(draw(functions, span, order, overlay=overlay, jacobian=jacobian), output.suffix))
 
 
 def _spans(options: Sequence[str]) -> dict[str, str]:

@@ -11,7 +11,7 @@ from nonlin.api.gated import GatedActivation
 from nonlin.bench.arguments import plain_arguments, required_inputs
 from nonlin.catalogue.registry import BUILT_INS
 from nonlin.catalogue.spellings import ALIASES, DEFAULTS, UnknownNameError, get, names
-from nonlin.cli.lookup import along_first_input, label, runnable, separate_results
+from nonlin.cli.lookup import along_first_input, illustrative, label, separate_results
 from nonlin.cli.output import console, print_table
 
 _POINTS = np.array([-6, -3, -1, -0.5, 0, 0.5, 1, 3, 6])
@@ -74,20 +74,24 @@ def details(f: Activation) -> dict[str, Any]:
         },
         "error_bound": error_bound(f),
         "keeps_half_types": not (returns.widened or returns.integer),
-        "samples": _samples(runnable(f)),
+        "sampled": label(illustrative(f)),
+        "samples": _samples(illustrative(f)),
     }
 
 
 def _samples(f: Activation) -> dict[str, Any]:
-    """Return the columns of a table of sample values. Along an axis they are one row, so a row's value is repeated."""
+    """Return the columns of a table of sample values. Along an axis they are one row, and a row's value stands once."""
     names = [argument.name for argument in required_inputs(f)]
-    columns = dict(zip(names, (_POINTS, *plain_arguments(f, _POINTS)), strict=True))
+    others = plain_arguments(f, _POINTS)
+    columns = dict(zip(names, (_POINTS, *others), strict=True))
     for index, result in enumerate(separate_results(f)):
-        suffix = f"[{index}]" if f.definition.program.returns.is_tuple else ""
-        columns[f"value{suffix}"] = along_first_input(result, _POINTS)
-        if not f.definition.program.spans_rows:
+        suffix, program = f"[{index}]" if f.definition.program.returns.is_tuple else "", result.definition.program
+        value = columns[f"value{suffix}"] = along_first_input(result, _POINTS)
+        if not program.spans_rows:
             columns[f"derivative{suffix}"] = along_first_input(result, _POINTS, 1)
-    return {name: np.broadcast_to(x, _POINTS.shape) for name, x in columns.items()}
+        elif program.reduces and not program.returns.integer:
+            columns[f"gradient{suffix}"] = result.vjp(np.ones_like(value), _POINTS, *others, wrt=f.inputs[0])
+    return {name: np.atleast_1d(x) for name, x in columns.items()}
 
 
 def documentation(name: str, function: Callable[..., Any]) -> dict[str, Any]:
@@ -126,7 +130,11 @@ def print_details(facts: dict[str, Any]) -> None:
         "elsewhere": "; ".join(f"in {source} it is {meant}" for source, meant in facts["elsewhere"].items()),
         "error bound": _written_bound(facts),
         "notes": facts["notes"],
+        "shown below": facts["sampled"] if facts["sampled"] != facts["name"] else "",
     }
     console().print(": ".join(filter(None, (facts["name"], facts["title"]))), style="bold")
     print_table((), [(key, text) for key, text in lines.items() if text])
-    print_table(facts["samples"], zip(*facts["samples"].values(), strict=True))
+    columns = {name: x for name, x in facts["samples"].items() if len(x) > 1}
+    print_table(columns, zip(*columns.values(), strict=True))
+    if of_the_row := [(name, x[0]) for name, x in facts["samples"].items() if name not in columns]:
+        print_table(("for the whole row", ""), of_the_row)

@@ -8,7 +8,7 @@ import pkgutil
 import re
 import runpy
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -93,6 +93,11 @@ def runnable(f: Activation) -> Activation:
     return f.bind(**arguments | f.bound) if arguments and f.definition is get(f.__name__).definition else f
 
 
+def illustrative(f: Activation) -> Activation:
+    """Like `runnable`, for pictures and sample values. With no limit, truncated_softmax would look like softmax."""
+    return f.bind(top_k=3) if f is get("truncated_softmax") else runnable(f)
+
+
 def separate_results(f: Activation) -> list[Activation]:
     """Return an activation for each result of a tuple, named like `f[0]`. Any other activation stands for itself."""
     program = f.definition.program
@@ -123,8 +128,8 @@ def along_first_input(f: Activation, x: Any, order: int = 0) -> Any:
     return f.derivative(x, order=order) if order else f(x, *others)
 
 
-def label(f: Activation) -> str:
-    parameters = ", ".join(f"{name}={value!r}" for name, value in f.bound.items())
+def label(f: Activation, without: Collection[str] = ()) -> str:
+    parameters = ", ".join(f"{name}={value!r}" for name, value in f.bound.items() if name not in without)
     return f"{f.__name__}({parameters})" if parameters else f.__name__
 
 

@@ -5,18 +5,19 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from matplotlib.figure import Figure
 
 from nonlin.api.base import Activation
-from nonlin.bench.arguments import plain_arguments, required_inputs
+from nonlin.api.sampling import Sampler
+from nonlin.bench.arguments import required_inputs
 from nonlin.cli.curves import Curve, Span, common_heights, common_span
 from nonlin.cli.lookup import float_results, label
+from nonlin.cli.plot_rows import draw_jacobian, draw_row
 
 _PANEL = (3.1, 2.4)  # inches
 _LEGEND_ROW = 0.25
 _MOST_COLUMNS = 4
-_LOGITS = np.array([-1, 0.5, 2, 0, 1.5, -2, 1])
+_SET_BY_THE_PICTURE = ("reduction", "uniform")
 _ORDERS = ("f", "f′", "f″")
 _DASHES = ("-", "--", ":", "-.")
 
@@ -26,7 +27,7 @@ def _orders(f: Activation, highest: int) -> range:
 
 
 def _x_label(f: Activation) -> str:
-    return f.inputs[0] + "".join(f", {name} = 1" for name in f.inputs[1:])
+    return f.inputs[0] + "".join(f", with {name} = 1" for name in f.inputs[1:])
 
 
 def _draw_curves(axes: Any, span: Span, styled: Sequence[tuple[Curve, dict[str, Any]]]) -> None:
@@ -38,17 +39,6 @@ def _draw_curves(axes: Any, span: Span, styled: Sequence[tuple[Curve, dict[str, 
         axes.text(0.5, 0.5, "no finite value", transform=axes.transAxes, horizontalalignment="center")
     axes.grid(linewidth=0.5, alpha=0.5)
     axes.spines[["top", "right"]].set_visible(False)
-
-
-def _draw_jacobian(axes: Any, f: Activation) -> None:
-    matrix = f.jacobian(_LOGITS, *plain_arguments(f, _LOGITS))
-    matrix = np.atleast_2d(matrix[0] if isinstance(matrix, tuple) else matrix)
-    reach = np.abs(matrix).max() or 1
-    image = axes.imshow(matrix, cmap="RdBu_r", vmin=-reach, vmax=reach, aspect="auto")
-    axes.figure.colorbar(image, ax=axes, label="∂y[i] / ∂x[j]" if len(matrix) > 1 else "∂y / ∂x[j]")
-    axes.set_xticks(range(len(_LOGITS)), [f"{logit:g}" for logit in _LOGITS])
-    axes.set_yticks(range(len(matrix)) if len(matrix) > 1 else [])
-    axes.set(xlabel="x[j]", ylabel="i" if len(matrix) > 1 else "")
 
 
 def _panels(count: int, zoom: float) -> tuple[Figure, list[Any]]:
@@ -66,17 +56,19 @@ def _add_legend(figure: Figure, lines: Sequence[Any], names: Sequence[str]) -> N
         text.set_parse_math(False)
 
 
-def _separate_panels(functions: Sequence[Activation], span: Span | None, order: int) -> Figure:
+def _separate_panels(functions: Sequence[Activation], span: Span | None, order: int, *, jacobian: bool) -> Figure:
     figure, panels = _panels(len(functions), 1.6 if len(functions) == 1 else 1)
     for axes, f in zip(panels, functions, strict=True):
-        axes.set_title(label(f), parse_math=False)
-        if f.definition.program.spans_rows:
-            _draw_jacobian(axes, f)
-            continue
-        own = span or common_span([f])
-        styles = {k: {"linestyle": _DASHES[k], "linewidth": 1.5 if k else 2} for k in _orders(f, order)}
-        _draw_curves(axes, own, [(Curve.of(f, own, k), style) for k, style in styles.items()])
-        axes.set_xlabel(_x_label(f))
+        axes.set_title(label(f, without=_SET_BY_THE_PICTURE), parse_math=False)
+        if jacobian:
+            draw_jacobian(axes, f)
+        elif f.definition.program.spans_rows:
+            draw_row(axes, f, span, order)
+        else:
+            own = span or common_span([f])
+            styles = {k: {"linestyle": _DASHES[k], "linewidth": 1.5 if k else 2} for k in _orders(f, order)}
+            _draw_curves(axes, own, [(Curve.of(f, own, k), style) for k, style in styles.items()])
+            axes.set_xlabel(_x_label(f))
     if lines := max((list(axes.lines) for axes in panels), key=len):
         _add_legend(figure, lines, _ORDERS[: len(lines)])
     return figure
@@ -97,12 +89,23 @@ def _overlaid(functions: Sequence[Activation], span: Span | None, order: int) ->
     return figure
 
 
-def draw(functions: Sequence[Activation], span: Span | None = None, order: int = 1, *, overlay: bool = False) -> Figure:
-    """Draw curves and their derivatives up to `order`. A function along an axis gets its Jacobian at a sample row."""
+def draw(
+    functions: Sequence[Activation],
+    span: Span | None = None,
+    order: int = 1,
+    *,
+    overlay: bool = False,
+    jacobian: bool = False,
+) -> Figure:
+    """Draw curves and their derivatives up to `order`. A function along an axis is shown on one row of logits."""
     if span and not (span[0] < span[1] and math.isfinite(span[1] - span[0])):
         raise ValueError(f"the range must run from a lower to a higher finite number, not {span[0]} to {span[1]}")
-    functions = [result for f in functions for result in float_results(f, "slope to draw")]
-    return (_overlaid if overlay else _separate_panels)(functions, span, order)
+    if overlay and jacobian:
+        raise ValueError("Jacobians cannot be overlaid: choose --overlay or --jacobian")
+    drawn = []
+    for f in functions:
+        drawn += [f] if isinstance(f, Sampler) and not jacobian else float_results(f, "slope to draw")
+    return _overlaid(drawn, span, order) if overlay else _separate_panels(drawn, span, order, jacobian=jacobian)
 
 
 def render(figure: Figure, suffix: str) -> bytes:

@@ -136,7 +136,7 @@ class GatedLayer:
 
 
 class GatedMLP(nn.Module):
-    """down_proj(activation(gate_proj(x), up_proj(x))), with the state-dict keys of Llama's layer.
+    """Llama's feed-forward layer, with its state-dict keys: `down_proj(activation(gate_proj(x), up_proj(x)))`.
 
     The backward pass keeps two tensors of the hidden size, gate and up, and computes their product again. With
     `recompute` it keeps none, and repeats the gate and up projections too.

@@ -44,7 +44,7 @@ def _like(logits: Tensor, target: Tensor) -> Tensor:
 
 
 class RMSNorm(nn.RMSNorm):
-    """torch.nn.RMSNorm, by nl.rms_norm."""
+    """torch.nn.RMSNorm, computed by nl.rms_norm."""
 
     def forward(self, x: Tensor) -> Any:
         options = _given(weight=self.weight, dtype=_dtype(x))
@@ -52,7 +52,7 @@ class RMSNorm(nn.RMSNorm):
 
 
 class LayerNorm(nn.LayerNorm):
-    """torch.nn.LayerNorm, by nl.layer_norm."""
+    """torch.nn.LayerNorm, computed by nl.layer_norm."""
 
     def forward(self, input: Tensor) -> Any:
         options = _given(weight=self.weight, bias=self.bias, dtype=_dtype(input))
@@ -60,7 +60,10 @@ class LayerNorm(nn.LayerNorm):
 
 
 class CrossEntropyLoss(nn.CrossEntropyLoss):
-    """torch.nn.CrossEntropyLoss, by nl.cross_entropy. Half types give a float32 loss, and a mean over nothing is 0."""
+    """torch.nn.CrossEntropyLoss, computed by nl.cross_entropy. Half types give a float32 loss.
+
+    A mean over no rows is 0.
+    """
 
     def forward(self, input: Tensor, target: Tensor) -> Any:
         return losses.cross_entropy(
@@ -75,7 +78,7 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
 
 
 class BCEWithLogitsLoss(nn.BCEWithLogitsLoss):
-    """torch.nn.BCEWithLogitsLoss, by nl.binary_cross_entropy. Half types give a float32 loss."""
+    """torch.nn.BCEWithLogitsLoss, computed by nl.binary_cross_entropy. Half types give a float32 loss."""
 
     def forward(self, input: Tensor, target: Tensor) -> Any:
         options = _given(weight=self.weight, pos_weight=self.pos_weight)

@@ -33,8 +33,9 @@ def linear_cross_entropy(
     z_loss: float | Tensor = 0,
     reduction: str = "mean",
 ) -> Tensor:
-    """nl.cross_entropy(Logits(x, linear_weight, linear_bias), labels, ...), which holds only a chunk of the logits.
+    """Apply a last linear layer and the cross-entropy loss, holding only a chunk of the logits at a time.
 
+    It is `nl.cross_entropy(Logits(x, linear_weight, linear_bias), labels, ...)`, with the same options.
     In half precision the gradient by `linear_weight` is added up in float32.
 
     >>> import torch, nonlin.torch

@@ -18,10 +18,10 @@ from nonlin.torch.state import is_widened_by_autocast
 
 
 class Activation(nn.Module):
-    """A module for an activation, its name, or a function for `nl.activation`. Keywords set parameters and inputs.
+    """A module that applies an activation. It takes an activation, a name for `nl.get`, or a plain function to compile.
 
-    An `nn.Parameter` is learned and any other tensor or array is a buffer, each under its own name. A call passes the
-    inputs that no keyword has set.
+    Keywords set parameters and inputs. An `nn.Parameter` is learned and any other tensor or array is a buffer, each
+    under its own name. A call passes the inputs that no keyword has set.
 
     >>> import torch, nonlin as nl, nonlin.torch
     >>> list(nonlin.torch.Activation(nl.swish, beta=torch.nn.Parameter(torch.ones(8))).state_dict())
@@ -90,51 +90,51 @@ class Fixed(nn.Module):
 
 
 class ReLU(Fixed, nn.ReLU, activation=rectifiers.relu):
-    """torch.nn.ReLU, by nl.relu."""
+    """torch.nn.ReLU, computed by nl.relu."""
 
 
 class SiLU(Fixed, nn.SiLU, activation=smooth.silu):
-    """torch.nn.SiLU, by nl.silu."""
+    """torch.nn.SiLU, computed by nl.silu."""
 
 
 class Mish(Fixed, nn.Mish, activation=smooth.mish):
-    """torch.nn.Mish, by nl.mish."""
+    """torch.nn.Mish, computed by nl.mish."""
 
 
 class SELU(Fixed, nn.SELU, activation=exponential.selu):
-    """torch.nn.SELU, by nl.selu."""
+    """torch.nn.SELU, computed by nl.selu."""
 
 
 class Sigmoid(Fixed, nn.Sigmoid, activation=saturating.sigmoid):
-    """torch.nn.Sigmoid, by nl.sigmoid."""
+    """torch.nn.Sigmoid, computed by nl.sigmoid."""
 
 
 class LogSigmoid(Fixed, nn.LogSigmoid, activation=smooth.log_sigmoid):
-    """torch.nn.LogSigmoid, by nl.log_sigmoid."""
+    """torch.nn.LogSigmoid, computed by nl.log_sigmoid."""
 
 
 class Tanh(Fixed, nn.Tanh, activation=saturating.tanh):
-    """torch.nn.Tanh, by nl.tanh."""
+    """torch.nn.Tanh, computed by nl.tanh."""
 
 
 class Tanhshrink(Fixed, nn.Tanhshrink, activation=saturating.tanh_shrink):
-    """torch.nn.Tanhshrink, by nl.tanh_shrink."""
+    """torch.nn.Tanhshrink, computed by nl.tanh_shrink."""
 
 
 class Softsign(Fixed, nn.Softsign, activation=saturating.softsign):
-    """torch.nn.Softsign, by nl.softsign."""
+    """torch.nn.Softsign, computed by nl.softsign."""
 
 
 class Hardsigmoid(Fixed, nn.Hardsigmoid, activation=rectifiers.hard_sigmoid):
-    """torch.nn.Hardsigmoid, by nl.hard_sigmoid."""
+    """torch.nn.Hardsigmoid, computed by nl.hard_sigmoid."""
 
 
 class Hardswish(Fixed, nn.Hardswish, activation=rectifiers.hard_swish):
-    """torch.nn.Hardswish, by nl.hard_swish."""
+    """torch.nn.Hardswish, computed by nl.hard_swish."""
 
 
 class GELU(nn.GELU):
-    """torch.nn.GELU, by nl.gelu or nl.gelu_tanh."""
+    """torch.nn.GELU, computed by nl.gelu or nl.gelu_tanh."""
 
     def forward(self, input: Tensor) -> Any:
         if self.approximate not in ("none", "tanh"):
@@ -143,7 +143,7 @@ class GELU(nn.GELU):
 
 
 class LeakyReLU(nn.LeakyReLU):
-    """torch.nn.LeakyReLU, by nl.leaky_relu."""
+    """torch.nn.LeakyReLU, computed by nl.leaky_relu."""
 
     def forward(self, input: Tensor) -> Any:
         return rectifiers.leaky_relu(input, self.negative_slope, out=input if self.inplace else None)
@@ -158,55 +158,55 @@ def _slopes(weight: Tensor, x: Tensor) -> Tensor:
 
 
 class PReLU(nn.PReLU):
-    """torch.nn.PReLU, by nl.prelu. Channels lie on axis 1."""
+    """torch.nn.PReLU, computed by nl.prelu. Channels lie on axis 1."""
 
     def forward(self, input: Tensor) -> Any:
         return rectifiers.prelu(input, _slopes(self.weight, input))
 
 
 class ELU(nn.ELU):
-    """torch.nn.ELU, by nl.elu."""
+    """torch.nn.ELU, computed by nl.elu."""
 
     def forward(self, input: Tensor) -> Any:
         return exponential.elu(input, self.alpha, out=input if self.inplace else None)
 
 
 class CELU(nn.CELU):
-    """torch.nn.CELU, by nl.celu."""
+    """torch.nn.CELU, computed by nl.celu."""
 
     def forward(self, input: Tensor) -> Any:
         return exponential.celu(input, self.alpha, out=input if self.inplace else None)
 
 
 class Threshold(nn.Threshold):
-    """torch.nn.Threshold, by nl.threshold."""
+    """torch.nn.Threshold, computed by nl.threshold."""
 
     def forward(self, input: Tensor) -> Any:
         return rectifiers.threshold(input, self.threshold, self.value, out=input if self.inplace else None)
 
 
 class Hardtanh(nn.Hardtanh):
-    """torch.nn.Hardtanh, by nl.hard_tanh."""
+    """torch.nn.Hardtanh, computed by nl.hard_tanh."""
 
     def forward(self, input: Tensor) -> Any:
         return rectifiers.hard_tanh(input, self.min_val, self.max_val, out=input if self.inplace else None)
 
 
 class ReLU6(nn.ReLU6):
-    """torch.nn.ReLU6, by nl.hard_tanh."""
+    """torch.nn.ReLU6, computed by nl.hard_tanh."""
 
     forward = Hardtanh.forward
 
 
 class Hardshrink(nn.Hardshrink):
-    """torch.nn.Hardshrink, by nl.hard_shrink."""
+    """torch.nn.Hardshrink, computed by nl.hard_shrink."""
 
     def forward(self, input: Tensor) -> Any:
         return rectifiers.hard_shrink(input, self.lambd)
 
 
 class Softshrink(nn.Softshrink):
-    """torch.nn.Softshrink, by nl.soft_shrink."""
+    """torch.nn.Softshrink, computed by nl.soft_shrink."""
 
     def forward(self, input: Tensor) -> Any:
         return rectifiers.soft_shrink(input, self.lambd)
@@ -218,14 +218,14 @@ def _as_autocast_would(x: Tensor) -> Tensor:
 
 
 class Softplus(nn.Softplus):
-    """torch.nn.Softplus, by nl.softplus, but x itself where beta * x is above `threshold`."""
+    """torch.nn.Softplus, computed by nl.softplus, but x itself where beta * x is above `threshold`."""
 
     def forward(self, input: Tensor) -> Any:
         return softplus_with_threshold(_as_autocast_would(input), self.beta, self.threshold)
 
 
 class GLU(nn.GLU):
-    """torch.nn.GLU, by nl.glu."""
+    """torch.nn.GLU, computed by nl.glu."""
 
     def forward(self, input: Tensor) -> Any:
         if self.dim == -1:
@@ -242,14 +242,14 @@ def _axis(dim: int | None, x: Tensor) -> int:
 
 
 class Softmax(nn.Softmax):
-    """torch.nn.Softmax, by nl.softmax. A row of -inf gives zeros, where PyTorch gives NaN."""
+    """torch.nn.Softmax, computed by nl.softmax. A row of -inf gives zeros, where PyTorch gives NaN."""
 
     def forward(self, input: Tensor) -> Any:
         return along_axis.softmax(_as_autocast_would(input), _axis(self.dim, input))
 
 
 class Softmin(nn.Softmin):
-    """torch.nn.Softmin, by nl.softmax."""
+    """torch.nn.Softmin, computed by nl.softmax."""
 
     def forward(self, input: Tensor) -> Any:
         return along_axis.softmax(_as_autocast_would(input), _axis(self.dim, input), scale=-1.0)
@@ -263,14 +263,14 @@ def _channels(x: Tensor) -> int:
 
 
 class Softmax2d(nn.Softmax2d):
-    """torch.nn.Softmax2d, by nl.softmax."""
+    """torch.nn.Softmax2d, computed by nl.softmax."""
 
     def forward(self, input: Tensor) -> Any:
         return along_axis.softmax(_as_autocast_would(input), _channels(input))
 
 
 class LogSoftmax(nn.LogSoftmax):
-    """torch.nn.LogSoftmax, by nl.log_softmax."""
+    """torch.nn.LogSoftmax, computed by nl.log_softmax."""
 
     def forward(self, input: Tensor) -> Any:
         return along_axis.log_softmax(_as_autocast_would(input), _axis(self.dim, input))

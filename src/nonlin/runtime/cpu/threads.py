@@ -65,7 +65,7 @@ def _set_fewest_tiles(count: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The thread limit: NONLIN_NUM_THREADS, else OMP_NUM_THREADS, else the usable cores, until it is set."""
+    """Return the limit on threads. By default it is NONLIN_NUM_THREADS, else OMP_NUM_THREADS, else the usable cores."""
     if not settings[THREADS]:
         with setup_lock:
             cores = usable_cores()

@@ -39,7 +39,7 @@ def _is_mask(index: Any) -> bool:
 
 
 class Logits(LazyArray):
-    """Stands for `F.linear(x, weight, bias)`, which is never held whole.
+    """The output of a last layer, `F.linear(x, weight, bias)`, computed in chunks and never held whole.
 
     Any activation along the last axis whose results are one value for each row takes it in place of a tensor, with
     autograd. Like that product, it obeys the autocast and the grad mode in which it is made.
@@ -70,21 +70,26 @@ class Logits(LazyArray):
 
     @property
     def shape(self) -> torch.Size:
+        """The shape of the product."""
         return torch.Size((*self.x.shape[:-1], self.weight.shape[0]))
 
     @property
     def ndim(self) -> int:
+        """The number of axes of the product."""
         return self.x.ndim
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of the product."""
         return self.x.dtype
 
     @property
     def device(self) -> torch.device:
+        """The device on which the product is computed."""
         return self.x.device
 
     def size(self, dim: int | None = None) -> Any:
+        """Return the shape, or the length of one axis."""
         return self.shape if dim is None else self.shape[dim]
 
     def detach(self) -> Logits:

@@ -25,7 +25,11 @@ def _grouped(notes: Mapping[str, str]) -> list[str]:
 
 @dataclass
 class PatchReport:
-    """What `patch` did, by the names that `named_modules` gives."""
+    """What `patch` did. Print it for a summary.
+
+    `runs` maps the name of each replaced module to what it runs now. `skipped` maps the name of each module that was
+    left alone to the reason. The names are those that `named_modules` gives.
+    """
 
     runs: dict[str, str] = field(default_factory=dict)  # what each replaced module runs now
     skipped: dict[str, str] = field(default_factory=dict)  # the reason for each
@@ -33,6 +37,7 @@ class PatchReport:
 
     @property
     def replaced(self) -> list[str]:
+        """The names of the modules that now run on nonlin."""
         return list(self.runs)
 
     def undo(self) -> None:
