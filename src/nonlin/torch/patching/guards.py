@@ -44,7 +44,7 @@ class Guards:
         readers = [read for read, _ in self._outside.values()]
         expected = (*self.attributes.values(), *[value for _, value in self._outside.values()])
         tensors = [(operator.attrgetter(path), description) for path, description in self.tensors.items()]
-        presence = [
+        presence: list[tuple[Callable[[nn.Module], Any], str, bool]] = [
             (operator.attrgetter(path) if path else lambda module: module, name, exists)
             for (path, name), exists in self.presence.items()
         ]
