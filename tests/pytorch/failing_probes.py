@@ -12,6 +12,7 @@ import warnings
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
+import pytest
 import torch
 import torch._inductor.compile_fx
 import torch.nested._internal.nested_tensor as nested_tensor
@@ -137,6 +138,38 @@ def check_transforms(x, w):
         assert_close(*(forward_ad.unpack_dual(f(forward_ad.make_dual(x, x))).tangent for f in (nl.silu, F.silu)))
 
 
+def check_forward_mode_on_a_stored_graph(x, w, *, is_supported):
+    """A stored graph calls the operator itself. It must give the right tangent or raise, and never drop one."""
+    x, w = x.detach(), w.detach()
+    stored = torch.export.export(Model(), (x, w)).module()
+
+    def by_dual_tensor(model):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(model(x, forward_ad.make_dual(w, w))).tangent
+
+    def by_outer_level(model):
+        def inner(w):
+            return func.jvp(lambda factor: factor * model(x, w), (x,), (x,))[1]
+
+        return func.jvp(inner, (w,), (w,))[1]
+
+    for tangent in (
+        by_dual_tensor,
+        by_outer_level,
+        lambda model: func.jvp(model, (x, w), (x, w))[1],
+        lambda model: func.jacfwd(model)(x, w),
+        lambda model: func.jvp(func.vmap(model, (None, 0)), (x, w[None]), (x, w[None]))[1],
+    ):
+        want = tangent(Model())
+        if is_supported:
+            assert_close(tangent(stored), want)
+        else:
+            with pytest.raises(NotImplementedError, match="forward mode"):
+                tangent(stored)
+    with forward_ad.dual_level():
+        assert_close(stored(x, w), Model()(x, w))
+
+
 def check_modules(x, w):
     import nonlin.torch
 
@@ -185,6 +218,7 @@ def run_case(case):
         check(*inputs)
     if case in ("all", "autograd_key", "_functorch_test", "inductor", "cacheable_functions", "functionalization_mode"):
         check_compilers(*inputs)
+        check_forward_mode_on_a_stored_graph(*inputs, is_supported=internals.autograd_key() is not None)
     if case == "functionalization_mode":
         check_onnx(*inputs)
 

@@ -5,13 +5,14 @@ outputs. Otherwise it calls the operator, which compilers, transforms, tracers a
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
+from torch.autograd import Function, forward_ad
 
 from nonlin.frontends.pytorch import internals
 from nonlin.frontends.pytorch.backward import Apply, BackwardPlan
@@ -199,7 +200,28 @@ def _register_reverse_mode() -> None:
     torch.library.register_autograd(OPERATOR, backward, setup_context=setup_context, lib=LIBRARY)
 
 
+def _refuse_tangents() -> None:
+    """Raise for forward mode on a stored graph, whose tangents the kernel of `register_autograd` drops in silence."""
+    reverse_mode: Any = torch.library.get_kernel(OPERATOR, "AutogradCPU")  # that kernel serves every device
+
+    def autograd_kernel(keys: Any, tensors: list[Tensor], program: str, call: str) -> Any:
+        # Inside `NonlinOperator.forward`, which has a rule for the tangents, PyTorch hides them.
+        if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+            raise NotImplementedError(
+                f"nonlin cannot do forward mode through an exported or traced graph on PyTorch {torch.__version__}: "
+                "call the original model, or use reverse mode"
+            )
+        return reverse_mode.call_boxed(keys, tensors, program, call)
+
+    # A device's own key takes precedence over "Autograd". Registering for that again would lose `reverse_mode`.
+    for key in torch.DispatchKey.__members__:
+        if key.startswith("Autograd") and key not in ("Autograd", "AutogradFunctionality"):
+            with suppress(RuntimeError):  # PyTorch lists a few, such as AutogradVE, that it cannot parse
+                LIBRARY.impl("evaluate", autograd_kernel, key, with_keyset=True)
+
+
 if (_AUTOGRAD_KEY := internals.autograd_key()) is None:
     _register_reverse_mode()
+    _refuse_tangents()
 else:
     _register_at_autograd_key(_AUTOGRAD_KEY)

@@ -180,7 +180,10 @@ class AutogradKey(NamedTuple):
 
 @probe
 def autograd_key() -> AutogradKey:
-    """Without this, `torch.library.register_autograd` serves, and torch.func goes through `Function.apply`."""
+    """Without this, `torch.library.register_autograd` serves, and torch.func goes through `Function.apply`.
+
+    A stored graph then refuses forward mode, which no public interface gives an operator.
+    """
     from torch._functorch.utils import enable_single_level_autograd_function
     from torch.autograd.function import _SingleLevelFunction
 
