@@ -69,7 +69,12 @@ def _new_machine(optimisation: int) -> Any:
 
 def target_machine(triple: str, cpu: str, features: str = "", optimisation: int = 2) -> Any:
     """An llvmlite target machine whose code the loader can place anywhere."""
-    target = _llvm().Target.from_triple(f"{triple}-elf" if "windows" in triple else triple)  # as MCJIT needs
+    if "windows" in triple and triple.startswith(NEON.family):
+        # LLVM aborts on some stack frames for Arm Windows with ELF. Linux passes our arguments alike, but uses x18.
+        triple, features = "aarch64-unknown-linux-gnu", ",".join(filter(None, (features, "+reserve-x18")))
+    elif "windows" in triple:
+        triple += "-elf"  # as MCJIT needs
+    target = _llvm().Target.from_triple(triple)
     # The loader maps code and constants apart, and a huge array may lie between them: no 32-bit offset would reach.
     return target.create_target_machine(cpu, features, optimisation, reloc="static", codemodel="large", jit=True)
 
@@ -80,7 +85,7 @@ _machine = cache(_new_machine)
 def emit(text: str, machine: Any, *, assembly: bool = False) -> Any:
     """The object file, or the assembly text, of a module for an llvmlite target machine."""
     llvm = _llvm()
-    # A large frame must touch each of its pages in turn. On Windows the system's __chkstk does that, unasked.
+    # A large frame must touch each of its pages in turn. On x86 Windows the system's __chkstk does that, unasked.
     probes = "" if "windows" in machine.triple else '"probe-stack"="inline-asm"'
     text += f'\nattributes #0 = {{ nounwind "min-legal-vector-width"="512" {probes} }}'
     with setup_lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
