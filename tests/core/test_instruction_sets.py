@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +10,8 @@ import pytest
 
 import nonlin as nl
 from nonlin.runtime.cpu import jit, workers
-from nonlin.runtime.cpu.team import print_team
-from nonlin.targets.llvm.builder import module
+from nonlin.runtime.cpu.executor import print_executor
+from nonlin.targets.llvm.builder import Function, module
 from nonlin.targets.llvm.isa import AVX2, AVX512, BASELINE, NEON
 from nonlin.targets.llvm.kernel import Variant
 from nonlin.targets.llvm.memory import Access
@@ -69,7 +70,7 @@ def test_kernels_compile_to_vector_code_that_calls_nothing(isa, triple, cpu, sig
         (AVX512, "x86_64-pc-windows-msvc", "skylake-avx512", {"__chkstk"}),  # the loader finds it in ntdll
         (AVX2, "x86_64-pc-windows-msvc", "haswell", {"__chkstk"}),
         (BASELINE, "x86_64-pc-windows-msvc", "x86-64", {"__chkstk"}),
-        (NEON, "aarch64-pc-windows-msvc", "generic", {"__chkstk"}),
+        (NEON, "aarch64-pc-windows-msvc", "generic", set()),
         (NEON, "arm64-apple-darwin24.0.0", "apple-m1", set()),
         (AVX2, "x86_64-apple-darwin24.0.0", "haswell", set()),
         (NEON, "aarch64-unknown-linux-gnu", "generic", set()),
@@ -80,7 +81,7 @@ def test_code_for_other_systems_has_no_stray_symbol(isa, triple, cpu, allowed, m
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     monkeypatch.setattr(workers, "instruction_set", lambda: isa)
-    texts = [module(*print_team()), module(*workers.print_workers())]
+    texts = [module(*print_executor()), module(*workers.print_workers())]
     for f, dtype, traversal in ((nl.softmax, "float16", "along"), (nl.geglu, "bfloat16", "flat")):
         program = f.definition.specialised(())
         operands = (Access(dtype, 1),) * (len(program.inputs) + 1)
@@ -88,6 +89,25 @@ def test_code_for_other_systems_has_no_stray_symbol(isa, triple, cpu, allowed, m
     for text in texts:
         image = jit.emit(text, jit.target_machine(triple, cpu))
         assert undefined_symbols(image) <= allowed
+
+
+def test_code_for_windows_on_arm_leaves_the_platform_register_alone():
+    """Windows keeps the address of the thread's own data in x18."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    function = Function("crowded", 1)
+    (memory,) = function.arguments
+    words = [memory.read_shared(index) for index in range(40)]  # more than there are registers
+    for index, word in enumerate(words):
+        memory[index] = word
+
+    def uses_x18(triple):
+        return re.search(
+            r"\b[xw]18\b", jit.emit(module(function), jit.target_machine(triple, "generic"), assembly=True)
+        )
+
+    assert uses_x18("aarch64-unknown-linux-gnu")
+    assert not uses_x18("aarch64-pc-windows-msvc")
 
 
 def undefined_symbols(image):

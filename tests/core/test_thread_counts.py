@@ -36,7 +36,7 @@ def test_random_calls_repeat_their_bits(library, seed, counts):
 ONE_WRITE = """
 import ctypes, sys
 import checked_build
-from nonlin.runtime.cpu import jit, plan
+from nonlin.runtime.cpu import executor, jit
 from nonlin.targets.llvm.builder import Function, module
 
 checked_build.install()
@@ -44,9 +44,9 @@ function, (memory, words, index) = Function("write", 0), sys.argv[1:]
 if memory == "stack":
     function.stack(int(words))[int(index)] = 0
 else:
-    block, heap = plan._borrow(function, function.constant(8 * int(words)))
+    block, heap = executor._borrow(function, function.constant(8 * int(words)))
     block[int(index)] = 0
-    plan._give_back(function, heap)
+    executor._give_back(function, heap)
 code = jit.Code(module(function), "write")
 ctypes.CFUNCTYPE(None)(code.addresses[0])()
 """

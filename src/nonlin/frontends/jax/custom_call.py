@@ -16,10 +16,11 @@ from nonlin.graph.storage import digest
 from nonlin.probes import probe
 from nonlin.runtime.call import OutputSpec
 from nonlin.runtime.cpu import plan as plans
+from nonlin.runtime.cpu.executor import print_executor
 from nonlin.runtime.cpu.jit import Code, setup_lock
 from nonlin.runtime.cpu.planner import plan
 from nonlin.runtime.cpu.python_api import keep_forever
-from nonlin.runtime.cpu.team import prepare, print_team
+from nonlin.runtime.cpu.team import prepare
 from nonlin.runtime.cpu.threads import MAX_THREADS
 from nonlin.runtime.layout import View
 from nonlin.targets.llvm.builder import Function, module
@@ -62,10 +63,8 @@ def lowering_rule() -> Any:
     """Compile and register the one handler. Its lowering rule takes `plan=`, a key from `register_plan`."""
     if not internals.ffi_layout_is_known():
         return None
-    team = print_team(holds_gil=False)
-    run_step = plans.print_run_step(team[-1])
-    run_steps = plans.print_run_steps(run_step)
-    code = keep_forever(Code(module(*team, run_step, run_steps, _print_handler(run_steps)), "handler"))
+    *helpers, run_steps = print_executor(holds_gil=False)
+    code = keep_forever(Code(module(*helpers, run_steps, _print_handler(run_steps)), "handler"))
     capsule = jax.ffi.pycapsule(code.addresses[0])  # type: ignore[no-untyped-call]
     jax.ffi.register_ffi_target("nonlin", capsule, platform="cpu")
     return jax.ffi.ffi_lowering("nonlin")

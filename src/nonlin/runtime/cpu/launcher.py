@@ -6,19 +6,17 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from nonlin.runtime.cpu import plan as plans
+from nonlin.runtime.cpu.executor import print_executor
 from nonlin.runtime.cpu.jit import Code
 from nonlin.runtime.cpu.python_api import keep_forever
-from nonlin.runtime.cpu.team import print_team
 from nonlin.targets.llvm.builder import module
 
 
 @cache
 def run_steps_address() -> int:
-    """The address of `run_steps` (see plan.py), which fast paths call directly. Its caller must hold the GIL."""
-    team = print_team()
-    run_step = plans.print_run_step(team[-1])
-    run_steps = plans.print_run_steps(run_step)
-    return keep_forever(Code(module(*team, run_step, run_steps), run_steps.name)).addresses[0]
+    """The address of `run_steps` (see executor.py), which fast paths call directly. Its caller must hold the GIL."""
+    *helpers, run_steps = print_executor()
+    return keep_forever(Code(module(*helpers, run_steps), run_steps.name)).addresses[0]
 
 
 @cache

@@ -12,7 +12,7 @@ from nonlin.runtime.cpu.threads import (
     CAPACITY,
     LINE,
     MAX_THREADS,
-    SHARE_PLAN,
+    SHARE_STEP,
     SINGLE_THREADED,
     STARTED,
     THREADS,
@@ -46,8 +46,8 @@ def _new_held_lock() -> int:
 
 @cache
 def _worker_address() -> int:
-    code = keep_forever(Code(module(*print_workers()), "share_plan", "worker", optimise=False))  # it mostly waits
-    settings[SHARE_PLAN], worker = code.addresses
+    code = keep_forever(Code(module(*print_workers()), "share_step", "worker", optimise=False))  # it mostly waits
+    settings[SHARE_STEP], worker = code.addresses
     return worker
 
 
@@ -73,17 +73,16 @@ def prepare(members: int) -> None:
         pool[CAPACITY] = max(pool[CAPACITY], members)
 
 
-def print_team(*, holds_gil: bool = True) -> list[Function]:
-    """Print `run_plan(plan, addresses, openmp_threads)`, after the function that it calls.
+def print_dispatch_step(run_tiles: Function, *, holds_gil: bool) -> Function:
+    """Print `dispatch_step(step, addresses, openmp_threads)`, which has one thread or a team call `run_tiles`.
 
     With `openmp_threads` at zero it uses our workers, and otherwise the OpenMP team named in `settings`. If its caller
     does not hold the GIL, it cannot call `prepare`, and uses only the workers that have started.
     """
-    run_tiles = plans.print_run_tiles()
-    function = Function("run_plan", 3)
-    plan, addresses, openmp_threads = function.arguments
+    function = Function("dispatch_step", 3)
+    step, addresses, openmp_threads = function.arguments
     options, shared = (function.constant(ctypes.addressof(memory)) for memory in (settings, pool))
-    tiles, cost = plan[plans.TILES], plan[plans.COST]
+    tiles, cost = step[plans.TILES], step[plans.COST]
     useful = function.min(tiles, cost // MIN_SHARE)
 
     def count_members() -> Word:
@@ -106,10 +105,10 @@ def print_team(*, holds_gil: bool = True) -> list[Function]:
             thread_state.set(function.call(python_api("PyEval_SaveThread")))
     was_shared = function.variable(0)
     with function.when(members.word > 1):
-        job = function.address_of(run_tiles), plan, addresses, members.word, openmp_threads
-        was_shared.set(function.call(options[SHARE_PLAN], *job))
+        job = function.address_of(run_tiles), step, addresses, members.word, openmp_threads
+        was_shared.set(function.call(options[SHARE_STEP], *job))
     with function.when(was_shared.word == 0):
-        function.call(run_tiles, plan, addresses, 0, tiles)
+        function.call(run_tiles, step, addresses, 0, tiles)
     with function.when(thread_state.word):
         function.call(python_api("PyEval_RestoreThread"), thread_state.word)
-    return [run_tiles, function]
+    return function

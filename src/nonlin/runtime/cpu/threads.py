@@ -16,7 +16,7 @@ LINE = 16  # words; counters this far apart never share a cache line
 (
     THREADS,  # the limit, or 0 until it is known
     FEWEST_TILES,  # that a long plan should have; with one for each thread, some threads would get twice the work
-    SHARE_PLAN,  # the address of that function, once it is compiled
+    SHARE_STEP,  # the address of that function, once it is compiled
     OPENMP_PARALLEL,  # the address of GOMP_parallel
     OPENMP_THREAD_NUMBER,  # and of omp_get_thread_num
     SINGLE_THREADED,  # while this count is above zero, no call is shared

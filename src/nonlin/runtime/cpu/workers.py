@@ -1,4 +1,4 @@
-"""The compiled code of the thread team, which shares the tiles of a plan.
+"""The compiled code of the thread team, which shares the tiles of one step of a plan.
 
 Each member starts on its own range of tiles, which keeps data in its cache from call to call, and then steals from the
 others' ranges. The caller is a member, so it never waits for a worker that has not started. Workers are native threads
@@ -35,7 +35,7 @@ _WORTH_WAKING = 100_000
 _SPIN = 100_000  # short, so that a matrix product that follows has the cores
 
 # Words of a job. Member i's next tile is at _CURSORS + i·LINE, and the next word says that it has started.
-_RUN_TILES, _PLAN, _ADDRESSES, _MEMBERS = range(4)
+_RUN_TILES, _STEP, _ADDRESSES, _MEMBERS = range(4)
 _CURSORS, _HAS_STARTED = LINE, LINE + 1
 _CLOCK = C_LIBRARY["_timespec64_get" if sys.platform == "win32" else "timespec_get"]
 
@@ -59,8 +59,8 @@ def _poll(function: Function, shared: Word, index: int) -> Word:
 def _print_work() -> Function:
     function = Function("work", 2)
     job, member = function.arguments
-    plan, members = job[_PLAN], job[_MEMBERS]
-    tiles, batch = plan[plans.TILES], plan[plans.BATCH]
+    step, members = job[_STEP], job[_MEMBERS]
+    tiles, batch = step[plans.TILES], step[plans.BATCH]
     job.update(_HAS_STARTED + member * LINE, "xchg", 1)
     with function.loop(0, members) as turn:
         owner = (member + turn) % members
@@ -71,7 +71,7 @@ def _print_work() -> Function:
             leave_if((turn > 0) & is_last & (job.read_shared(_HAS_STARTED + owner * LINE) > 0))
             first = job.update(_CURSORS + owner * LINE, "add", batch)
             leave_if(first >= end)
-            function.call(job[_RUN_TILES], plan, job[_ADDRESSES], first, function.min(first + batch, end))
+            function.call(job[_RUN_TILES], step, job[_ADDRESSES], first, function.min(first + batch, end))
     return function
 
 
@@ -134,19 +134,19 @@ def _print_openmp_member(work: Function) -> Function:
 
 
 def print_workers() -> list[Function]:
-    """Print `worker(index)`, the main function of a worker thread, and `share_plan`, which a caller runs.
+    """Print `worker(index)`, the main function of a worker thread, and `share_step`, which a caller runs.
 
-    `share_plan(run_tiles, plan, addresses, members, openmp_threads)` gives 0 if the workers are busy with another job.
+    `share_step(run_tiles, step, addresses, members, openmp_threads)` gives 0 if the workers are busy with another job.
     """
     work = _print_work()
     openmp_member = _print_openmp_member(work)
-    function = Function("share_plan", 5)
-    run_tiles, plan, addresses, members, openmp_threads = function.arguments
+    function = Function("share_step", 5)
+    run_tiles, step, addresses, members, openmp_threads = function.arguments
     options, shared = (function.constant(ctypes.addressof(memory)) for memory in (settings, pool))
     job = function.stack(_CURSORS + members * LINE)
-    job[_RUN_TILES], job[_PLAN], job[_ADDRESSES], job[_MEMBERS] = run_tiles, plan, addresses, members
+    job[_RUN_TILES], job[_STEP], job[_ADDRESSES], job[_MEMBERS] = run_tiles, step, addresses, members
     with function.loop(0, members) as member:
-        job[_CURSORS + member * LINE] = plan[plans.TILES] * member // members
+        job[_CURSORS + member * LINE] = step[plans.TILES] * member // members
         job[_HAS_STARTED + member * LINE] = 0
     with function.when(openmp_threads):  # a full team, since libgomp ends the threads that a smaller one leaves out
         function.call(options[OPENMP_PARALLEL], function.address_of(openmp_member), job, openmp_threads, 0)
@@ -155,7 +155,7 @@ def print_workers() -> list[Function]:
         function.give(0)
     shared.update(JOB, "xchg", job)
     shared.update(EPOCH, "add", 1)
-    had_sleepers = _wake_workers(function, shared, members, plan[plans.COST])
+    had_sleepers = _wake_workers(function, shared, members, step[plans.COST])
     function.call(work, job, 0)
     shared.update(JOB, "xchg", 0)
     _wait_for_workers(function, shared)

@@ -13,7 +13,7 @@ from nonlin.frontends.numpy.launch import gives_float, output_layouts, plan_for
 from nonlin.frontends.numpy.operands import ArrayOrFloat, NDArray, has_same_layout, view_of
 from nonlin.frontends.numpy.recycling import WORTH_RECYCLING
 from nonlin.runtime.call import Call
-from nonlin.runtime.cpu import plan as plans
+from nonlin.runtime.cpu import resizing
 from nonlin.runtime.cpu.arguments import FLOAT_TYPES, MAX_RANK, MAX_VALUES, is_described_fully
 from nonlin.runtime.cpu.internals import bytes_address
 from nonlin.runtime.cpu.planner import plan_checks
@@ -113,7 +113,7 @@ def _can_resize(
     has_rows = spans_rows or any(0 < len(shape) < len(call.shape) for shape in call.shapes)
     length = call.shape[-1] if has_rows else size
     item_sizes = [np.asarray(x).itemsize for x in (*operands, *results)]
-    return length > 1 and plans.can_resize(plan, size // length, length, item_sizes)  # one entry has no strides
+    return length > 1 and resizing.can_resize(plan, size // length, length, item_sizes)  # one entry has no strides
 
 
 def build_entry(

@@ -5,6 +5,8 @@ import numpy as np
 from nonlin.frontends.numpy.fast_path import entry as fields
 from nonlin.frontends.numpy.fast_path.signature import ENTRIES, LATEST, ArrayArguments
 from nonlin.runtime.cpu import plan as plans
+from nonlin.runtime.cpu import resizing
+from nonlin.runtime.cpu.executor import ON_STACK
 from nonlin.runtime.cpu.internals import (
     ARRAY_DATA,
     ARRAY_RANK,
@@ -20,6 +22,7 @@ from nonlin.runtime.cpu.launcher import run_steps_address
 from nonlin.runtime.cpu.python_api import give_object, look_up, new_float, python_api
 from nonlin.runtime.cpu.team import MIN_SHARE
 from nonlin.targets.llvm.builder import Function, Word
+from nonlin.targets.llvm.memory import WIDEST_VECTOR
 
 
 class ReplayPrinter:
@@ -172,19 +175,19 @@ class ReplayPrinter:
     def _resized_plan(self) -> Word:
         """The entry's plan; or, if that is resizable, a copy of it with this call's rows and length."""
         function, plan = self.function, self.entry[fields.PLAN]
-        copy = function.stack(plans.words_of_one_step(fields.MAX_OPERANDS))
+        copy = function.stack(resizing.words_of_one_step(fields.MAX_OPERANDS))
         with function.when(self.is_resizable):
-            plans.resize(function, plan, copy, self.arguments.rows, self.arguments.length)
+            resizing.resize(function, plan, copy, self.arguments.rows, self.arguments.length)
         return function.choose(self.is_resizable, copy, plan)
 
     def _scratch_bytes(self, step: Word) -> Word:
-        return step[plans.SCRATCH] * (self.arguments.length + plans.WIDEST_VECTOR)
+        return step[plans.SCRATCH] * (self.arguments.length + WIDEST_VECTOR)
 
     def _is_small(self) -> Word:
         """Whether a resizable plan has too little work for two threads, so that it needs no tiles."""
         step = self.entry[fields.PLAN] + 8 * plans.FIRST_STEP
         is_short = step[plans.COST] * self.arguments.size < 2 * MIN_SHARE * self.entry[fields.PLANNED_SIZE]
-        return self.is_resizable & is_short & (self._scratch_bytes(step) <= plans.ON_STACK)
+        return self.is_resizable & is_short & (self._scratch_bytes(step) <= ON_STACK)
 
     def _call_kernel(self) -> None:
         """Run the one kernel of a small plan on the whole call."""
@@ -193,6 +196,6 @@ class ReplayPrinter:
         operands, row_strides = self.addresses + 8, function.stack(fields.MAX_OPERANDS)
         operands[step[plans.OPERANDS]] = function.stack(self._scratch_bytes(step) >> 3)
         with function.loop(0, step[plans.OPERANDS]) as index:
-            row_strides[index] = plans.resized_row_stride(function, step, index, arguments.length)
+            row_strides[index] = resizing.resized_row_stride(function, step, index, arguments.length)
         strides = plans.table(step, plans.STRIDES)
         function.call(step[plans.KERNEL], operands, row_strides, strides, arguments.rows, arguments.length)

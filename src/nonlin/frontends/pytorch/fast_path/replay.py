@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from nonlin.frontends.pytorch.fast_path import entry as field
 from nonlin.frontends.pytorch.fast_path import signature
 from nonlin.frontends.pytorch.fast_path.signature import ENDS, STARTS, Probed, TensorDescription
-from nonlin.runtime.cpu import plan
+from nonlin.runtime.cpu import plan, resizing
 from nonlin.runtime.cpu.arguments import MAX_VALUES, Arguments, size_class
 from nonlin.runtime.cpu.internals import BYTES_LENGTH, FLOAT_VALUE, TUPLE_ITEMS, TUPLE_LENGTH, bytes_data
 from nonlin.runtime.cpu.jit import Code
@@ -212,10 +212,10 @@ class _ReplayPrinter(_SignaturePrinter):
         checks, kernel = plans[TUPLE_ITEMS], plans[TUPLE_ITEMS + 1]
         with function.when(checks[BYTES_LENGTH]):
             self._run_plan(bytes_data(checks))
-        resized = function.stack(plan.words_of_one_step(2 * MAX_VALUES))
+        resized = function.stack(resizing.words_of_one_step(2 * MAX_VALUES))
         with function.when(entry[field.RESIZES]):
             rows, length = self.product(entry[field.ROW_COUNT]), self.product(entry[field.LENGTH])
-            plan.resize(function, bytes_data(kernel), resized, rows, length)
+            resizing.resize(function, bytes_data(kernel), resized, rows, length)
         with function.when(kernel[BYTES_LENGTH]):
             self._run_plan(function.choose(entry[field.RESIZES], resized, bytes_data(kernel)))
         with function.when(entry[field.FILL]):

@@ -17,7 +17,7 @@ from nonlin.frontends.pytorch.outputs import HUGE_PAGES_FROM, OutputLayout, ask_
 from nonlin.graph.program import Program
 from nonlin.runtime.call import OutputSpec
 from nonlin.runtime.checks import Check
-from nonlin.runtime.cpu import plan, planner
+from nonlin.runtime.cpu import planner, resizing
 from nonlin.runtime.layout import View, layout_of
 from nonlin.targets.llvm.formats import item_size
 
@@ -111,7 +111,7 @@ class PreparedTask:
         if not self._kernel_plan or not all(map(has_no_gaps, tensors)):
             return False
         rows, length = math.prod(self.row_count_factors), math.prod(self.length_factors)
-        return plan.can_resize(self._kernel_plan, rows, length, [item_size(view.format) for view in views])
+        return resizing.can_resize(self._kernel_plan, rows, length, [item_size(view.format) for view in views])
 
     def _checked_views(self, aligned: Operands) -> list[View | None]:
         """For each operand, how it lies if a check reads it. None reads a device's memory, which would stall it."""
