@@ -298,6 +298,9 @@ def test_rows_can_be_picked_and_reshaped():
         lambda z: z[:, :-1],
         lambda z: z[..., 1:, :],
         lambda z: z[mask],
+        lambda z: z[...],
+        lambda z: z[:, 1:, ...],
+        lambda z: z[:, :, :, ...],
         lambda z: z[None, [1, 0], -1],
         lambda z: z.view(-1, CLASSES),
     ):
@@ -331,6 +334,9 @@ def test_bad_use_gets_an_error_that_says_what_to_do():
         (AttributeError, "inside that formula", lambda: logits.argmax(-1)),
         (IndexError, "slice the weight", lambda: logits[..., :3]),
         (IndexError, "slice the weight", lambda: logits[mask, 0]),
+        (IndexError, "slice the weight", lambda: logits[:, :, :3, ...]),
+        (IndexError, "slice the weight", lambda: logits[mask, 0, ...]),
+        (IndexError, "slice the weight", lambda: logits[:, :, :, None, ...]),
         (ValueError, "last size must be 13", lambda: logits.reshape(-1)),
     ]:
         with pytest.raises(error, match=advice):

@@ -109,7 +109,9 @@ class Logits(LazyArray):
     def __getitem__(self, index: Any) -> Logits:
         """Pick rows, as in `logits[:, :-1]` or `logits[mask]`."""
         parts = index if isinstance(index, tuple) else (index,)
-        ends_whole = bool(parts) and (parts[-1] is ... or (isinstance(parts[-1], slice) and parts[-1] == slice(None)))
+        if parts and parts[-1] is ...:  # it may stand for no axis, so the parts before it decide
+            parts = parts[:-1]
+        ends_whole = bool(parts) and isinstance(parts[-1], slice) and parts[-1] == slice(None)
         if not ends_whole:
             axes = [x.ndim if _is_mask(x) else 1 for x in parts if x is not None]
             if any(part is ... for part in parts) or sum(axes) >= self.ndim:
