@@ -97,6 +97,8 @@ def test_the_shapes_of_uniform(convert):
     assert nl.sample(x, uniform=uniform[:, None]).tolist() == want.tolist()
     assert nl.sample(x.T, 0, uniform=uniform[None], keepdims=True).tolist() == [want.tolist()]
     assert nl.sample(x[:1], uniform=uniform[:1, None], keepdims=True).tolist() == [[want[0]]]
+    assert nl.sample(x, uniform=UNIFORM[:, None].tolist()).tolist() == want.tolist()
+    assert nl.sample(X.tolist(), uniform=uniform[:, None]).tolist() == want.tolist()
     several = nl.sample(x, uniform=convert(np.stack([UNIFORM] * 3)))
     assert several.tolist() == [want.tolist()] * 3
 

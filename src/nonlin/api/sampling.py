@@ -19,9 +19,9 @@ class Sampler(RowActivation):
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         named = self.bound | options
         if args or "logits" in named:
-            logits = unwrap_variable(args[0] if args else named["logits"])
+            logits = _with_shape(args[0] if args else named["logits"])
             axis = args[1] if len(args) > 1 else named.get("axis", named.get("dim", -1))
-            if (uniform := named.get("uniform")) is None:
+            if (uniform := _with_shape(named.get("uniform"))) is None:
                 options["uniform"] = self._draw_uniform(logits, axis, named)
             elif getattr(uniform, "ndim", 0) == getattr(logits, "ndim", None):
                 keepdims = named.get("keepdims", named.get("keepdim", False))
@@ -37,6 +37,11 @@ class Sampler(RowActivation):
             if type(x) not in _NO_ARRAYS and name in self.definition.defaults
         ]
         return frontend_for((logits,)).uniform_for_rows(logits, axis, arrays)
+
+
+def _with_shape(x: Any) -> Any:
+    """A list or a variable as an array, whose shape can be read. Anything else stays as it is."""
+    return frontend_for((x,)).as_array(x) if isinstance(x, list | tuple) else unwrap_variable(x)
 
 
 def _without_row_axes(uniform: Any, logits: Any, axis: Any, *, keepdims: bool) -> Any:
