@@ -223,3 +223,19 @@ def test_activation_takes_a_plain_function_and_values_for_its_inputs(device):
     with pytest.raises(TypeError, match=r"takes the inputs \(x\), but got 2"):
         module(x, x)
     assert_close(Activation(lambda x: x * torch.sigmoid(x))(x), F.silu(x))
+
+
+@pytest.mark.parametrize("function", [torch.tanh, F.silu, F.gelu, F.leaky_relu, nn.ELU(2.0), nn.Softmax(-1)])
+def test_activation_takes_pytorchs_own_functions(function):
+    x = torch.linspace(-3, 3, 8).view(2, 4)
+    module = Activation(function)
+    assert_close(module(x), function(x))
+    assert_close(pickle.loads(pickle.dumps(module))(x), function(x))
+
+
+def test_activation_takes_ufuncs_and_freezes_no_parameter():
+    x = torch.linspace(-3, 3, 8)
+    assert_close(Activation(np.tanh)(x), x.tanh())
+    assert_close(Activation(np.logaddexp)(x, -x), torch.logaddexp(x, -x))
+    with pytest.raises(nl.FormulaError):
+        Activation(nn.PReLU())

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
+import numpy as np
+
 from nonlin.api.base import Activation
 from nonlin.api.definition import Definition, RowBound
 from nonlin.api.gated import GatedActivation, gated_definition
@@ -47,6 +49,16 @@ def built_in_gated(name: str, inner: Activation, doc: str) -> GatedActivation:
     return register(GatedActivation(gated_definition(inner.definition, name, doc, PACKAGE, may_overflow=False)))
 
 
+def _as_formula(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Call a ufunc or a function of PyTorch on its inputs alone. Its signature has options, or cannot be read."""
+    is_ufunc = isinstance(function, np.ufunc)
+    if is_ufunc and getattr(function, "nin", 1) == 2:
+        return lambda x, y: function(x, y)
+    if is_ufunc or str(getattr(function, "__module__", "")).partition(".")[0] == "torch":
+        return lambda x: function(x)
+    return function
+
+
 def activation(formula: Callable[..., Any], *, name: str | None = None) -> Activation:
     """Compile a NumPy formula into an activation, with exact derivatives, for every target.
 
@@ -65,6 +77,7 @@ def activation(formula: Callable[..., Any], *, name: str | None = None) -> Activ
     if not callable(formula):
         raise TypeError(f"activation takes a function, not {type(formula).__name__}: use nl.get to look up a name")
     own_name = getattr(formula, "__name__", "<lambda>")
+    formula = _as_formula(formula)
     definition = Definition.of(formula, name or ("formula" if own_name == "<lambda>" else own_name))
     compiled = (RowActivation if definition.program.spans_rows else Activation)(definition)
     vars(compiled)["__wrapped__"] = formula
