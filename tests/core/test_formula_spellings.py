@@ -204,3 +204,17 @@ def test_random_formulas_give_what_numpy_gives_or_are_refused():
         assert_allclose(got, want, atol=1e-14, err_msg=source)
         compared += 1
     assert compared > 50
+
+
+def test_a_stated_length_holds_inside_another_formula():
+    norm = nl.activation(lambda x: F.layer_norm(x, (5,)))
+    x = torch.linspace(-1, 2, 10).view(2, 5)
+    for outer, want in [
+        (nl.activation(lambda x: nl.relu(norm(2 * x))), F.layer_norm(2 * x, (5,)).relu()),
+        (nl.activation(lambda x: norm.vjp(x * x, x)), norm.vjp(x * x, x)),
+    ]:
+        torch.testing.assert_close(outer(x), want)
+        with pytest.raises(ValueError, match="rows of 5 entries, not 6"):
+            outer(torch.ones(2, 6))
+    with pytest.raises(nl.FormulaError, match="rows of 5 and of 6 entries"):
+        nl.activation(lambda x: norm(x) + F.rms_norm(x, (6,)))

@@ -33,6 +33,8 @@ def _operand(request: Request, index: int, value: Array, placeholder: Node) -> N
     x = number(value)
     if x.op == "const":
         return x
+    if placeholder.attr.length is not None:
+        x = make("has_length", x, attr=placeholder.attr.length)
     if role == "index" and not is_integer(value):
         x = make("index", x)
     if request.is_dropped(index):

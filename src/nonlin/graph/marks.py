@@ -58,7 +58,7 @@ def infer(name: str, inputs: Sequence[Node], outputs: Sequence[Node]) -> Inferre
     shared = entry_leaves([node.args[0] for node in nodes if node.op in _NEED_ONE_VALUE_PER_ROW])
     indices = _integer_inputs([node.args[0] for node in nodes if node.op in ("index", "in_row")])
     booleans = {node.args[0] for node in nodes if node.op == "boolean"}
-    lengths = {x: node.attr for node in nodes if node.op == "has_length" for x in entry_leaves([node])}
+    lengths = _stated_lengths(name, nodes)
 
     replacements = {}
     for x in inputs:
@@ -97,6 +97,14 @@ def is_widened(value: Node) -> bool:
     """Whether a value has been cast to float32, or is computed from one that has, and has not been cast back."""
     nodes = walk([value], lambda node: () if node.op == "cast" or node.is_logical else node.args)
     return any(node.op == "cast" and node.attr == "float32" for node in nodes)
+
+
+def _stated_lengths(name: str, nodes: Sequence[Node]) -> dict[Node, int]:
+    """The length of the row, for each input whose row the formula gives one."""
+    marks = [node for node in nodes if node.op == "has_length"]
+    if len(stated := sorted({node.attr for node in marks})) > 1:
+        raise FormulaError(f"{name} is written for rows of {stated[0]} and of {stated[1]} entries, but it has one row")
+    return {x: node.attr for node in marks for x in entry_leaves([node])}
 
 
 def _lacks_axis(name: str, nodes: Sequence[Node]) -> dict[Node, bool | None]:
