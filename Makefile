@@ -5,11 +5,15 @@ INSTALL := $(BIN)/python -m pip install -q --no-compile
 PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint test test-all test-slow test-plain-path test-versions
+.PHONY: demo docs lint test test-all test-slow test-plain-path test-versions
 .NOTPARALLEL:
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
+
+# Open build/site/index.html to read it. Its search needs a server: python -m http.server -d build/site
+docs: .venvs/docs/installed
+	.venvs/docs/bin/mkdocs build --strict
 
 lint: .venv/test
 	$(BIN)/ruff check .
@@ -41,6 +45,12 @@ test-versions: .venv/uv
 
 .venv/test: .venv/core
 	$(INSTALL) torch==2.13.0 -e ".[test]"
+	touch $@
+
+# MkDocs needs neither nonlin nor its dependencies, so it has a small environment of its own.
+.venvs/docs/installed: Makefile
+	$(PYTHON) -m venv .venvs/docs
+	.venvs/docs/bin/python -m pip install -q --no-compile "mkdocs>=1.6,<2" "mkdocs-material>=9.5,<10"
 	touch $@
 
 .venv/uv: .venv/core

@@ -80,12 +80,12 @@ def row(f: nl.Activation) -> str:
     notes = facts["notes"] if is_elementwise else ""  # the others' notes are too long for a cell
     also = "Also " + ", ".join(f"`{name}`" for name in facts["other_names"]) + "." if facts["other_names"] else ""
     parameters = written_parameters(facts)
-    call = f"{f.__name__}({parameters})" if parameters and is_elementwise else f.__name__
+    defaults = f"Parameters: `{parameters}`." if parameters and is_elementwise else ""
     cells = [
-        f"[`{call}`](reference/nonlin.md#{f.__name__})",
+        f"[`{f.__name__}`](reference/nonlin.md#{f.__name__})",
         f"`{facts['formula']}`",
         facts["error_bound"],
-        " ".join(filter(None, (f"{facts['title']}.", notes, also))),
+        " ".join(filter(None, (f"{facts['title']}.", defaults, notes, also))),
     ]
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |\n"
 

@@ -1860,7 +1860,7 @@ From Barron (2017)."""
 clamped_swiglu: _ClampedSwiglu
 """The gated unit of gpt-oss: swish(min(gate, limit), beta) * (clip(up, -limit, limit) + offset).
 
-Gradients pass at the limits themselves, as through torch.clamp."""
+The gradient passes at the limits themselves."""
 
 cross_entropy: _CrossEntropy
 """The loss of a classifier: -log(softmax(logits)[labels]), with PyTorch's options.

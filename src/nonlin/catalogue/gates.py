@@ -30,7 +30,7 @@ def _clamped_swiglu(
 ) -> Node:
     """The gated unit of gpt-oss: swish(min(gate, limit), beta) * (clip(up, -limit, limit) + offset).
 
-    Gradients pass at the limits themselves, as through torch.clamp.
+    The gradient passes at the limits themselves.
     """
     shifted = (clip(up, -limit, limit) + offset) + leftover(number(offset))
     return gated_product(number(swish(at_most(gate, limit), beta)), gate, shifted, may_overflow=False)
