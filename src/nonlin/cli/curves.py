@@ -10,7 +10,7 @@ from nonlin.api.base import Activation
 from nonlin.cli.lookup import along_first_input
 from nonlin.frontends.numpy.operands import NDArray
 
-Span: TypeAlias = tuple[float, float]
+Interval: TypeAlias = tuple[float, float]
 
 _POINTS = 1000
 _HALF_WIDTHS = (4, 8, 12, 25, 50, 100)
@@ -23,7 +23,7 @@ def _values(f: Activation, x: NDArray, order: int) -> NDArray:
     return np.where(np.isnan(along_first_input(f, x)), np.nan, along_first_input(f, x, order))
 
 
-def _curved_span(f: Activation) -> Span:
+def _curved_span(f: Activation) -> Interval:
     """Return the narrowest range that holds most of the change of slope, less any ends on which `f` is NaN."""
     x = np.linspace(-2 * _HALF_WIDTHS[-1], 2 * _HALF_WIDTHS[-1], 40_001)
     slopes = _values(f, x, 1)
@@ -36,7 +36,7 @@ def _curved_span(f: Activation) -> Span:
     return (defined[0], defined[-1]) if len(defined) > 1 else (-reach, reach)
 
 
-def common_span(functions: Iterable[Activation]) -> Span:
+def common_span(functions: Iterable[Activation]) -> Interval:
     lows, highs = zip(*map(_curved_span, functions), strict=True)
     return min(lows), max(highs)
 
@@ -47,7 +47,7 @@ class Curve(NamedTuple):
     heights: tuple[float, ...]  # the lowest and highest to show, or none if no point is finite
 
     @classmethod
-    def of(cls, f: Activation, span: Span, order: int) -> "Curve":
+    def of(cls, f: Activation, span: Interval, order: int) -> "Curve":
         x = np.linspace(*span, _POINTS)
         y = _values(f, x, order)
         y[np.abs(y) > _HIGHEST] = np.nan
@@ -76,7 +76,7 @@ class Curve(NamedTuple):
         return np.insert(self.x, gaps, self.x[gaps]), np.insert(self.y, gaps, np.nan)
 
 
-def common_heights(curves: Iterable[Curve]) -> Span:
+def common_heights(curves: Iterable[Curve]) -> Interval:
     heights = [height for curve in curves for height in curve.heights] or [0]
     low, high = min(heights), max(heights)
     margin = 0.05 * (max(abs(low), 1) if math.isclose(low, high) else high - low)

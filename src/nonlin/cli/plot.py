@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from nonlin.api.base import Activation
 from nonlin.api.sampling import Sampler
 from nonlin.bench.arguments import required_inputs
-from nonlin.cli.curves import Curve, Span, common_heights, common_span
+from nonlin.cli.curves import Curve, Interval, common_heights, common_span
 from nonlin.cli.lookup import float_results, label
 from nonlin.cli.plot_rows import draw_jacobian, draw_row
 
@@ -30,7 +30,7 @@ def _x_label(f: Activation) -> str:
     return f.inputs[0] + "".join(f", with {name} = 1" for name in f.inputs[1:])
 
 
-def _draw_curves(axes: Any, span: Span, styled: Sequence[tuple[Curve, dict[str, Any]]]) -> None:
+def _draw_curves(axes: Any, span: Interval, styled: Sequence[tuple[Curve, dict[str, Any]]]) -> None:
     heights = common_heights(curve for curve, _ in styled)
     axes.set(xlim=span, ylim=heights)
     for curve, style in styled:
@@ -56,7 +56,7 @@ def _add_legend(figure: Figure, lines: Sequence[Any], names: Sequence[str]) -> N
         text.set_parse_math(False)
 
 
-def _separate_panels(functions: Sequence[Activation], span: Span | None, order: int, *, jacobian: bool) -> Figure:
+def _separate_panels(functions: Sequence[Activation], span: Interval | None, order: int, *, jacobian: bool) -> Figure:
     figure, panels = _panels(len(functions), 1.6 if len(functions) == 1 else 1)
     for axes, f in zip(panels, functions, strict=True):
         axes.set_title(label(f, without=_SET_BY_THE_PICTURE), parse_math=False)
@@ -74,7 +74,7 @@ def _separate_panels(functions: Sequence[Activation], span: Span | None, order: 
     return figure
 
 
-def _overlaid(functions: Sequence[Activation], span: Span | None, order: int) -> Figure:
+def _overlaid(functions: Sequence[Activation], span: Interval | None, order: int) -> Figure:
     if along_rows := [f.__name__ for f in functions if f.definition.program.spans_rows]:
         raise ValueError(f"{along_rows[0]} works along an axis, so it has no curve to overlay")
     span = span or common_span(functions)
@@ -91,7 +91,7 @@ def _overlaid(functions: Sequence[Activation], span: Span | None, order: int) ->
 
 def draw(
     functions: Sequence[Activation],
-    span: Span | None = None,
+    span: Interval | None = None,
     order: int = 1,
     *,
     overlay: bool = False,

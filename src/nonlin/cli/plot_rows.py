@@ -7,7 +7,7 @@ import numpy as np
 from nonlin.api.base import Activation
 from nonlin.api.sampling import Sampler
 from nonlin.bench.arguments import plain_arguments, required_inputs
-from nonlin.cli.curves import Span
+from nonlin.cli.curves import Interval
 
 LOGITS = np.array([-1, 0, 0.5, 1, 1.5, 1.8, 2])
 _TICKS = [f"{logit:g}" for logit in LOGITS]
@@ -30,7 +30,7 @@ def _draw_bars(axes: Any, f: Activation) -> None:
     axes.set(xlabel=f"the row {f.inputs[0]}{_other_inputs(f)}", ylabel="result")
 
 
-def _draw_curve(axes: Any, f: Activation, span: Span, order: int) -> None:
+def _draw_curve(axes: Any, f: Activation, span: Interval, order: int) -> None:
     """Draw the row's one result, and its slope, as the first entry moves and the others stay."""
     first = np.linspace(*span, _POINTS)
     rows = np.tile(LOGITS, (_POINTS, 1))
@@ -54,7 +54,7 @@ def _draw_choices(axes: Any, f: Activation) -> None:
     axes.grid(axis="x", linewidth=0.5, alpha=0.5)
 
 
-def draw_row(axes: Any, f: Activation, span: Span | None, order: int) -> None:
+def draw_row(axes: Any, f: Activation, span: Interval | None, order: int) -> None:
     if isinstance(f, Sampler):
         _draw_choices(axes, f)
     elif f.definition.program.reduces:

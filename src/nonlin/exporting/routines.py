@@ -11,7 +11,7 @@ from nonlin.exporting.int8 import Quantization, int8_table
 from nonlin.graph.node import Node, placeholder, substitute
 from nonlin.graph.ops import row_sum
 from nonlin.graph.program import Program
-from nonlin.targets.source.c.tables import Table
+from nonlin.targets.source.c.tables import LookupTable
 from nonlin.targets.source.routine import Argument, Routine, Span, kind_of
 from nonlin.targets.source.text import variable_name
 
@@ -62,14 +62,14 @@ def packed_routines_of(
     return routines
 
 
-def table_of(name: str, activation: Activation, quantization: Quantization) -> Table:
+def table_of(name: str, activation: Activation, quantization: Quantization) -> LookupTable:
     entries, q = int8_table(activation, quantization).tolist(), quantization
     codes = (
         f"The input is {float(q.input_scale)!r} * (code - {q.input_zero_point}), and the output "
         f"{float(q.output_scale)!r} * (code - {q.output_zero_point}). Error: at most half a step, unless it saturates."
     )
     summary = comments.summary(activation, fixed_values(activation, activation.definition, {}))
-    return Table(name, entries, [*summary, codes.replace("- -", "+ ")])
+    return LookupTable(name, entries, [*summary, codes.replace("- -", "+ ")])
 
 
 def _pack(arguments: Sequence[Argument], prefix: str, layout: str) -> tuple[Argument, ...]:

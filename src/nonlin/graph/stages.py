@@ -20,7 +20,7 @@ class Stage(NamedTuple):
     merge: Program  # gives further values, from the partial results of a row's chunks
 
 
-class Epilogue(NamedTuple):
+class StageEpilogue(NamedTuple):
     """An elementwise program that runs after the stages, for some of the outputs."""
 
     program: Program
@@ -32,7 +32,7 @@ class Stages(NamedTuple):
     """The stages work on a list of values. It begins as the inputs and the row's length, and each stage appends."""
 
     stages: list[Stage]
-    epilogues: list[Epilogue]
+    epilogues: list[StageEpilogue]
 
 
 def needs_whole_rows(program: Program) -> bool:
@@ -70,5 +70,5 @@ def _build(program: Program, precision: Precision) -> Stages:
         outputs = [index for index, flag in enumerate(program.per_row) if flag == per_row]
         reads = [index for index, node in enumerate(inputs) if not (per_row and node.per_element)]
         epilogue = part([inputs[index] for index in reads], [divided.outputs[i] for i in outputs], per_row=False)
-        epilogues.append(Epilogue(epilogue, reads, outputs))
+        epilogues.append(StageEpilogue(epilogue, reads, outputs))
     return Stages(stages, epilogues)

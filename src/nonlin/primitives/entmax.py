@@ -20,7 +20,7 @@ from nonlin.primitives.thresholds import MOST_STEPS, less_peak, nan_if_any
 _LEAST_EXCESS = 2.0**-70  # stands for an `a` of zero: entmax is then softmax to every digit of float64
 
 
-class Threshold(NamedTuple):
+class SplitThreshold(NamedTuple):
     """The base of the largest entry, 1 − a·τ, as high + low."""
 
     high: Node
@@ -72,7 +72,7 @@ def _power_slopes(shifted: Node, a: Node, base: Node, order: Node) -> tuple[Node
     return where(base <= 0, 0, by_shifted), where(power == 0, 0, power * log_slope), 0, 0
 
 
-def find_threshold(logits: Node, a: Node) -> Threshold:
+def find_threshold(logits: Node, a: Node) -> SplitThreshold:
     """Newton's method on the sum to the power a, which is convex and nearly straight.
 
     Each step stops a little short, so that rounding never carries it past the root. Every entry is then too large, and
@@ -81,7 +81,7 @@ def find_threshold(logits: Node, a: Node) -> Threshold:
     gaps = less_peak(logits)
 
     def step(high: Node, low: Node, _: Node) -> tuple[Node, Node, Node]:
-        now = Threshold(high, low)
+        now = SplitThreshold(high, low)
         base, may_be_in = now.base(gaps, a), a * gaps >= -high
         slope = entmax_power(gaps - now.tau(a), a, base, 1).named("slope")
         mass = row_sum(where(may_be_in, slope * base, 0)).named("mass")
@@ -94,7 +94,7 @@ def find_threshold(logits: Node, a: Node) -> Threshold:
     enough = 1 + 4 * epsilon() / at_least(a, 0.25)  # half the bound on an entry's error
     first = (1 + nan_if_any(logits), 0, 2)
     high, low, _ = iterate(first, lambda high, low, mass: mass > enough, step, MOST_STEPS)
-    return Threshold(frozen(high).named("threshold"), frozen(low).named("threshold_low"))
+    return SplitThreshold(frozen(high).named("threshold"), frozen(low).named("threshold_low"))
 
 
 @RowReduction

@@ -8,7 +8,7 @@ import numpy as np
 
 from nonlin.frontends.base import Array, Frontend, PackedLayout
 from nonlin.frontends.numpy.fast_path import NumPyFastPath
-from nonlin.frontends.numpy.launch import OutputLayout, fill, gives_float, output_layouts
+from nonlin.frontends.numpy.launch import ArrayLayout, fill, gives_float, output_layouts
 from nonlin.frontends.numpy.operands import NDArray, check_out, numpy_dtype, to_array, would_clobber
 from nonlin.frontends.wrappers import require_lossless_conversion
 from nonlin.graph.program import Program
@@ -76,7 +76,7 @@ class NumPyFrontend(Frontend):
         if (call := self.analyse(request, operands)).shape != operands[1].shape:
             return super().packed_gradient(request, dy, x, parameters, layout)
         run_checks(call.checks, operands[1:], self.readable)
-        gradient = OutputLayout((*call.shape[:-1], 2 * call.shape[-1]), numpy_dtype(call.spec.dtypes[0])).allocate()
+        gradient = ArrayLayout((*call.shape[:-1], 2 * call.shape[-1]), numpy_dtype(call.spec.dtypes[0])).allocate()
         fill(call.program, call.spec, operands, self.split(gradient, layout))
         return gradient
 

@@ -15,7 +15,7 @@ from nonlin.runtime.cpu.planner import plan
 from nonlin.runtime.layout import broadcast
 
 
-class OutputLayout(NamedTuple):
+class ArrayLayout(NamedTuple):
     """An output that has no memory yet. Without strides it is contiguous."""
 
     shape: Shape
@@ -46,22 +46,22 @@ def _strides_like(model: NDArray, item_size: int) -> Shape:
     return tuple(strides)
 
 
-def output_layouts(program: Program, spec: OutputSpec, operands: Sequence[ArrayOrFloat]) -> list[OutputLayout]:
+def output_layouts(program: Program, spec: OutputSpec, operands: Sequence[ArrayOrFloat]) -> list[ArrayLayout]:
     """An output with the call's full shape has the memory order of the first operand with that shape."""
 
-    def build() -> list[OutputLayout]:
+    def build() -> list[ArrayLayout]:
         arrays = [x for x in operands if not isinstance(x, float)]
         full = broadcast([(), *(x.shape for x in arrays)])
         model = next((x for x in arrays if x.shape == full and 0 not in x.strides), None)
         layouts = []
         for shape, dtype in zip(spec.shapes(program, full), map(numpy_dtype, spec.dtypes), strict=True):
             if model is not None and shape == full and not model.flags.c_contiguous:
-                layouts.append(OutputLayout(shape, dtype, _strides_like(model, dtype.itemsize)))
+                layouts.append(ArrayLayout(shape, dtype, _strides_like(model, dtype.itemsize)))
             else:
-                layouts.append(OutputLayout(shape, dtype))
+                layouts.append(ArrayLayout(shape, dtype))
         return layouts
 
-    return program.recent((OutputLayout, spec, _layouts_of(operands)), build)
+    return program.recent((ArrayLayout, spec, _layouts_of(operands)), build)
 
 
 def plan_for(program: Program, spec: OutputSpec, arrays: Sequence[ArrayOrFloat]) -> bytes:

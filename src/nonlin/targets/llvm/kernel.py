@@ -18,7 +18,7 @@ from nonlin.targets.llvm import formats
 from nonlin.targets.llvm.builder import Function, Word, WordLike
 from nonlin.targets.llvm.evaluation import computed_from, evaluate
 from nonlin.targets.llvm.isa import InstructionSet
-from nonlin.targets.llvm.memory import Access, Span, Stream
+from nonlin.targets.llvm.memory import Access, Stream, VectorSpan
 from nonlin.targets.llvm.subnormals import underflowing_products
 from nonlin.targets.llvm.vectors import Registers, Vectors, repeated
 
@@ -46,7 +46,7 @@ class OperandMemory(NamedTuple):
     stride: Word
 
 
-class Arguments(NamedTuple):
+class KernelArguments(NamedTuple):
     """What a kernel learns at run time."""
 
     operands: list[OperandMemory]
@@ -55,7 +55,7 @@ class Arguments(NamedTuple):
     scratch: Word | None
 
     @classmethod
-    def of(cls, function: Function, variant: Variant) -> "Arguments":
+    def of(cls, function: Function, variant: Variant) -> "KernelArguments":
         """Read them in a function that has a kernel's signature."""
         addresses, row_strides, strides, rows, length = function.arguments
         count = len(variant.operands)
@@ -78,7 +78,7 @@ def _rounded_to_odd(y: Node) -> Node:
 class Kernel:
     """The state of a kernel while it is printed: its graph, its schedule and its operands."""
 
-    def __init__(self, function: Function, arguments: Arguments, program: Program, variant: Variant) -> None:
+    def __init__(self, function: Function, arguments: KernelArguments, program: Program, variant: Variant) -> None:
         self.variant, self.inputs, self.per_row = variant, program.inputs, program.per_row
         machine = variant.isa.machine(variant.precision)
         self.outputs = lowered(program, machine)
@@ -157,7 +157,7 @@ class Kernel:
         return known
 
     def compute(
-        self, roots: Sequence[Node], known: Registers, streams: Sequence[Stream], spans: Sequence[Span]
+        self, roots: Sequence[Node], known: Registers, streams: Sequence[Stream], spans: Sequence[VectorSpan]
     ) -> Registers:
         """Load inputs at `spans` and compute `roots`. The result is a copy of `known` with those nodes added."""
         known = dict(known)
@@ -167,7 +167,7 @@ class Kernel:
         evaluate(self.vectors, roots, known)
         return known
 
-    def _load(self, node: Node, stream: Stream, format: str, spans: Sequence[Span]) -> list[str]:
+    def _load(self, node: Node, stream: Stream, format: str, spans: Sequence[VectorSpan]) -> list[str]:
         vectors = self.vectors
         if not self.uses_bfloat16_pairs or len(spans) % 2 or node.op != "input":
             return [self._decode(node, stream.load(span), format) for span in spans]
@@ -184,7 +184,7 @@ class Kernel:
         return formats.encode(singles, vectors.cast("fptrunc", known[odd][0], "double", "float"), format, rounding)
 
     def write(
-        self, known: Registers, streams: Sequence[Stream], spans: Sequence[Span], *, per_row: bool = False
+        self, known: Registers, streams: Sequence[Stream], spans: Sequence[VectorSpan], *, per_row: bool = False
     ) -> None:
         """Store the outputs that have a value for each entry, or else those that have one for each row."""
         outputs = zip(self.outputs, self.roundings, self.per_row, strict=True)
@@ -202,7 +202,7 @@ class Kernel:
                     stream.store(span, self._encode(value, access.format, rounding))
 
     def loop_over_vectors(
-        self, count: Word, unroll: int, step: Callable[[list[Span]], object], first: WordLike = 0
+        self, count: Word, unroll: int, step: Callable[[list[VectorSpan]], object], first: WordLike = 0
     ) -> None:
         """Cover the elements up to `count`: `unroll` whole vectors at a time, then one, perhaps partial, at a time.
 
@@ -213,6 +213,6 @@ class Kernel:
         if unroll > 1:
             whole = count - count % (unroll * lanes)
             with self.function.loop(first, whole, unroll * lanes) as start:
-                step([Span(start + copy * lanes) for copy in range(unroll)])
+                step([VectorSpan(start + copy * lanes) for copy in range(unroll)])
         with self.function.loop(whole, count, lanes) as start:
-            step([Span(start, count - start)])
+            step([VectorSpan(start, count - start)])

@@ -20,7 +20,7 @@ class Access(NamedTuple):
     summed: bool = False  # an output that is added to. It has the working format, and room for whole vectors
 
 
-class Span(NamedTuple):
+class VectorSpan(NamedTuple):
     """The elements of one vector. If `room` is given, at most that many lanes may be touched."""
 
     start: Word
@@ -46,24 +46,24 @@ class Stream:
         width = self.vectors.isa.vector_bytes
         return self.step == 1 and (width == 64 or (width == 32 and self.size >= 4))
 
-    def at(self, span: Span, lane: WordLike = 0) -> str:
+    def at(self, span: VectorSpan, lane: WordLike = 0) -> str:
         base = self.base if span.row is None else self.base + span.row * self.row_stride
         return base.pointer((span.start + lane) * self.stride)
 
-    def prefetch(self, span: Span) -> None:
+    def prefetch(self, span: VectorSpan) -> None:
         """Ask for a line in the second-level cache. It is only a hint, so it may lie outside the operand."""
         self.function.intrinsic("prefetch.p0", "void", ("ptr", self.at(span)), ("i32", 0), ("i32", 2), ("i32", 1))
 
     def _read(self, kind: str, pointer: str) -> str:
         return self.function.emit(f"load {kind}, ptr {pointer}, align 1")
 
-    def shared(self, span: Span | None = None) -> str:
+    def shared(self, span: VectorSpan | None = None) -> str:
         """Load one element into every lane."""
         return self.vectors.splat(
             self.element, self._read(self.element, self.at(span) if span else self.base.pointer())
         )
 
-    def load(self, span: Span) -> str:
+    def load(self, span: VectorSpan) -> str:
         if self.step == 0:
             return self.shared(span)
         if (count := span.room) is None:
@@ -78,7 +78,7 @@ class Stream:
         )
         return result.get()
 
-    def store(self, span: Span, value: str) -> None:
+    def store(self, span: VectorSpan, value: str) -> None:
         if (count := span.room) is None:
             self._store_whole(span, value)
         else:
@@ -88,10 +88,10 @@ class Stream:
                 lambda: self._store_whole(span, value),
             )
 
-    def accumulate(self, spans: Sequence[Span], values: Sequence[str]) -> None:
+    def accumulate(self, spans: Sequence[VectorSpan], values: Sequence[str]) -> None:
         """Add the values to the operand. With a step of 0, all lanes add to one element."""
         vectors, function = self.vectors, self.function
-        totals: dict[int, tuple[Span, str]] = {}  # values that go to the same place are added in registers first
+        totals: dict[int, tuple[VectorSpan, str]] = {}  # values that go to the same place are added in registers first
         for span, value in zip(spans, values, strict=True):
             room = span.room
             if span.is_repeat is not None:
@@ -108,7 +108,7 @@ class Stream:
             total = function.emit(f"fadd {kind} {self._read(kind, pointer)}, {value}")
             function.do(f"store {kind} {total}, ptr {pointer}, align 1")
 
-    def _load_whole(self, span: Span) -> str:
+    def _load_whole(self, span: VectorSpan) -> str:
         lanes, shuffle = self.vectors.lanes, self.vectors.shuffle
         if self.step == 1:
             return self._read(self.kind, self.at(span))
@@ -127,7 +127,7 @@ class Stream:
             vector = self.function.emit(f"insertelement {self.kind} {vector}, {self.element} {element}, i32 {lane}")
         return vector
 
-    def write(self, kind: str, value: str, span: Span) -> None:
+    def write(self, kind: str, value: str, span: VectorSpan) -> None:
         """Store a contiguous vector."""
         store = f"store {kind} {value}, ptr {self.at(span)}, align"
         if self.bypasses_cache is None or (kind == self.kind and self.size * self.vectors.lanes < 16):
@@ -138,7 +138,7 @@ class Stream:
                 self.bypasses_cache, lambda: do(f"{store} 16, !nontemporal !0"), lambda: do(f"{store} 1")
             )
 
-    def _store_whole(self, span: Span, value: str) -> None:
+    def _store_whole(self, span: VectorSpan, value: str) -> None:
         if self.step == 1:
             self.write(self.kind, value, span)
             return
@@ -146,13 +146,13 @@ class Stream:
             element = self.function.emit(f"extractelement {self.kind} {value}, i32 {lane}")
             self.function.do(f"store {self.element} {element}, ptr {pointer}, align 1")
 
-    def _lane_pointers(self, span: Span) -> list[str]:
+    def _lane_pointers(self, span: VectorSpan) -> list[str]:
         pointers = [self.at(span)]
         while len(pointers) < self.vectors.lanes:
             pointers.append(self.function.emit(f"getelementptr i8, ptr {pointers[-1]}, i64 {self.stride}"))
         return pointers
 
-    def _load_part(self, span: Span, count: Word) -> str:
+    def _load_part(self, span: VectorSpan, count: Word) -> str:
         if self._has_masked_load:
             mask = self.vectors.truths, self.vectors.lanes_below(count)
             name = f"masked.load.{self.vectors.suffix(self.element)}.p0"
@@ -167,7 +167,7 @@ class Stream:
             vector = self.function.emit(f"insertelement {self.kind} {vector}, {self.element} {element}, i32 {lane}")
         return vector
 
-    def _load_part_by_pairs(self, span: Span, count: Word) -> str:
+    def _load_part_by_pairs(self, span: VectorSpan, count: Word) -> str:
         """Load 16-bit elements in pairs, since AVX2 masks only 32-bit lanes. The last element fills the other lanes."""
         emit, words = self.function.emit, "<4 x i32>"
         last = self.vectors.splat(self.element, self._read(self.element, self.at(span, count - 1)))
@@ -180,7 +180,7 @@ class Stream:
         )
         return emit(f"bitcast {words} {loaded} to {self.kind}")
 
-    def _store_part(self, span: Span, count: Word, value: str) -> None:
+    def _store_part(self, span: VectorSpan, count: Word, value: str) -> None:
         """AVX2's masked store is microcoded on AMD, so only AVX-512 uses one. The others store halves and quarters."""
         function, lanes = self.function, self.vectors.lanes
         if self.step == 1 and self.vectors.isa.vector_bytes == 64:

@@ -13,7 +13,7 @@ from nonlin.targets.llvm.accumulators import term_of
 from nonlin.targets.llvm.builder import Slot, Word, assign
 from nonlin.targets.llvm.evaluation import evaluate
 from nonlin.targets.llvm.kernel import Kernel
-from nonlin.targets.llvm.memory import Access, Span, Stream
+from nonlin.targets.llvm.memory import Access, Stream, VectorSpan
 from nonlin.targets.llvm.vectors import Registers, repeated
 
 _WORTH_PREFETCHING = 16  # operations in a pass; a shorter one keeps memory busy by itself
@@ -23,7 +23,7 @@ _SHORT_ROW = 1024  # entries; such a row is done before memory can answer a pref
 class RowGroup(ABC):
     """Some rows that are worked on together. `origins` has a span for each, or for each vector of them."""
 
-    def __init__(self, kernel: Kernel, streams: list[Stream], origins: list[Span]) -> None:
+    def __init__(self, kernel: Kernel, streams: list[Stream], origins: list[VectorSpan]) -> None:
         self.kernel, self.vectors, self.function = kernel, kernel.vectors, kernel.function
         self.streams, self.origins, self.schedule = streams, origins, kernel.schedule
         self.used_ops = {node.op for node in kernel.nodes}
@@ -111,18 +111,18 @@ class RowGroup(ABC):
         return [vectors.apply("add", first, vectors.sequence(vectors.element, each)) for each in offsets]
 
     def _stash(
-        self, node: Node, streams: Sequence[Stream], spans: list[Span], indices: list[Word]
-    ) -> tuple[Stream, list[Span]]:
+        self, node: Node, streams: Sequence[Stream], spans: list[VectorSpan], indices: list[Word]
+    ) -> tuple[Stream, list[VectorSpan]]:
         """Where a stashed value lies. `indices` count elements as if the scratch memory held only that value."""
         if self.kernel.scratch is None:
             return streams[-1], spans  # the output
         stash, access = self.schedule.stash, Access(f"float{self.vectors.precision.width}", 1)
         shift = next(number for number, each in enumerate(stash) if each is node) * self.vectors.lanes
-        places = [Span(index * len(stash) + shift) for index in indices]
+        places = [VectorSpan(index * len(stash) + shift) for index in indices]
         return Stream(self.vectors, access, self.kernel.scratch), places
 
     def load_stashed(
-        self, row_pass: Pass, known: Registers, streams: list[Stream], spans: list[Span], indices: list[Word]
+        self, row_pass: Pass, known: Registers, streams: list[Stream], spans: list[VectorSpan], indices: list[Word]
     ) -> Registers:
         """`known`, with what earlier passes stashed for these entries."""
         known = dict(known)
@@ -132,7 +132,7 @@ class RowGroup(ABC):
         return known
 
     def visit(
-        self, row_pass: Pass, known: Registers, streams: list[Stream], spans: list[Span], indices: list[Word]
+        self, row_pass: Pass, known: Registers, streams: list[Stream], spans: list[VectorSpan], indices: list[Word]
     ) -> list[list[str]]:
         """Do the work of a pass at some entries, and give the term of each reduction at each span."""
         terms = [term_of(node) for node in row_pass.reductions]
@@ -145,7 +145,7 @@ class RowGroup(ABC):
             self.kernel.write(known, streams, spans)
         return [repeated(known[term], len(spans)) for term in terms]
 
-    def prefetch(self, row_pass: Pass, spans: list[Span], rows_at_once: int) -> None:
+    def prefetch(self, row_pass: Pass, spans: list[VectorSpan], rows_at_once: int) -> None:
         """Fetch the rows to come during the longest pass, when memory would be idle."""
         passes = [step for step in self.schedule.steps if isinstance(step, Pass) and step.guard is None]
         longest = max(passes, key=lambda step: len(step.work), default=None)

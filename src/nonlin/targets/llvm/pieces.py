@@ -11,7 +11,7 @@ from nonlin.graph.primitive import Machine
 from nonlin.graph.program import Program
 from nonlin.targets.emitter import lowered
 from nonlin.targets.llvm.builder import Function, Word
-from nonlin.targets.llvm.kernel import MOST_STASHED, Arguments, Kernel, OperandMemory, Variant
+from nonlin.targets.llvm.kernel import MOST_STASHED, Kernel, KernelArguments, OperandMemory, Variant
 from nonlin.targets.llvm.memory import WIDEST_VECTOR, Access
 from nonlin.targets.llvm.rows import rows_at_once
 
@@ -65,7 +65,7 @@ def piece_kernel(name: str, piece: Piece, parts: Partition, variant: Variant) ->
     function = Function(name, 6)
     layout, inputs = _Layout(function, variant, parts), len(piece.program.inputs)
     accesses = [layout.access(location, is_input=index < inputs) for index, location in enumerate(piece.locations)]
-    arguments = Arguments(list(map(layout.memory, piece.locations)), layout.rows, layout.length, layout.scratch)
+    arguments = KernelArguments(list(map(layout.memory, piece.locations)), layout.rows, layout.length, layout.scratch)
     own_variant = variant._replace(operands=tuple(accesses), stash="scratch", bypasses_cache=False)
     return Kernel(function, arguments, piece.program, own_variant)
 

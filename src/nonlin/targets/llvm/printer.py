@@ -13,7 +13,7 @@ from nonlin.targets.emitter import lowered
 from nonlin.targets.llvm.builder import Function, module
 from nonlin.targets.llvm.elementwise import print_elementwise, unroll_for
 from nonlin.targets.llvm.float_mode import in_default_mode
-from nonlin.targets.llvm.kernel import KERNEL_NAME, Arguments, Kernel, Variant
+from nonlin.targets.llvm.kernel import KERNEL_NAME, Kernel, KernelArguments, Variant
 from nonlin.targets.llvm.pieces import partitioned, piece_kernel, print_calls
 from nonlin.targets.llvm.rows import print_across, print_along, print_grouped
 from nonlin.targets.llvm.subnormals import guarded_products
@@ -57,7 +57,7 @@ def _needs_guards(program: Program, variant: Variant) -> bool:
 def _print_whole(function: Function, program: Program, variant: Variant) -> list[Kernel]:
     needs_guards = _needs_guards(program, variant)
     with in_default_mode(function, variant.isa.family, watches_subnormals=needs_guards):
-        arguments = Arguments.of(function, variant)
+        arguments = KernelArguments.of(function, variant)
         plain = Kernel(function, arguments, program, variant._replace(isa=variant.isa._replace(stalls=False)))
         if needs_guards:
             versions: Versions = SwitchingVersions(plain, Kernel(function, arguments, program, variant))

@@ -17,7 +17,7 @@ from nonlin.targets.emitter import NUMBER
 from nonlin.targets.llvm.accumulators import Accumulator, accumulator_for
 from nonlin.targets.llvm.builder import Slot, Word, WordLike
 from nonlin.targets.llvm.kernel import Kernel, Traversal
-from nonlin.targets.llvm.memory import CACHE_LINE, Span, Stream
+from nonlin.targets.llvm.memory import CACHE_LINE, Stream, VectorSpan
 from nonlin.targets.llvm.passes import RowGroup
 from nonlin.targets.llvm.vectors import Registers, repeated
 from nonlin.targets.llvm.versions import Versions
@@ -31,8 +31,8 @@ def rows_at_once(traversal: Traversal, lanes: int) -> int:
     return {"grouped": BLOCK, "across": BLOCK * lanes}.get(traversal, 1)
 
 
-def _first_lane(kernel: Kernel) -> Span:
-    return Span(kernel.function.constant(0), kernel.function.constant(1))
+def _first_lane(kernel: Kernel) -> VectorSpan:
+    return VectorSpan(kernel.function.constant(0), kernel.function.constant(1))
 
 
 class Along(RowGroup):
@@ -59,7 +59,7 @@ class Along(RowGroup):
         vectors = self.vectors
         accumulators = [accumulator_for(vectors, node) for node in row_pass.reductions]
 
-        def step(spans: list[Span]) -> None:
+        def step(spans: list[VectorSpan]) -> None:
             self.prefetch(row_pass, spans[:: CACHE_LINE // vectors.isa.vector_bytes], 1)
             indices, room = [span.start for span in spans], spans[0].room
             inside = known | {position(): self.positions_from(spans[0].start, len(spans))}
@@ -89,7 +89,7 @@ class _Grouped(RowGroup):
     Between passes the rows share a register, in which each has an equal run of lanes.
     """
 
-    def __init__(self, kernel: Kernel, streams: list[Stream], origins: list[Span]) -> None:
+    def __init__(self, kernel: Kernel, streams: list[Stream], origins: list[VectorSpan]) -> None:
         super().__init__(kernel, streams, origins)
         self.register_count = max(BLOCK // self.vectors.lanes, 1)
         self.lanes_for_row = max(self.vectors.lanes // BLOCK, 1)
@@ -165,7 +165,7 @@ class _Grouped(RowGroup):
 class _Across(RowGroup):
     """One row in each lane. The L partial sums of a row are taken one after another, and wait on the stack."""
 
-    def __init__(self, kernel: Kernel, origins: list[Span]) -> None:
+    def __init__(self, kernel: Kernel, origins: list[VectorSpan]) -> None:
         super().__init__(kernel, kernel.streams([0] * len(kernel.strides), kernel.row_strides), origins)
 
     def _visit_entry(self, row_pass: Pass, known: Registers, entry: Word) -> list[list[str]]:
@@ -238,11 +238,11 @@ def print_grouped(versions: Versions) -> None:
 
 
 def print_across(versions: Versions) -> None:
-    def print_rows(spans: list[Span], kernel: Kernel) -> None:
+    def print_rows(spans: list[VectorSpan], kernel: Kernel) -> None:
         rows = _Across(kernel, spans)
         rows.run(kernel.shared_inputs(rows.streams, lambda access: access.format == NUMBER))
 
-    def print_step(spans: list[Span]) -> None:
+    def print_step(spans: list[VectorSpan]) -> None:
         versions.print_work(partial(print_rows, spans), len(spans) * kernel.vectors.lanes * kernel.length)
 
     kernel = versions.kernel

@@ -12,7 +12,7 @@ from nonlin.targets.source.dialect import Dialect, Expression, call
 from nonlin.targets.source.routine import Routine
 from nonlin.targets.source.scope import Scope
 from nonlin.targets.source.simplify import simplify
-from nonlin.targets.source.text import IDENTIFIER, Names, comment_lines, variable_name
+from nonlin.targets.source.text import IDENTIFIER, NamePool, comment_lines, variable_name
 
 Recipe = Callable[..., Node]
 # What C and Zig can do on a processor. Either may be built with or without FMA, and neither saves for a backward pass.
@@ -34,7 +34,7 @@ class Printer(Dialect, ABC):
             self.check_name(prefix, "prefix")
 
     def _start(self) -> None:
-        self.globals = Names(self.is_reserved)
+        self.globals = NamePool(self.is_reserved)
         self.helpers: list[str] = []
         self._helper_names: dict[object, str] = {}
         self.published: dict[str, str] = {}
@@ -134,10 +134,10 @@ class Printer(Dialect, ABC):
             return call(self.use_recipe(node.attr.recipe), *args)
         return call(self.use(node.op + self.overload), *args)
 
-    def local_names(self) -> Names:
-        return Names(lambda name: name in self.globals or name in self.all_globals)
+    def local_names(self) -> NamePool:
+        return NamePool(lambda name: name in self.globals or name in self.all_globals)
 
-    def arguments(self, inputs: Sequence[Node], names: Names) -> list[str]:
+    def arguments(self, inputs: Sequence[Node], names: NamePool) -> list[str]:
         return [names.claim(variable_name(node.attr.name)) for node in inputs]
 
     def body(self, inputs: Sequence[Node], output: Node) -> tuple[list[str], list[str]]:

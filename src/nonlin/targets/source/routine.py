@@ -43,7 +43,7 @@ class Argument(NamedTuple):
         return f"{rows} * {self.values_in_row(cols)}" if self.varies_along_row else rows
 
 
-class Slot(NamedTuple):
+class ArgumentSlot(NamedTuple):
     """The place of one node's values within an argument."""
 
     argument: Argument
@@ -65,8 +65,8 @@ class Slot(NamedTuple):
         return f"{cols} + {i}" if is_second_half else i
 
 
-def slots_of(arguments: Sequence[Argument]) -> list[Slot]:
-    return [Slot(argument, part) for argument in arguments for part in range(len(argument.nodes))]
+def slots_of(arguments: Sequence[Argument]) -> list[ArgumentSlot]:
+    return [ArgumentSlot(argument, part) for argument in arguments for part in range(len(argument.nodes))]
 
 
 def kind_of(node: Node) -> Kind:

@@ -14,7 +14,7 @@ from nonlin.graph.schedule import Loop, Pass, schedule_of
 from nonlin.targets.emitter import pending
 from nonlin.targets.source.dialect import Expression
 from nonlin.targets.source.printer import Printer
-from nonlin.targets.source.routine import Argument, Routine, Slot, slots_of
+from nonlin.targets.source.routine import Argument, ArgumentSlot, Routine, slots_of
 from nonlin.targets.source.scope import Scope
 from nonlin.targets.source.simplify import simplify
 from nonlin.targets.source.text import variable_name
@@ -46,7 +46,7 @@ class RowPasses(ABC):
         self._nodes = set(walk(graph.roots))
         self._hints = {length(): "entries", position(): "place"} | graph.names
         self.scope = Scope(printer, self.names, self._hints, {})
-        full_rows = (Slot(y) for y in routine.outputs if y.span == "element" and y.kind == "real")
+        full_rows = (ArgumentSlot(y) for y in routine.outputs if y.span == "element" and y.kind == "real")
         self._stash = next(full_rows, None) if self.stashes else None
         per_row = [not slot.argument.varies_along_row for slot, _ in self._outputs]
         self._schedule = schedule_of(graph.roots, per_row, stash_room=0 if self._stash is None else 1)
@@ -78,11 +78,11 @@ class RowPasses(ABC):
         """Return the row's `length`, or the current `position`."""
 
     @abstractmethod
-    def read(self, slot: Slot) -> str:
+    def read(self, slot: ArgumentSlot) -> str:
         """Return the current entries of an argument, or its one value for this row."""
 
     @abstractmethod
-    def write(self, slot: Slot, value: str) -> list[str]:
+    def write(self, slot: ArgumentSlot, value: str) -> list[str]:
         """Store the current entries of an output, or its one value for this row."""
 
     @abstractmethod

@@ -10,7 +10,7 @@ from nonlin.targets.emitter import pending
 from nonlin.targets.source.dialect import Dialect, Expression
 from nonlin.targets.source.naming import suggest_name
 from nonlin.targets.source.simplify import count_uses
-from nonlin.targets.source.text import Names, variable_name
+from nonlin.targets.source.text import NamePool, variable_name
 
 _LONGEST_EXPRESSION = 4  # operations and constants; a longer one is given a name before it is used
 
@@ -19,12 +19,12 @@ class Scope:
     """The variables of one block. `known` holds the expression of each node that needs no more statements."""
 
     def __init__(
-        self, dialect: Dialect, names: Names, hints: Mapping[Node, str], known: Mapping[Node, Expression]
+        self, dialect: Dialect, names: NamePool, hints: Mapping[Node, str], known: Mapping[Node, Expression]
     ) -> None:
         self.dialect, self.names, self.hints, self.known = dialect, names, hints, dict(known)
 
     def inner(self) -> Scope:
-        return Scope(self.dialect, Names(self.names.__contains__), self.hints, self.known)
+        return Scope(self.dialect, NamePool(self.names.__contains__), self.hints, self.known)
 
     def name(self, node: Node) -> str:
         """Claim a name for `node`, by which it is known from now on."""

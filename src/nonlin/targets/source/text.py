@@ -11,7 +11,7 @@ IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 _ORDINALS = ("second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")
 
 
-class Names:
+class NamePool:
     """A set of identifiers, which hands out each one once."""
 
     def __init__(self, is_taken: Callable[[str], bool]) -> None:

@@ -14,19 +14,19 @@ from nonlin.graph.schedule import Loop, Pass, schedule_of
 from nonlin.targets.emitter import lowered, pending
 from nonlin.targets.triton.values import ChunkValues
 
-Stage: TypeAlias = list[Partial]  # the reductions that take one pass over a row
-ReduceRows: TypeAlias = Callable[[Stage, ChunkValues], list[str]]
+StageReductions: TypeAlias = list[Partial]  # the reductions that take one pass over a row
+ReduceRows: TypeAlias = Callable[[StageReductions, ChunkValues], list[str]]
 
 
 class Search(NamedTuple):
     """A loop over passes, such as the search for a threshold."""
 
     parts: Iteration
-    stages: list[Stage]
+    stages: list[StageReductions]
 
 
 class BlockSchedule(NamedTuple):
-    steps: list[Stage | Search]
+    steps: list[StageReductions | Search]
     outputs: list[Node]
 
     @property
@@ -34,14 +34,14 @@ class BlockSchedule(NamedTuple):
         return any(isinstance(step, Search) for step in self.steps)
 
     @property
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[StageReductions]:
         return [stage for step in self.steps for stage in (step.stages if isinstance(step, Search) else [step])]
 
 
 def block_schedule(program: Program, machine: Machine, *, chunked: bool) -> BlockSchedule:
     """Schedule a program. Chunks take the online method, which saves a reading or an exchange, unless it searches."""
 
-    def stage(each: Pass) -> Stage:
+    def stage(each: Pass) -> StageReductions:
         return list(map(plain, each.reductions))
 
     def build() -> BlockSchedule:
@@ -60,11 +60,11 @@ def block_schedule(program: Program, machine: Machine, *, chunked: bool) -> Bloc
     return program.cached(("steps", machine, chunked), build)
 
 
-def reductions_of(stage: Stage) -> list[Node]:
+def reductions_of(stage: StageReductions) -> list[Node]:
     return [partial.chunk for partial in stage]
 
 
-def reduce_chunk(stage: Stage, values: ChunkValues) -> list[str]:
+def reduce_chunk(stage: StageReductions, values: ChunkValues) -> list[str]:
     return values.compute_rows(reductions_of(stage))
 
 
@@ -83,7 +83,7 @@ def position_comparisons(roots: Sequence[Node], known: Container[Node]) -> dict[
 
 
 def print_steps(
-    steps: Sequence[Stage | Search],
+    steps: Sequence[StageReductions | Search],
     values: ChunkValues,
     reduce_rows: ReduceRows,
     *conditions: str | None,

@@ -10,7 +10,13 @@ from functools import partial
 from nonlin.graph.node import Node, make, substitute
 from nonlin.targets.triton.arithmetic import Variables
 from nonlin.targets.triton.block_exchange import BlockExchange
-from nonlin.targets.triton.block_schedule import Stage, position_comparisons, print_steps, reduce_chunk, reductions_of
+from nonlin.targets.triton.block_schedule import (
+    StageReductions,
+    position_comparisons,
+    print_steps,
+    reduce_chunk,
+    reductions_of,
+)
 from nonlin.targets.triton.body import KernelBody
 from nonlin.targets.triton.tiles import Tile, all_of, tiles_of
 from nonlin.targets.triton.values import ChunkValues, ColumnSpan
@@ -22,7 +28,7 @@ def _slots(body: KernelBody, count: str, first: str = "0") -> tuple[str, str]:
     return slot, body.let(f"{slot} < {count}", "in_bounds")
 
 
-def _merge(body: KernelBody, stage: Stage, partials: Sequence[str], in_bounds: str) -> list[str]:
+def _merge(body: KernelBody, stage: StageReductions, partials: Sequence[str], in_bounds: str) -> list[str]:
     known = {each.slot: values for each, values in zip(stage, partials, strict=True)}
     # Along a row each thread has one slot, which settles the order of a sum. Across rows Triton picks the order, so
     # the sum is taken in float64, and then rounded once.
@@ -44,7 +50,7 @@ def print_single_pass(body: KernelBody) -> None:
     exchange = BlockExchange(body.block, rows, max(map(len, body.schedule.stages)))
     slot, in_bounds = _slots(body, rows.integer("chunks"))
 
-    def reduce_together(stage: Stage, values: ChunkValues) -> list[str]:
+    def reduce_together(stage: StageReductions, values: ChunkValues) -> list[str]:
         return _merge(body, stage, exchange.all_gather(reduce_chunk(stage, values), slot, in_bounds), in_bounds)
 
     print_steps(steps, values, reduce_together, rows.in_bounds, exchange.is_active)
@@ -56,7 +62,7 @@ def print_single_pass(body: KernelBody) -> None:
         body.read_and_write(body.let(f"{rows.chunk} + tl.program_id(1)", "chunk"), known.of_rows)
 
 
-def _reduce_alone(body: KernelBody, stage: Stage, values: ChunkValues) -> list[str]:
+def _reduce_alone(body: KernelBody, stage: StageReductions, values: ChunkValues) -> list[str]:
     """Loop over all the chunks of a row. Only a search has more of them than slots, and its results can share one."""
     block, rows, count, reductions = body.block, body.rows, body.variant.partial_slots, reductions_of(stage)
     chunks = rows.integer("chunks")
@@ -87,7 +93,7 @@ def _table_pointer(body: KernelBody, table: str, reduction: int, chunk: str, cou
     return f"workspace + ({body.rows.integer(table)} + {body.rows.cell(str(reduction), chunk, count)})"
 
 
-def _merge_table(body: KernelBody, stage: Stage, table: str, first: str = "0") -> list[str]:
+def _merge_table(body: KernelBody, stage: StageReductions, table: str, first: str = "0") -> list[str]:
     count = body.rows.integer("count")
     slot, in_bounds = _slots(body, count, first)
     pointers = [_table_pointer(body, table, reduction, slot, count) for reduction in range(len(stage))]

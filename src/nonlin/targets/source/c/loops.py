@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from nonlin.targets.source.dialect import Expression
 from nonlin.targets.source.printer import Printer
-from nonlin.targets.source.routine import Argument, Routine, Slot
+from nonlin.targets.source.routine import Argument, ArgumentSlot, Routine
 from nonlin.targets.source.rows import Accumulator, RowPasses
 from nonlin.targets.source.text import braced
 
@@ -61,13 +61,13 @@ class CLoops(RowPasses):
     def as_real(self, op: str) -> str:
         return self._fill(f"$splat(($real)(ptrdiff_t){self.cols})" if op == "length" else f"$places({self.i})")
 
-    def _access(self, verb: str, slot: Slot) -> str:
+    def _access(self, verb: str, slot: ArgumentSlot) -> str:
         """Return the start of a call that loads or stores the current entries, up to its last argument."""
         suffix = "_alternate" if slot.is_interleaved else _LOAD_SUFFIXES[slot.argument.kind]
         address = f"{self.name(slot.argument)} + {slot.offset(self.i, self.cols)}"
         return f"{self.printer.use(verb + suffix)}({address}, {self._count}"
 
-    def read(self, slot: Slot) -> str:
+    def read(self, slot: ArgumentSlot) -> str:
         x = slot.argument
         if x.varies_along_row:
             value = self._access("load", slot) + ")"
@@ -76,7 +76,7 @@ class CLoops(RowPasses):
             value = self._fill(f"$splat($from_index({value}))" if x.kind == "index" else f"$splat({value})")
         return f"{value} != 0" if x.kind == "mask" else value
 
-    def write(self, slot: Slot, value: str) -> list[str]:
+    def write(self, slot: ArgumentSlot, value: str) -> list[str]:
         y = slot.argument
         if y.varies_along_row:
             return [f"{self._access('store', slot)}, {value});"]

@@ -11,13 +11,13 @@ _PER_LINE = 16
 _INCLUDES = "#include <stddef.h>\n#include <stdint.h>"
 
 
-class Table(NamedTuple):
+class LookupTable(NamedTuple):
     name: str
     entries: Sequence[int]  # for the inputs −128 to 127
     comment: Sequence[str]
 
 
-def print_tables(tables: Sequence[Table], prefix: str, preamble: Sequence[str]) -> str:
+def print_tables(tables: Sequence[LookupTable], prefix: str, preamble: Sequence[str]) -> str:
     printer, parts = CPrinter(SINGLE, prefix), []
     static = printer.use("STATIC")
     for table in tables:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from nonlin.targets.source.printer import Printer
-from nonlin.targets.source.routine import Argument, Routine, Slot
+from nonlin.targets.source.routine import Argument, ArgumentSlot, Routine
 from nonlin.targets.source.rows import Accumulator, RowPasses
 from nonlin.targets.source.text import braced, words_in
 from nonlin.targets.source.wgsl.bindings import Bindings
@@ -76,7 +76,7 @@ class WgslLoops(RowPasses):
     def as_real(self, op: str) -> str:
         return f"f32({self.cols if op == 'length' else self.i})"
 
-    def _index(self, slot: Slot) -> str:
+    def _index(self, slot: ArgumentSlot) -> str:
         x = slot.argument
         if x.span == "element":
             return f"{self._starts[id(x)]} + {slot.offset(self.i, self.cols)}"
@@ -84,10 +84,10 @@ class WgslLoops(RowPasses):
             return f"{self._workgroup} * {self.cols} + {self.i}" if self.is_output(x) else self.i
         return self.row if x.span == "row" else self._workgroup
 
-    def read(self, slot: Slot) -> str:
+    def read(self, slot: ArgumentSlot) -> str:
         return self._bindings.read(slot.argument, self._index(slot))
 
-    def write(self, slot: Slot, value: str) -> list[str]:
+    def write(self, slot: ArgumentSlot, value: str) -> list[str]:
         store = [self._bindings.write(slot.argument, self._index(slot), value)]
         return store if slot.argument.varies_along_row else braced(f"if {self.lane} == 0u", store)
 

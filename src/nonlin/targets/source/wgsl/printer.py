@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from nonlin.targets.source.dialect import call
-from nonlin.targets.source.routine import Routine, Slot, slots_of
+from nonlin.targets.source.routine import ArgumentSlot, Routine, slots_of
 from nonlin.targets.source.scope import Scope
 from nonlin.targets.source.simplify import simplify
 from nonlin.targets.source.text import braced
@@ -78,7 +78,7 @@ class WgslPrinter(WgslFunctions):
         i, row, col = map(names.claim, ("i", "row", "col"))
         cols, first = bindings.cols, routine.outputs[0]
 
-        def index(slot: Slot, *, repeats: bool) -> str:
+        def index(slot: ArgumentSlot, *, repeats: bool) -> str:
             x = slot.argument
             if not routine.has_rows:
                 return i

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from nonlin.targets.source.printer import Printer
-from nonlin.targets.source.routine import Argument, Routine, Slot
+from nonlin.targets.source.routine import Argument, ArgumentSlot, Routine
 from nonlin.targets.source.rows import Accumulator, RowPasses
 from nonlin.targets.source.text import braced, words_in
 
@@ -98,13 +98,13 @@ class ZigLoops(RowPasses):
         first = f"$splat(T, @floatFromInt({self.cols if op == 'length' else self.i}))"
         return self._fill(first if op == "length" else f"{first} + $std.simd.iota($Scalar(T), $lanes(F))")
 
-    def _rest(self, slot: Slot) -> str:
+    def _rest(self, slot: ArgumentSlot) -> str:
         """Return the slice that holds the current entries of an argument."""
         x = slot.argument
         rest = _from(self._row_views.get(id(x), self.name(x)), slot.offset(self.i, self.cols))
         return rest if slot.is_interleaved else f"{rest}[0..{self.own['count']}]"
 
-    def read(self, slot: Slot) -> str:
+    def read(self, slot: ArgumentSlot) -> str:
         x = slot.argument
         if not x.varies_along_row:
             number = self.name(x) if x.span == "scalar" else f"{self.name(x)}[{self.row}]"
@@ -115,7 +115,7 @@ class ZigLoops(RowPasses):
             value = f"$load({self._type(x)}, {self._rest(slot)})"
         return self._fill(f"{value} != $splat(T, 0)" if x.kind == "mask" else value)
 
-    def write(self, slot: Slot, value: str) -> list[str]:
+    def write(self, slot: ArgumentSlot, value: str) -> list[str]:
         y = slot.argument
         if not y.varies_along_row:
             cast = "@intFromFloat" if y.kind == "index" else "@floatCast"
