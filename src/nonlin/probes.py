@@ -30,7 +30,7 @@ def probe(find: Callable[[], T]) -> Callable[[], T | None]:
     return result
 
 
-def require(holds: object) -> None:
+def require(holds: object, expected: str = "what nonlin assumes") -> None:
     """Fail a probe unless an assumption holds. An `assert` would vanish under `python -O`."""
     if not holds:
-        raise RuntimeError("an assumption about another library's internals does not hold")
+        raise RuntimeError(f"another library's internals differ: expected {expected}")

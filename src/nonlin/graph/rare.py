@@ -11,7 +11,10 @@ def is_rare(node: Node) -> bool:
 
 def usual_args(node: Node) -> Sequence[Node]:
     """The arguments that ordinary values need."""
-    return node.args[::2] if is_rare(node) else node.args
+    if not is_rare(node):
+        return node.args
+    test, _slow, fast = node.args
+    return test, fast
 
 
 def usual_work(roots: Sequence[Node], is_given: Callable[[Node], bool]) -> list[list[Node]]:
@@ -21,6 +24,9 @@ def usual_work(roots: Sequence[Node], is_given: Callable[[Node], bool]) -> list[
     for node in walk(roots, lambda node: () if is_given(node) else usual_args(node)):
         if not is_given(node):
             under = max((depth.get(arg, 0) for arg in usual_args(node)), default=0)
-            depth[node] = under + 2 * is_rare(node)
-            steps.setdefault((under + 1, node.args[0]) if is_rare(node) else (under, node), []).append(node)
+            if is_rare(node):  # it shares a step by its test, between what it reads and what reads it
+                key, depth[node] = (under + 1, node.args[0]), under + 2
+            else:
+                key, depth[node] = (under, node), under
+            steps.setdefault(key, []).append(node)
     return [steps[key] for key in sorted(steps, key=lambda key: key[0])]

@@ -114,8 +114,9 @@ def levels(roots: Sequence[Node], counted: Collection[Node]) -> list[list[Node]]
     depth: dict[Node, int] = {}
     groups: dict[int, list[Node]] = {}
     for node in walk(roots):
-        depth[node] = max((depth[arg] for arg in node.args), default=0) + (node in counted)
+        depth[node] = max((depth[arg] for arg in node.args), default=0)
         if node in counted:
+            depth[node] += 1
             groups.setdefault(depth[node], []).append(node)
     return [groups[level] for level in sorted(groups)]
 

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from nonlin.frontends.pytorch.internals import has_hooks as has_hooks
+from nonlin.frontends.pytorch.operands import FLOATS
 from nonlin.frontends.pytorch.state import is_compiled as is_compiled
 from nonlin.frontends.pytorch.state import is_eager as is_eager
-
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def is_widened_by_autocast(x: torch.Tensor) -> bool:

@@ -37,7 +37,7 @@ class GradientKernel(NamedTuple):
 
 
 class BackwardPlan:
-    """How to get the gradients by the operands at the positions `by`. It serves any operands of the same class.
+    """How to get the gradients by the operands at the positions `by`, in all calls with one fast-path signature.
 
     `squeezed` names, for each result, the axes that the caller's tensor lacks.
     """

@@ -16,12 +16,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.autograd import Function, forward_ad, profiler
 
-from nonlin.probes import probe
-
-
-def _require(condition: object, what: str) -> None:
-    if not condition:
-        raise RuntimeError(f"PyTorch {torch.__version__} differs: expected {what}")
+from nonlin.probes import probe, require
 
 
 class ModuleVariable(NamedTuple):
@@ -41,14 +36,14 @@ class ModuleVariable(NamedTuple):
 def forward_mode_level() -> ModuleVariable:
     """The variable that is -1 outside `forward_ad.dual_level`."""
     level = ModuleVariable(vars(forward_ad), "_current_level")
-    _require(type(level.read()) is int and level.read() >= -1, "a level of -1 or more")
+    require(type(level.read()) is int and level.read() >= -1, "a level of -1 or more")
     return level
 
 
 @probe
 def _functorch_test() -> Callable[[], bool]:
     is_active = torch._C._are_functorch_transforms_active
-    _require(type(is_active()) is bool, "a truth value")
+    require(type(is_active()) is bool, "a truth value")
     return is_active
 
 
@@ -62,14 +57,14 @@ def is_transformed() -> bool:
 def dispatch_mode_counter() -> Callable[[], int]:
     """A function that counts the active `TorchDispatchMode`s."""
     count = torch._C._len_torch_dispatch_stack
-    _require(type(count()) is int, "a count")
+    require(type(count()) is int, "a count")
     return count
 
 
 @probe
 def _pre_dispatch_test() -> Callable[[], bool]:
     is_included, key = torch._C._dispatch_tls_is_dispatch_key_included, torch.DispatchKey.PreDispatch
-    _require(type(is_included(key)) is bool, "a truth value")
+    require(type(is_included(key)) is bool, "a truth value")
     return lambda: is_included(key)
 
 
@@ -83,7 +78,7 @@ def has_dispatch_mode() -> bool:
 def profiler_flag() -> ModuleVariable:
     """The variable that is True while a profiler records."""
     flag = ModuleVariable(vars(profiler), "_is_profiler_enabled")
-    _require(type(flag.read()) is bool, "a truth value")
+    require(type(flag.read()) is bool, "a truth value")
     return flag
 
 
@@ -143,7 +138,7 @@ def torch_function_disabled() -> AbstractContextManager[Any]:
 @probe
 def _forward_grad_test() -> Callable[[], bool]:
     is_enabled = torch._C._is_fwd_grad_enabled
-    _require(type(is_enabled()) is bool, "a truth value")
+    require(type(is_enabled()) is bool, "a truth value")
     return is_enabled
 
 
@@ -159,7 +154,7 @@ def _builtin_apply() -> Callable[[type[Function]], Callable[..., Any]]:
     def find(function: type[Function]) -> Callable[..., Any]:
         return super(Function, function).apply  # type: ignore[misc, no-any-return]
 
-    _require(isinstance(find(Function), BuiltinFunctionType), "a built-in `apply` beneath `Function.apply`")
+    require(isinstance(find(Function), BuiltinFunctionType), "a built-in `apply` beneath `Function.apply`")
     return find
 
 
@@ -247,7 +242,7 @@ def views() -> Views:
     """Without this, a result goes into `out` by `copy_`."""
     from torch._C._autograd import CreationMeta, _get_creation_meta
 
-    _require(hasattr(Tensor, "_base"), "Tensor._base")
+    require(hasattr(Tensor, "_base"), "Tensor._base")
     unrestricted = CreationMeta.DEFAULT
     return Views(
         base_of=lambda x: x if x._base is None else x._base,
@@ -268,7 +263,7 @@ def checkpointing() -> Checkpointing:
     from torch._C._autograd import _top_saved_tensors_default_hooks
     from torch.utils.checkpoint import _CheckpointFrame
 
-    _require(isinstance(_top_saved_tensors_default_hooks(True), tuple | None), "a pair of hooks, or None")
+    require(isinstance(_top_saved_tensors_default_hooks(True), tuple | None), "a pair of hooks, or None")
     return Checkpointing(lambda: _top_saved_tensors_default_hooks(True), _CheckpointFrame)
 
 
@@ -280,7 +275,7 @@ def _hook_tables() -> bool:
     module = nn.Module()
     for kind in ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"):
         tables = getattr(module, f"_{kind}"), getattr(nn.modules.module, f"_global_{kind}")
-        _require(all(isinstance(table, Mapping) for table in tables), f"tables of {kind}")
+        require(all(isinstance(table, Mapping) for table in tables), f"tables of {kind}")
     return True
 
 
@@ -288,7 +283,7 @@ def _hook_tables() -> bool:
 def _child_table() -> bool:
     parent = nn.Module()
     parent.add_module("child", child := nn.Module())
-    _require(parent._modules == {"child": child}, "a table of children")
+    require(parent._modules == {"child": child}, "a table of children")
     return True
 
 
@@ -326,7 +321,7 @@ def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
 def _jagged_attributes() -> bool:
     from torch.nested._internal.nested_tensor import NestedTensor
 
-    _require(hasattr(NestedTensor, "_maybe_min_seqlen") and hasattr(NestedTensor, "_maybe_max_seqlen"), "known lengths")
+    require(hasattr(NestedTensor, "_maybe_min_seqlen") and hasattr(NestedTensor, "_maybe_max_seqlen"), "known lengths")
     return True
 
 
@@ -363,7 +358,7 @@ def allocators() -> Allocators:
     """Without these, `torch.empty_strided` serves."""
     guards: Any = torch._C._dynamo.guards
     y = guards._empty_strided_cpu((2, 3), (1, 2), torch.float16)
-    _require((type(y), y.shape, y.stride(), y.dtype) == (Tensor, (2, 3), (1, 2), torch.float16), "that layout")
+    require((type(y), y.shape, y.stride(), y.dtype) == (Tensor, (2, 3), (1, 2), torch.float16), "that layout")
     current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)  # builds for the CPU lack it
     return Allocators(guards._empty_strided_cpu, guards._empty_strided_cuda, current_device)
 
@@ -411,15 +406,15 @@ def dlpack_describer() -> int:
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     open_capsule = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
     table = DLPackExchangeTable.from_address(open_capsule(Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api"))
-    _require(table.major_version == 1, "version 1 of DLPack")
+    require(table.major_version == 1, "version 1 of DLPack")
     address: int = table.dltensor_from_py_object_no_sync
-    _require(address, "dltensor_from_py_object_no_sync, which DLPack allows to be null")
+    require(address, "dltensor_from_py_object_no_sync, which DLPack allows to be null")
 
     x, found = _sample().as_strided((2, 3), (1, 4), 5), DLTensor()
     describe = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(DLTensor))(address)
-    _require(describe(x, found) == 0 and (found.rank, found.bits) == (2, 32), "the tensor's rank and dtype")
-    _require(found.data + found.byte_offset == x.data_ptr(), "the tensor's address")
-    _require((found.shape[:2], found.strides[:2]) == ([2, 3], [1, 4]), "the tensor's shape and strides")
+    require(describe(x, found) == 0 and (found.rank, found.bits) == (2, 32), "the tensor's rank and dtype")
+    require(found.data + found.byte_offset == x.data_ptr(), "the tensor's address")
+    require((found.shape[:2], found.strides[:2]) == ([2, 3], [1, 4]), "the tensor's shape and strides")
     return address
 
 
@@ -455,7 +450,7 @@ def storage_offsets() -> StorageOffsets:
     resized.untyped_storage().resize_(1234)
     borrowed = torch.frombuffer(bytearray(404), dtype=torch.uint8)
     found = {_offsets_in(x) for x in (_sample(), resized, borrowed, nn.Parameter(_sample(333)))}
-    _require(len(found) == 1, "one layout for all tensors")
+    require(len(found) == 1, "one layout for all tensors")
     return found.pop()
 
 
@@ -470,11 +465,11 @@ def guard_maker() -> Callable[[Sequence[Tensor]], Callable[..., bool]]:
 
     def check() -> None:
         guard = make([x := _sample()])
-        _require(guard(_sample(7)) is True, "another size to pass")
-        _require(not guard(_sample().requires_grad_()), "`requires_grad` to count")
-        _require(not guard(x.view(torch.complex64).conj().imag), "a pending negation to count")
+        require(guard(_sample(7)) is True, "another size to pass")
+        require(not guard(_sample().requires_grad_()), "`requires_grad` to count")
+        require(not guard(x.view(torch.complex64).conj().imag), "a pending negation to count")
         with torch.inference_mode():
-            _require(not guard(x), "the thread's dispatch keys to count")
+            require(not guard(x), "the thread's dispatch keys to count")
 
     with ThreadPoolExecutor(1) as fresh_thread:  # this one may be inside the dispatcher, with keys switched off
         fresh_thread.submit(check).result()
@@ -503,7 +498,7 @@ def cacheable_functions() -> dict[str, Any]:
     """
     from torch._dynamo.trace_rules import torch_non_c_binding_in_graph_functions
 
-    _require(isinstance(torch_non_c_binding_in_graph_functions, dict), "a table by name")
+    require(isinstance(torch_non_c_binding_in_graph_functions, dict), "a table by name")
     return torch_non_c_binding_in_graph_functions
 
 
@@ -537,6 +532,6 @@ def inductor() -> Inductor:
     from torch._inductor.fx_utils import get_node_storage
     from torch._inductor.pattern_matcher import fwd_only
 
-    _require(isinstance(pass_patterns, list) and all(hasattr(each, "apply") for each in pass_patterns), "passes")
-    _require(type(config.emulate_precision_casts) is bool, "a truth value")
+    require(isinstance(pass_patterns, list) and all(hasattr(each, "apply") for each in pass_patterns), "passes")
+    require(type(config.emulate_precision_casts) is bool, "a truth value")
     return Inductor(pass_patterns, fwd_only, detect_fake_mode, get_node_storage, lambda: config.emulate_precision_casts)

@@ -220,15 +220,8 @@ class Tiler:
             group = at_once if traversal == "across" else 1
             height = self._summed_rows(math.ceil(height / group), row, count // group) * group
         tile = min(count, _round_up(height, at_once)), length
-        return Tiling(
-            kernel,
-            tuple(accesses),
-            [*dimensions, row],
-            tile,
-            elements,
-            len(dimensions) - (traversal == "across"),
-            scratch * at_once,
-        )
+        lane_axis = len(dimensions) - 1 if traversal == "across" else len(dimensions)
+        return Tiling(kernel, tuple(accesses), [*dimensions, row], tile, elements, lane_axis, scratch * at_once)
 
 
 def _is_nearer(candidate: Dimension, inner: Dimension, accesses: Sequence[Access]) -> bool:

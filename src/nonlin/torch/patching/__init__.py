@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from nonlin.frontends.pytorch.internals import children_of
+from nonlin.frontends.pytorch.operands import FLOATS
 from nonlin.torch.feedforward import GatedMLP
 from nonlin.torch.overrides import ResetOverride
 from nonlin.torch.patching import heuristics, model_loss
@@ -23,7 +24,6 @@ from nonlin.torch.patching.report import Changes, PatchReport
 from nonlin.torch.patching.stored import restore_module
 from nonlin.torch.patching.terms import Unsupported
 from nonlin.torch.patching.tracing import Trace
-from nonlin.torch.state import FLOATS
 
 __all__ = ["PatchReport", "patch", "restore_module"]
 

@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from nonlin.api.base import Activation
 from nonlin.frontends.pytorch.internals import can_disable_modes, dispatch_modes_disabled, torch_function_disabled
+from nonlin.frontends.pytorch.operands import FLOATS
 from nonlin.torch.feedforward import is_fusable
 from nonlin.torch.modules import COUNTERPARTS
 from nonlin.torch.overrides import has_foreign_method
@@ -28,7 +29,7 @@ from nonlin.torch.patching.guards import Guards
 from nonlin.torch.patching.operations import CASTS, COMPARISONS, REWRITTEN, ROWS, TRACED
 from nonlin.torch.patching.sandbox import Proxy, Sandbox, is_constant, library_of
 from nonlin.torch.patching.terms import Term, Unsupported, walk
-from nonlin.torch.state import FLOATS, product_dtype
+from nonlin.torch.state import product_dtype
 
 _TENSOR_PROPERTIES = ("dtype", "device", "is_cuda", "is_cpu", "ndim", "dim")  # each is fixed for one trace
 _STRIDED_HALVES = {(0, None, 2): "even", (None, None, 2): "even", (1, None, 2): "odd"}

@@ -63,12 +63,16 @@ def _guess_inputs(pattern: Node, node: Node) -> dict[Node, Node]:
     found: dict[Node, Node] = {}
     pending, seen = [(pattern, node)], set()
     while pending:
-        wanted, met = pending.pop()
+        wanted, given = pending.pop()
         if wanted.op == "input":
-            found.setdefault(wanted, met)
-        elif wanted not in seen and (wanted.op, wanted.attr, len(wanted.args)) == (met.op, met.attr, len(met.args)):
+            found.setdefault(wanted, given)
+        elif wanted not in seen and (wanted.op, wanted.attr, len(wanted.args)) == (
+            given.op,
+            given.attr,
+            len(given.args),
+        ):
             seen.add(wanted)
-            pending += reversed(list(zip(wanted.args, met.args, strict=True)))
+            pending += reversed(list(zip(wanted.args, given.args, strict=True)))
     return found
 
 
