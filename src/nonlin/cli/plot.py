@@ -102,7 +102,7 @@ def draw(
         raise ValueError(f"the range must run from a lower to a higher finite number, not {span[0]} to {span[1]}")
     if overlay and jacobian:
         raise ValueError("Jacobians cannot be overlaid: choose --overlay or --jacobian")
-    drawn = []
+    drawn: list[Activation] = []
     for f in functions:
         drawn += [f] if isinstance(f, Sampler) and not jacobian else float_results(f, "slope to draw")
     return _overlaid(drawn, span, order) if overlay else _separate_panels(drawn, span, order, jacobian=jacobian)

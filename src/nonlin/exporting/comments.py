@@ -11,7 +11,7 @@ from nonlin.graph.program import Program
 from nonlin.targets.source.dialect import Dialect, Expression
 from nonlin.targets.source.scope import Scope
 from nonlin.targets.source.simplify import simplify
-from nonlin.targets.source.text import Names
+from nonlin.targets.source.text import NamePool
 
 _LONGEST_FORMULA = 40  # nodes; beyond this the code says it better than a comment
 _SHADER_BOUND = "Relative error: under 1e-4 down to results of 1e-30, away from its zeros."
@@ -39,7 +39,7 @@ def summary(activation: Activation, fixed: Mapping[str, Operand]) -> list[str]:
 
 def _formula(program: Program) -> str:
     known = {node: Expression(node.attr.name) for node in program.inputs}
-    scope = Scope(Dialect(), Names(program.names.__contains__), {}, known)
+    scope = Scope(Dialect(), NamePool(program.names.__contains__), {}, known)
     lines, results = scope.evaluate(simplify(program.outputs, Machine(DOUBLE)).roots)
     steps = f", with {' '.join(lines).removesuffix(';')}" if lines else ""
     return f"Formula: {', '.join(results)}{steps}."

@@ -206,7 +206,7 @@ def _refuse_tangents() -> None:
 
     def autograd_kernel(keys: Any, tensors: list[Tensor], program: str, call: str) -> Any:
         # Inside `NonlinOperator.forward`, which has a rule for the tangents, PyTorch hides them.
-        if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):  # type: ignore[no-untyped-call]
             raise NotImplementedError(
                 f"nonlin cannot do forward mode through an exported or traced graph on PyTorch {torch.__version__}: "
                 "call the original model, or use reverse mode"
