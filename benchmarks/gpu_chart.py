@@ -30,7 +30,7 @@ def main() -> None:
     axes.axvline(100, color="black", linewidth=0.8)
     axes.set(yticks=range(len(found)), yticklabels=found, ylim=(len(found) - 0.5, -0.5))
     axes.set_xlabel("speed, as a percentage of copying the same bytes")
-    axes.set_title("NVIDIA H100, bfloat16, commit a053cb7", fontsize="medium")
+    axes.set_title("NVIDIA H100, bfloat16, nonlin 0.1.0", fontsize="medium")
     figure.legend(loc="outside lower center", ncols=len(CONTENDERS), frameon=False)
     figure.savefig(DOCS / "images/gpu.png", dpi=110)
 
