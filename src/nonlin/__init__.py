@@ -72,7 +72,7 @@ with _default_float_mode():  # the catalogue computes its constants as it loads
 
 _register_with_keras()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Activation",
     "FormulaError",

@@ -191,7 +191,8 @@ def test_new_parameter_values_and_shapes_compile_nothing(monkeypatch):
         x = np.ones((size, 50), np.float32)
         return nl.swish(x, value), nl.swish.bind(beta=value).vjp(x, x), nl.softmax(x, scale=value)
 
-    calls(0.5, 3), calls(0.5, 3000)
+    for _ in range(3):  # the fast path compiles the checks of a parameter when it first records a call
+        calls(0.5, 3), calls(0.5, 3000)
     monkeypatch.setattr(jit, "emit", None)
     for value, size in ((0.7, 5), (1, 77), (2.5, 9000)):
         assert calls(value, size)[0][0, 0] == pytest.approx(1 / (1 + np.exp(-value)))

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nonlin as nl
 from nonlin.graph import pullback
+from nonlin.graph.node import substitute
 
 ROW = {"axis": -1, "keepdims": True}
 ROW_FUNCTIONS = {
@@ -23,13 +24,21 @@ ROW_FUNCTIONS = {
     "std": lambda z: z / np.std(z, **ROW),
     "nested": lambda z: nl.softmax(nl.rms_norm(z) * nl.log_softmax(z).sum(**ROW)),
 }
+
+
+def unguarded_prelu(x, slope):
+    """The selection inside `prelu`. Called as an activation, it would also make a NaN slope spoil the result."""
+    program = nl.prelu.definition.program
+    return substitute(program.outputs, dict(zip(program.inputs, (x, slope), strict=True)))[0]
+
+
 # Ways to leave f(x / s) untaken in a row of zeros, and to take x² there.
 SELECTIONS = {
     "by row": lambda x, s, y: np.where(s > 0, y, x * x),
     "by entry": lambda x, s, y: np.where(x > 0, y, x * x),
     "twice": lambda x, s, y: np.where(s > 0, y, 0) * np.cos(x) + np.where(x <= 0, x * x, y * y),
     "deep": lambda x, s, y: x * x + x * np.tanh(np.tanh(np.where(s > 0, y, 0)) + np.where(s > 1, y, 0)),
-    "by a built-in": lambda x, s, y: nl.prelu(x * x + 1, y) * np.where(s > 0, y, 1),
+    "by a built-in": lambda x, s, y: unguarded_prelu(x * x + 1, y) * np.where(s > 0, y, 1),
 }
 X = np.array([[0.0, 0.0, 0.0], [0.5, 1.5, 0.25]])  # the second row takes the branch
 DY = np.array([[1.0, 2.0, 4.0], [3.0, -1.0, 2.0]])

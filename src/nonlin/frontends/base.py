@@ -9,6 +9,7 @@ from weakref import WeakSet
 import numpy as np
 
 from nonlin.frontends.fast_path import FastPath
+from nonlin.frontends.wrappers import require_lossless_conversion
 from nonlin.graph.program import Program
 from nonlin.runtime.call import FLOATS, Call, OutputSpec, Request, Shape, check_dtypes, row_axes, widest
 from nonlin.runtime.checks import Check, run_checks, unreadable_checks
@@ -124,6 +125,8 @@ class Frontend:
 
     def readable(self, x: Array) -> np.ndarray[Any, Any] | None:
         """The values of a parameter, unless they are on a device, lazy or traced."""
+        if isinstance(x, list | tuple):
+            require_lossless_conversion(x)  # it may hold tensors that NumPy would fail to read
         return np.asanyarray(x) if isinstance(x, np.ndarray | np.generic | list | tuple | int | float) else None
 
     def run(self, program: Program, spec: OutputSpec, operands: Sequence[Array]) -> Sequence[Array]:
