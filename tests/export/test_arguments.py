@@ -297,6 +297,11 @@ def test_refusals(functions, options, message):
         nl.export(functions, "c", **options)
 
 
+def test_weights_given_in_place_of_a_span_are_refused():
+    with pytest.raises(ValueError, match=r"gives weight as an array.*The caller passes the values.*'column'"):
+        nl.export("rms_norm", "c", arguments={"weight": np.ones(8)})
+
+
 def test_arguments_must_be_a_dict():
     with pytest.raises(TypeError, match="must be a dict"):
         nl.export("rms_norm", "c", arguments=["weight"])

@@ -64,6 +64,11 @@ def spans_by_function(arguments: Any, functions: Sequence[tuple[str, Activation]
                 f"arguments names {key!r}, which is no input or parameter of what is exported: those are {choices}."
                 + suggestion(str(key), dict.fromkeys(known))
             )
+        if hasattr(span, "shape") and not isinstance(span, str):
+            raise ValueError(
+                f"arguments gives {key} as an array, but exported code holds no arrays. The caller passes the values, "
+                f"so say how many there are, with one of {', '.join(map(repr, SPANS))}."
+            )
         if not isinstance(span, str) or span not in SPANS:
             raise ValueError(
                 f"arguments gives {key} as {span!r}, but it must be one of {', '.join(map(repr, SPANS))}."
