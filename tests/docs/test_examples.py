@@ -2,7 +2,7 @@
 
 import ast
 import doctest
-import importlib
+import importlib.util
 import re
 from pathlib import Path
 
@@ -12,6 +12,10 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 WITH_EXAMPLES = [path for path in sorted((ROOT / "src").rglob("*.py")) if ">>>" in path.read_text(encoding="utf-8")]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+# One page loads Mesa's driver and a later one imports Triton, which crashes in that order.
+if importlib.util.find_spec("triton"):
+    importlib.import_module("triton")
 
 
 def fenced(text, language):
