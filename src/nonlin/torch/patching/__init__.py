@@ -118,7 +118,7 @@ def patch(model: nn.Module, *, fuse_loss: bool = False, recompute: bool = False)
 
     It changes only what it can show to be the same function. The report gives the reason for each module it skips.
     With `fuse_loss`, a Transformers model's last layer joins its loss, so a training call with labels gives no logits.
-    With `recompute`, gated layers keep no tensor of the hidden size, and repeat two products in the backward pass.
+    With `recompute`, gated layers keep no intermediate tensor, and repeat two products in the backward pass.
 
     >>> import torch, nonlin.torch
     >>> nonlin.torch.patch(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU())).replaced
