@@ -54,7 +54,8 @@ INTRODUCTION = """\
 
 This page shows all {count} built-in functions, by family. Each is an object with [the same methods](basics.md), and the
 [reference](reference/nonlin.md) has its full signature. In the pictures, the solid line f is the function and the
-dashed line f′ is its derivative.
+dashed line f′ is its derivative. Four more functions are parts for [your own formulas](custom.md), and stand only in
+the reference: `erf`, `normal_cdf` (the `Phi` below), `stop_gradient` and `straight_through`.
 
 The error column gives the largest error of the value in float32 and float64, at the default parameters. A ULP is the
 distance between two neighbouring floats, and ε is that distance at 1. [Accuracy](accuracy.md) explains the bounds, and
