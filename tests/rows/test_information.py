@@ -197,3 +197,13 @@ def test_other_front_ends(f):
 def test_bad_input_is_named(call, error, cause):
     with pytest.raises(error, match=cause):
         call()
+
+
+@pytest.mark.parametrize("f", [nl.entropy, nl.kl_divergence, nl.js_divergence, nl.logsumexp], ids=lambda f: f.__name__)
+def test_saved_values_suit_a_backward_kernel_of_another_precision(f):
+    """A 16-bit result has short polynomials, but its gradient has not. These rows are long enough to save values."""
+    generator = torch.Generator().manual_seed(0)
+    rows = [torch.randn(16, 1024, generator=generator).bfloat16().requires_grad_() for _ in f.inputs]
+    got = torch.autograd.grad(f(*rows, dtype=torch.bfloat16).sum(), rows)
+    want = torch.autograd.grad(f(*[x.double() for x in rows]).sum(), rows)
+    torch.testing.assert_close(got, want, rtol=0.02, atol=1e-4)

@@ -98,7 +98,11 @@ def _has_short_exp(machine: Machine) -> bool:
 
 @Primitive
 def sum_unit(machine: Machine) -> Node:
-    """The unit in which small exponentials are summed. It keeps them from being subnormal, which is slow."""
+    """The unit in which small exponentials are summed. It keeps them from being subnormal, which is slow.
+
+    A backward kernel may have another unit than its forward kernel. So multiply such a sum by the unit, and mark the
+    product with `kept`, or the sum itself would be saved.
+    """
     return const(2.0 ** -headroom(machine) if _has_short_exp(machine) else 1)
 
 

@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from nonlin.graph.node import Node
-from nonlin.graph.ops import at_least, at_most, fma, row_sum, twin, where
+from nonlin.graph.ops import at_least, at_most, fma, kept, row_sum, twin, where
 from nonlin.graph.primitive import Machine, RowReduction
 from nonlin.primitives.arithmetic import largest
 from nonlin.primitives.exponential import decay, exp_floor, sum_unit
@@ -21,13 +21,13 @@ _LEAST_LOG = -1e4  # stands for the logarithm of zero, where a probability of ze
 
 
 def _finite_gaps(row: Row) -> Node:
-    """The logits less the largest, kept_mass where their probability is zero. Entries of +inf tie at zero."""
+    """The logits less the largest, kept finite where their probability is zero. Entries of +inf tie at zero."""
     return at_most(0, at_least(row.shifted, exp_floor())).named("gap")
 
 
 def _mean_gap(row: Row) -> Node:
     total = row_sum(where(row.is_largest, 0, row.scaled_weight * _finite_gaps(row))).named("weighted_gaps")
-    return total * sum_unit() / (1 + row.excess)
+    return kept(total * sum_unit()) / (1 + row.excess)
 
 
 @RowReduction
