@@ -45,8 +45,9 @@ def _unless(test: Node, general: Node, usual: Node) -> Node:
 
 
 def _normalised(scaled: Node, squares: Node, eps: Node) -> Node:
-    denominator = where(length() == 0, 1, fma(length(), eps, squares))  # an empty row must not make a gradient NaN
-    return scaled * sqrt(at_least(length(), 1) / denominator).named("gain")
+    # An empty row must not make a gradient NaN. Selecting on `squares` would cost the gradient a step for each entry.
+    entries, eps = at_least(length(), 1), where(length() == 0, 1, eps)
+    return scaled * sqrt(entries / fma(entries, eps, squares)).named("gain")
 
 
 @RowReduction
