@@ -109,7 +109,7 @@ def build(folder: Path, compiler: str, flags: list[str]) -> ctypes.CDLL:
 
 
 def timed(library: ctypes.CDLL, case: Case) -> dict[str, float]:
-    """Return each contender's nanoseconds a value: the least processor time of many alternating calls."""
+    """Return each contender's nanoseconds a value: the least time of many alternating calls."""
     operands = case.operands(VALUES)
     table = (ctypes.c_void_p * 3)(*(x.ctypes.data for x in operands))
     arguments = table, None, None, *map(ctypes.c_size_t, operands[0].shape)
@@ -117,9 +117,9 @@ def timed(library: ctypes.CDLL, case: Case) -> dict[str, float]:
     for turn in range(25):
         for kind in best:
             function = library[f"{kind}_{case.function}"]
-            start = time.thread_time_ns()
+            start = time.perf_counter_ns()
             function(*arguments)
-            best[kind] = min(best[kind], (time.thread_time_ns() - start) / operands[0].size)
+            best[kind] = min(best[kind], (time.perf_counter_ns() - start) / operands[0].size)
             if turn == 0:
                 case.check(*operands)
     return best

@@ -209,10 +209,14 @@ def throwaway_activations_leave_memory_flat():
             assert nl.activation(lambda x: x + step)(X[0, :3])[0] == X[0, 0] + np.float32(step)  # noqa: B023
 
     use(range(300))
-    before = _resident_megabytes()
-    use(range(int(os.environ.get("THROWAWAY_COUNT", "2000"))))
-    print(growth := _resident_megabytes() - before, file=sys.stderr)
-    assert growth < 2  # a kilobyte for each
+    count, growths = int(os.environ.get("THROWAWAY_COUNT", "700")), []
+    for _ in range(3):
+        before = _resident_megabytes()
+        use(range(count))
+        growths.append(_resident_megabytes() - before)
+    print(growths, file=sys.stderr)
+    # A leak shows in every round. A single step, such as the heap's taking a huge page, shows in one.
+    assert sorted(growths)[1] < count / 1000  # a kilobyte for each
 
 
 if __name__ == "__main__":

@@ -116,13 +116,18 @@ def main(library, seed, *counts):
     set_threads = torch.set_num_threads if library == "torch" else nl.set_num_threads
     if library != "jax":
         check_sizes(torch.from_numpy if library == "torch" else np.asarray, set_threads, counts, random)
-    most_threads = 0
+    thread_counts = []
+
+    def count_and_set_threads(count):
+        """OpenMP ends its spare threads when a smaller team runs, so count them before each change."""
+        thread_counts.append(psutil.Process().num_threads())
+        set_threads(count)
+
     for case in CASES:
         if library == "jax" and case[0] is DEEP:  # XLA compiles such a formula itself
             continue
-        check_case(run, set_threads, random.permutation(counts).tolist(), random, case)
-        most_threads = max(most_threads, psutil.Process().num_threads())
-    assert most_threads >= max(counts), most_threads
+        check_case(run, count_and_set_threads, random.permutation(counts).tolist(), random, case)
+    assert max(*thread_counts, psutil.Process().num_threads()) >= max(counts), thread_counts
     assert checked_build.allocations.value > len(CASES) * sum(counts)  # so the calls were shared, and checked
 
 

@@ -49,9 +49,18 @@ def test_exchanging_working_alone_and_in_place_give_the_same_bits(device, set_li
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((1, 40_000), 1), ((2500, 16), 0), pytest.param((4100, 40), 0, marks=pytest.mark.slow)]
+    ("dtype", "shape", "axis"),
+    [
+        (torch.float32, (1, 40_000), 1),
+        (torch.float32, (2500, 16), 0),
+        pytest.param(torch.float32, (4100, 40), 0, marks=pytest.mark.slow),
+        pytest.param(torch.bfloat16, (1, 40_000), 1, marks=pytest.mark.slow),
+        # Twice the rows fit in a block, at half the length. These shapes still take the single pass.
+        pytest.param(torch.bfloat16, (1250, 32), 0, marks=pytest.mark.slow),
+        pytest.param(torch.bfloat16, (1250, 96), 0, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str)
 def test_bits_do_not_depend_on_which_blocks_are_resident(emulator, set_limits, shape, axis, dtype):
     set_limits(few_blocks=1)
     x, results, reads = torch.randn(shape).to(dtype), [], []
