@@ -61,7 +61,7 @@ def worst(records: list[dict]) -> str:
         return [case, f"{record['score']:.2f}", record["peer"], f"{micros:.0f}", f"{record['over_copy']:.2f}"]
 
     lowest = sorted(records, key=lambda record: record["score"])[:5]
-    return table(["case", "score", "fastest peer", "our µs", "our time over a copy's"], map(row, lowest))
+    return table(["case", "score", "fastest peer", "nonlin's µs", "its time over a copy's"], map(row, lowest))
 
 
 def counts(records: list[dict]) -> str:
