@@ -115,7 +115,10 @@ def along(limits: DeviceLimits, workload: Workload, span: int, vector_width: int
         return _one_piece(limits, workload, next_power_of_two(span))
     values = _entries_per_thread(workload)
     fewest = min(max(16 // workload.item_size // vector_width, 2), next_power_of_two(ceil_div(span, vector_width)))
-    threads = min(max(next_power_of_two(ceil_div(4 * span, 5 * values)), fewest), WARP * 32)
+    # With 32 warps a thread has 64 registers: too few for two inputs, several reductions and the sums over rows.
+    needs_registers = workload.has_grid_stride_loop and workload.reductions > 1 and workload.registers_per_entry > 1
+    most = WARP * (16 if needs_registers else 32)
+    threads = min(max(next_power_of_two(ceil_div(4 * span, 5 * values)), fewest), most)
     columns = _piece_width(span, threads * vector_width)
     pieces, threads = _piece_count(span, columns), max(threads, min(columns // vector_width, WARP))
     warps = 4 if columns <= WARP * vector_width else threads // WARP  # Triton spreads warps along a row first
