@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 
 import entmax
 import torch
@@ -109,10 +110,11 @@ def information(work: str) -> Iterator[Case]:
 
 
 def training_steps(ours: Callable, eager: Callable, args: list, leaves: list) -> dict[str, Callable]:
+    """With no leaves, a step is the forward pass alone."""
     dy = torch.randn_like(eager(*args))
     torch.compiler.reset()
     functions = {"nonlin": ours, "eager": eager, "compile": torch.compile(eager)}
-    return {name: partial(step, f, args, leaves, dy) for name, f in functions.items()}
+    return {name: partial(step, f, args, leaves, dy) if leaves else partial(f, *args) for name, f in functions.items()}
 
 
 def binary_loss(work: str) -> Iterator[Case]:
@@ -125,20 +127,18 @@ def binary_loss(work: str) -> Iterator[Case]:
             yield f"{shape} {str(dtype)[6:]}", training_steps(nl.binary_cross_entropy, eager, [x, labels], [x])
 
 
-def with_backward(work: str) -> Iterator[Case]:
+def norm_or_loss(work: str) -> Iterator[Case]:
     ours, eager = {
         "rms_norm": (nl.rms_norm, lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-6)),
         "layer_norm": (nl.layer_norm, lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias)),
         "cross_entropy": (nl.cross_entropy, lambda x, labels: F.cross_entropy(x.float(), labels)),
     }[work]
-    for dtype in DTYPES:
-        for shape in SHAPES:
-            counts = {"rms_norm": 1, "layer_norm": 2, "cross_entropy": 0}
-            leaves = [
-                torch.randn(each, dtype=dtype, requires_grad=True) for each in [shape] + [shape[1:]] * counts[work]
-            ]
-            args = leaves if counts[work] else [*leaves, torch.randint(shape[1], shape[:1])]
-            yield f"{shape} {str(dtype)[6:]}", training_steps(ours, eager, args, leaves)
+    parameters = {"rms_norm": 1, "layer_norm": 2, "cross_entropy": 0}[work]
+    for dtype, backward, shape in product(DTYPES, (False, True), SHAPES):
+        data = [torch.randn(each, dtype=dtype, requires_grad=backward) for each in [shape] + [shape[1:]] * parameters]
+        args = data if parameters else [*data, torch.randint(shape[1], shape[:1])]
+        label = f"{shape} {str(dtype)[6:]}{' +b' * backward}"
+        yield label, training_steps(ours, eager, args, data if backward else [])
 
 
 def step(f: Callable, args: list, leaves: list, dy: torch.Tensor) -> tuple:
@@ -148,7 +148,7 @@ def step(f: Callable, args: list, leaves: list, dy: torch.Tensor) -> tuple:
 WORK = {
     **dict.fromkeys(("sparsemax", "entmax", "entmax_alpha"), sparse),
     **dict.fromkeys(("top_k_top_p", "top_p"), truncation),
-    **dict.fromkeys(("rms_norm", "layer_norm", "cross_entropy"), with_backward),
+    **dict.fromkeys(("rms_norm", "layer_norm", "cross_entropy"), norm_or_loss),
     **dict.fromkeys(("sample", "sample_top_k_top_p"), sampling),
     **dict.fromkeys(("entropy", "kl_divergence", "js_divergence"), information),
     "binary_cross_entropy": binary_loss,
@@ -168,7 +168,7 @@ def main() -> None:
             ours = seconds.pop("nonlin")
             scores[work].append(min(time for peer, time in seconds.items() if peer != OWN_BASELINE) / ours)
             peers = "  ".join(f"{peer} {time / ours:.2f}×" for peer, time in seconds.items())
-            print(f"{work:22}{label:26}{ours * 1e6:9.0f} µs  {peers}", flush=True)
+            print(f"{work:22}{label:28}{ours * 1e6:9.1f} µs  {peers}", flush=True)
     for work, own in scores.items():
         print(f"{work}: geometric mean {geometric_mean(own):.1f}, from {min(own):.2f} to {max(own):.1f}")
 
