@@ -99,8 +99,12 @@ def standardised(x: Node, eps: Node) -> Node:
     shift = frozen(kept(-0.5 * _unless(is_hard, rough_mean, centre))).named("shift")
     unit = _unless(is_hard, _unit(0.5 * high - 0.5 * low, eps), _unit(sqrt(plain_squares), eps))
     unit = frozen(kept(unit)).named("unit")
-    shifted, half_unit = (fma(x, 0.5, shift) * unit).named("shifted"), 0.5 * unit
-    centred = (shifted - _unless(is_hard, row_sum(shifted), plain_total * half_unit) / length()).named("centred")
+    halved, half_unit = fma(x, 0.5, shift).named("halved"), 0.5 * unit
+    mean = (_unless(is_hard, row_sum(halved * unit), plain_total * half_unit) / length()).named("mean")
+    centred = fma(halved, unit, -mean).named("centred")
+    # The mean moves the squares only at second order. Holding it still spares the gradient a sum over the row.
+    held, drift = fma(halved, unit, -frozen(mean)), mean - frozen(mean)
+    spread = twin(row_sum(centred * centred), row_sum(held * held) - length() * drift * drift)
     plain_spread = fma(plain_total, -(plain_total / length()), plain_squares)
-    squares = _unless(is_hard, row_sum(centred * centred), plain_spread * half_unit * half_unit).named("squares")
+    squares = _unless(is_hard, spread, plain_spread * half_unit * half_unit).named("squares")
     return _normalised(centred, squares, 0.25 * (eps * unit * unit))

@@ -10,6 +10,7 @@ from nonlin.graph.ops import row_sum
 from nonlin.graph.primitive import Machine, Precision
 from nonlin.graph.program import Program
 from nonlin.graph.rare import usual_args
+from nonlin.graph.schedule import Loop
 from nonlin.runtime.cpu.jit import instruction_set
 from nonlin.runtime.cpu.kernels import Compiled, compiled
 from nonlin.runtime.cpu.plan import Tiled
@@ -17,20 +18,19 @@ from nonlin.runtime.cpu.threads import FEWEST_TILES, settings
 from nonlin.runtime.layout import Dimension
 from nonlin.targets.emitter import lowered
 from nonlin.targets.llvm.formats import item_size
-from nonlin.targets.llvm.kernel import Stash, Traversal, Variant, scheduled
+from nonlin.targets.llvm.kernel import BLOCK, Stash, Variant, rows_at_once, scheduled
 from nonlin.targets.llvm.memory import KNOWN_STEPS, Access
 from nonlin.targets.llvm.pieces import partitioned, scratch_values
-from nonlin.targets.llvm.rows import rows_at_once
 
 _GATHER, _PASS = 2.2, 15  # operations that fetch one element into its lane, and that start a pass
 _ITERATIONS = 4  # of a typical search
-_FEWEST_GROUPED, _LONGEST_GROUPED = 3, 280
-# Longer rows are grouped too, while their work is small beside the wait between their passes.
-_LIGHT_PASS, _LIGHT_ROW, _LIGHT_CALL = 16, 560, 1 << 18  # operations for an entry; vector operations; elements
+_FEWEST_GROUPED = 3  # rows
+_BATCH_BYTES = 40 << 10  # that the passes over a batch of rows touch, so that they stay in the first-level cache
+_LONGEST_GROUPED_SEARCH = 280  # entries; a group goes on until its last row is done
 _TILE_MULTIPLE = 64
 _LONGEST_TILE = 25_000  # ns; a thread that loses its core holds up the call by no more than its tile
 _BEYOND_CACHE = 36 << 20  # bytes that a call reads and writes
-_SHORTEST_STREAM = 512  # elements
+_SHORTEST_STREAM = 1536  # elements; the ends of a row share their cache lines with ordinary stores
 _CACHED_SCRATCH, _LARGEST_SCRATCH = 1 << 17, 1 << 23  # bytes
 _SUMMING_TILES = 16  # fixed, since the bits of a sum must not depend on the thread count
 _LONGEST_SUM = 256  # the plain additions into one element of a tile's partial sums
@@ -109,7 +109,7 @@ class Tiler:
         accesses = []
         for index, (format, stride) in enumerate(zip(self.formats, lanes_run_along.strides, strict=True)):
             step, remainder = divmod(stride, item_size(format))
-            known = KNOWN_STEPS if index < self.first_output else (1,)
+            known = KNOWN_STEPS if index < self.first_output else (0, 1)
             if index in self.summed:
                 accesses.append(Access(f"float{self.precision.width}", int(stride != 0), summed=True))
             else:
@@ -175,53 +175,66 @@ class Tiler:
             return "scratch", size
         schedules = [scheduled(self.program, machine) for machine in self.isa.machines(self.precision)]
         size = max(len(schedule.stash) for schedule in schedules) * self.precision.width // 8
-        fits_output = accesses[self.first_output :] == [Access(f"float{self.precision.width}", 1)]
+        fits_output = [x[:3] for x in accesses[self.first_output :]] == [(f"float{self.precision.width}", 1, False)]
         if size * entries > _CACHED_SCRATCH and fits_output and all(x.can_stash_in_output for x in schedules):
             return "output", 0
         return ("scratch", size) if 0 < size * entries <= _LARGEST_SCRATCH else ("nowhere", 0)
 
-    def _traversal(self, count: int, length: int, *, gathers_less_across: bool) -> Traversal:
-        """The fastest way to walk `count` rows of this length. All give the same bits."""
+    def _prefers_across(self, count: int, length: int, *, gathers_less: bool) -> bool:
         if scratch := self._scratch_of_pieces(self.program):
-            has_room = scratch * length * rows_at_once("across", self.lanes) <= _LARGEST_SCRATCH
-            prefers_across = has_room and (gathers_less_across or length < self.lanes)
-        else:
-            prefers_across = gathers_less_across or length <= _longest_across(self.program, self.machine)
-        if prefers_across and count >= self.lanes:
-            return "across"
-        is_short = length <= _LONGEST_GROUPED or (not scratch and self._is_light(length))
-        return "grouped" if is_short and count >= _FEWEST_GROUPED else "along"
+            has_room = scratch * length * BLOCK * self.lanes <= _LARGEST_SCRATCH
+            return count >= self.lanes and has_room and (gathers_less or length < self.lanes)
+        return count >= self.lanes and (gathers_less or length <= _longest_across(self.program, self.machine))
 
-    def _is_light(self, length: int) -> bool:
-        """Whether rows of this length are in the cache, and take few operations, as those of a norm do."""
-        schedule = scheduled(self.program, self.machine)
-        work = [len(each.work) for each in schedule.usual_passes]
-        if schedule.stash or self.total > _LIGHT_CALL or max(work, default=0) >= _LIGHT_PASS:
-            return False
-        return length * sum(work) <= _LIGHT_ROW * self.lanes
+    def _batch_size(self, rows: Dimension, row: Dimension) -> int:
+        """The rows that go through each pass together. It is a power of four, so that few variants are compiled."""
+        if rows.size < _FEWEST_GROUPED:
+            return 1
+        is_large = self._scratch_of_pieces(self.program)
+        if is_large or any(isinstance(step, Loop) for step in scheduled(self.program, self.machine).steps):
+            return BLOCK if row.size <= _LONGEST_GROUPED_SEARCH else 1
+        operands = zip(self.formats, rows.strides, row.strides, strict=True)
+        streamed = sum(item_size(format) for format, down, along in operands if down and along)
+        stashed = len(scheduled(self.program, self.machine).stash) * self.precision.width // 8
+        most = min(_BATCH_BYTES // max(row.size * (streamed + stashed), 1), max(rows.size // 4, BLOCK))
+        return next((size for size in (64, 16, 4) if size <= min(most, BLOCK * self.lanes)), 1)
+
+    def _row_variant(self, rows: Dimension, row: Dimension) -> Variant:
+        """The fastest way to walk these rows. All give the same bits."""
+        along, sideways = self._accesses(row), self._accesses(rows)
+        # One access for each row costs the same either way.
+        varies = [*(x.per_element for x in self.program.inputs), *(not flag for flag in self.program.per_row)]
+        gathers = [_gathers([x for x, flag in zip(way, varies, strict=True) if flag]) for way in (along, sideways)]
+        if self._prefers_across(rows.size, row.size, gathers_less=gathers[1] < gathers[0]):
+            return Variant(self.isa, self.precision, tuple(sideways), "across")
+        size = self._batch_size(rows, row)
+        for index, (down, stride) in enumerate(zip(rows.strides, row.strides, strict=True)):
+            if stride and not down:
+                along[index] = along[index]._replace(rows="shared")
+            elif stride and down == stride * row.size and size > 1 and not along[index].summed:
+                along[index] = along[index]._replace(rows="dense")
+        if size == 1:
+            return Variant(self.isa, self.precision, tuple(along), "along")
+        return Variant(self.isa, self.precision, tuple(along), "grouped", groups=size // BLOCK)
 
     def rows(self, dimensions: list[Dimension], row: Dimension) -> Tiling:
         dimensions = dimensions or [Dimension(1, row.strides)]
         if dimensions[-1].size < self.lanes:
             _put_longest_last(dimensions)
-        count, along, sideways = dimensions[-1].size, self._accesses(row), self._accesses(dimensions[-1])
-        # One access for each row costs the same either way.
-        varies = [*(x.per_element for x in self.program.inputs), *(not flag for flag in self.program.per_row)]
-        gathers = [_gathers([x for x, flag in zip(way, varies, strict=True) if flag]) for way in (along, sideways)]
-        traversal = self._traversal(count, row.size, gathers_less_across=gathers[1] < gathers[0])
-        accesses, at_once = sideways if traversal == "across" else along, rows_at_once(traversal, self.lanes)
+        count, variant = dimensions[-1].size, self._row_variant(dimensions[-1], row)
+        accesses, traversal, at_once = variant.operands, variant.traversal, rows_at_once(variant)
         stash, scratch = self._stash(accesses, row.size * at_once)
         is_aligned = dimensions[-1].strides[self.first_output] % 16 == 0
         streams = traversal == "along" and stash != "output" and is_aligned and self._is_beyond_cache(accesses, row)
-        kernel = compiled(self.program, Variant(self.isa, self.precision, tuple(accesses), traversal, stash, streams))
+        kernel = compiled(self.program, variant._replace(stash=stash, bypasses_cache=streams))
         elements, length = self._elements(kernel), max(row.size, 1)
         height = max(elements // length, 1)
         if any(dimensions[-1].strides[index] == 0 for index in self.summed):
             group = at_once if traversal == "across" else 1
             height = self._summed_rows(math.ceil(height / group), row, count // group) * group
-        tile = min(count, _round_up(height, at_once)), length
+        tile = min(count, _round_up(height, at_once if height > at_once else at_once // variant.groups)), length
         lane_axis = len(dimensions) - 1 if traversal == "across" else len(dimensions)
-        return Tiling(kernel, tuple(accesses), [*dimensions, row], tile, elements, lane_axis, scratch * at_once)
+        return Tiling(kernel, accesses, [*dimensions, row], tile, elements, lane_axis, scratch * at_once)
 
 
 def _is_nearer(candidate: Dimension, inner: Dimension, accesses: Sequence[Access]) -> bool:

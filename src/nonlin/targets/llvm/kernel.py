@@ -27,6 +27,7 @@ KERNEL_NAME = "kernel"
 Traversal: TypeAlias = Literal["flat", "along", "grouped", "across"]
 Stash: TypeAlias = Literal["scratch", "output", "nowhere"]
 MOST_STASHED = 3
+BLOCK = 4  # the vectors in an unrolled step, and the rows in a group
 
 
 class Variant(NamedTuple):
@@ -38,6 +39,13 @@ class Variant(NamedTuple):
     traversal: Traversal = "flat"
     stash: Stash = "nowhere"  # where a row keeps values between passes
     bypasses_cache: bool = False  # outputs are too large to be read back from the cache
+    groups: int = 1  # of BLOCK rows each, in a batch. See `batches.py`
+
+
+def rows_at_once(variant: Variant) -> int:
+    """The most rows that a kernel works on together."""
+    across = BLOCK * variant.isa.lanes(variant.precision)
+    return variant.groups * {"grouped": BLOCK, "across": across}.get(variant.traversal, 1)
 
 
 class OperandMemory(NamedTuple):

@@ -1,7 +1,7 @@
 """Load and store vectors at any stride and alignment, never touching a byte outside the operand."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from nonlin.targets.llvm.builder import Slot, Word, WordLike
 from nonlin.targets.llvm.formats import item_size, raw_type
@@ -18,6 +18,8 @@ class Access(NamedTuple):
     format: str
     step: int | None
     summed: bool = False  # an output that is added to. It has the working format, and room for whole vectors
+    # Whether all rows lie at one address, or each begins where the last ends. It saves interleaved rows a product each.
+    rows: Literal["shared", "dense", "strided"] = "strided"
 
 
 class VectorSpan(NamedTuple):
@@ -26,7 +28,9 @@ class VectorSpan(NamedTuple):
     start: Word
     room: Word | None = None
     row: Word | None = None  # an offset from the stream's row
+    entries_before: WordLike = 0  # that offset times the length of a row
     is_repeat: Word | None = None  # it repeats another span, so it must not be added again
+    is_partial: bool = False  # `room` is certainly less than a vector
 
 
 class Stream:
@@ -37,7 +41,7 @@ class Stream:
     ) -> None:
         self.vectors, self.function, self.step, self.base = vectors, vectors.function, access.step, base
         self.element, self.size = raw_type(access.format), item_size(access.format)
-        self.kind, self.row_stride = vectors.of(self.element), row_stride
+        self.kind, self.rows, self.row_stride = vectors.of(self.element), access.rows, row_stride
         self.bypasses_cache: Word | None = None  # may be true only if `base` is a multiple of 16
         self.stride = stride if access.step is None else access.step * self.size
 
@@ -47,12 +51,14 @@ class Stream:
         return self.step == 1 and (width == 64 or (width == 32 and self.size >= 4))
 
     def at(self, span: VectorSpan, lane: WordLike = 0) -> str:
-        base = self.base if span.row is None else self.base + span.row * self.row_stride
+        if self.rows == "dense":
+            return self.base.pointer((span.start + span.entries_before + lane) * self.stride)
+        base = self.base if span.row is None or self.rows == "shared" else self.base + span.row * self.row_stride
         return base.pointer((span.start + lane) * self.stride)
 
     def prefetch(self, span: VectorSpan) -> None:
-        """Ask for a line in the second-level cache. It is only a hint, so it may lie outside the operand."""
-        self.function.intrinsic("prefetch.p0", "void", ("ptr", self.at(span)), ("i32", 0), ("i32", 2), ("i32", 1))
+        """Ask for a line of the cache. It is only a hint, so it may lie outside the operand."""
+        self.function.intrinsic("prefetch.p0", "void", ("ptr", self.at(span)), ("i32", 0), ("i32", 3), ("i32", 1))
 
     def _read(self, kind: str, pointer: str) -> str:
         return self.function.emit(f"load {kind}, ptr {pointer}, align 1")
@@ -68,7 +74,7 @@ class Stream:
             return self.shared(span)
         if (count := span.room) is None:
             return self._load_whole(span)
-        if self._has_masked_load:
+        if self._has_masked_load or span.is_partial:
             return self._load_part(span, count)
         result = Slot(self.function, self.kind)
         self.function.either(
@@ -79,8 +85,12 @@ class Stream:
         return result.get()
 
     def store(self, span: VectorSpan, value: str) -> None:
-        if (count := span.room) is None:
+        if self.step == 0:
+            self._store_lane(value, 0, self.at(span))
+        elif (count := span.room) is None:
             self._store_whole(span, value)
+        elif span.is_partial:
+            self._store_part(span, count, value)
         else:
             self.function.either(
                 count < self.vectors.lanes,
@@ -91,14 +101,16 @@ class Stream:
     def accumulate(self, spans: Sequence[VectorSpan], values: Sequence[str]) -> None:
         """Add the values to the operand. With a step of 0, all lanes add to one element."""
         vectors, function = self.vectors, self.function
-        totals: dict[int, tuple[VectorSpan, str]] = {}  # values that go to the same place are added in registers first
+        # Values that go to the same place are added in registers first.
+        totals: dict[tuple[int, int], tuple[VectorSpan, str]] = {}
         for span, value in zip(spans, values, strict=True):
             room = span.room
             if span.is_repeat is not None:
                 room = function.choose(span.is_repeat, 0, vectors.lanes if room is None else room)
             if room is not None:
                 value = vectors.select(vectors.lanes_below(room), value, vectors.constant(0))
-            if (place := id(span if self.step else span.row)) in totals:
+            place = id(span.start if self.step else None), id(None if self.rows == "shared" else span.row)
+            if place in totals:
                 value = vectors.apply("add", totals[place][1], value)
             totals[place] = span, value
         for span, value in totals.values():
@@ -143,8 +155,11 @@ class Stream:
             self.write(self.kind, value, span)
             return
         for lane, pointer in enumerate(self._lane_pointers(span)):
-            element = self.function.emit(f"extractelement {self.kind} {value}, i32 {lane}")
-            self.function.do(f"store {self.element} {element}, ptr {pointer}, align 1")
+            self._store_lane(value, lane, pointer)
+
+    def _store_lane(self, value: str, lane: int, pointer: str) -> None:
+        element = self.function.emit(f"extractelement {self.kind} {value}, i32 {lane}")
+        self.function.do(f"store {self.element} {element}, ptr {pointer}, align 1")
 
     def _lane_pointers(self, span: VectorSpan) -> list[str]:
         pointers = [self.at(span)]

@@ -10,42 +10,129 @@ from nonlin.graph.node import Node
 from nonlin.graph.ops import length
 from nonlin.graph.schedule import Loop, Pass
 from nonlin.targets.llvm.accumulators import term_of
-from nonlin.targets.llvm.builder import Slot, Word, assign
+from nonlin.targets.llvm.builder import Slot, Word, WordLike, assign
 from nonlin.targets.llvm.evaluation import evaluate
-from nonlin.targets.llvm.kernel import Kernel
+from nonlin.targets.llvm.formats import item_size
+from nonlin.targets.llvm.kernel import Kernel, rows_at_once
 from nonlin.targets.llvm.memory import Access, Stream, VectorSpan
 from nonlin.targets.llvm.vectors import Registers, repeated
 
-_WORTH_PREFETCHING = 16  # operations in a pass; a shorter one keeps memory busy by itself
-_SHORT_ROW = 1024  # entries; such a row is done before memory can answer a prefetch
+_WORTH_PREFETCHING = 10  # operations in a pass; a shorter one keeps memory busy by itself
+_SHORT_BATCH = 1024  # entries; so few are done before memory can answer a prefetch
 
 
-class RowGroup(ABC):
-    """Some rows that are worked on together. `origins` has a span for each, or for each vector of them."""
+class RowVisitor:
+    """Does the work of a pass at the entries of some rows. `origins` has a span for each row, or each vector of them.
 
-    def __init__(self, kernel: Kernel, streams: list[Stream], origins: list[VectorSpan]) -> None:
+    `stashed_before` counts the entries of other rows that come first in the scratch memory.
+    """
+
+    def __init__(
+        self, kernel: Kernel, streams: list[Stream], origins: list[VectorSpan], stashed_before: WordLike = 0
+    ) -> None:
         self.kernel, self.vectors, self.function = kernel, kernel.vectors, kernel.function
         self.streams, self.origins, self.schedule = streams, origins, kernel.schedule
+        self.stashed_before = stashed_before
         self.used_ops = {node.op for node in kernel.nodes}
-        self.register_count = len(origins)  # that hold one value of every row
+
+    def as_floats(self, count: Word) -> str:
+        vectors = self.vectors
+        return vectors.splat(vectors.element, vectors.emit(f"sitofp i64 {count} to {vectors.element}"))
+
+    def positions_from(self, start: Word, copies: int) -> list[str]:
+        """The positions of consecutive vectors along a row, if the program needs them."""
+        if "position" not in self.used_ops:
+            return []
+        vectors, first, lanes = self.vectors, self.as_floats(start), self.vectors.lanes
+        offsets = [[float(copy * lanes + lane) for lane in range(lanes)] for copy in range(copies)]
+        return [vectors.apply("add", first, vectors.sequence(vectors.element, each)) for each in offsets]
+
+    def _stash(
+        self, node: Node, streams: Sequence[Stream], spans: list[VectorSpan], indices: list[Word]
+    ) -> tuple[Stream, list[VectorSpan]]:
+        """Where a stashed value lies. `indices` count elements as if the scratch memory held only that value."""
+        if self.kernel.scratch is None:
+            return streams[-1], spans  # the output
+        stash, access = self.schedule.stash, Access(f"float{self.vectors.precision.width}", 1)
+        shift = next(number for number, each in enumerate(stash) if each is node) * self.vectors.lanes
+        places = [VectorSpan(index * len(stash) + shift) for index in indices]
+        scratch = self.kernel.scratch + self.stashed_before * (len(stash) * item_size(access.format))
+        return Stream(self.vectors, access, scratch), places
+
+    def load_stashed(
+        self, row_pass: Pass, known: Registers, streams: list[Stream], spans: list[VectorSpan], indices: list[Word]
+    ) -> Registers:
+        """`known`, with what earlier passes stashed for these entries."""
+        known = dict(known)
+        for node in row_pass.recalled:
+            stash, places = self._stash(node, streams, spans, indices)
+            known[node] = [stash.load(place) for place in places]
+        return known
+
+    def visit(
+        self, row_pass: Pass, known: Registers, streams: list[Stream], spans: list[VectorSpan], indices: list[Word]
+    ) -> list[list[str]]:
+        """Do the work of a pass at some entries, and give the term of each reduction at each span."""
+        terms = [term_of(node) for node in row_pass.reductions]
+        known = self.kernel.compute([*terms, *row_pass.stashed, *row_pass.writes], known, streams, spans)
+        for node in row_pass.stashed:
+            stash, places = self._stash(node, streams, spans, indices)
+            for place, value in zip(places, repeated(known[node], len(spans)), strict=True):
+                stash.store(place, value)
+        if row_pass.writes:
+            self.kernel.write(known, streams, spans)
+        return [repeated(known[term], len(spans)) for term in terms]
+
+    def streams_ahead(self, row_pass: Pass) -> list[Stream]:
+        """What to fetch during this pass, when memory would be idle: the next rows' inputs, or these rows' outputs."""
+        kernel, inputs = self.kernel, len(self.kernel.inputs)
+        passes = [step for step in self.schedule.steps if isinstance(step, Pass) and step.guard is None]
+        longest = max(passes, key=lambda step: len(step.work), default=None)
+        if longest is None or len(passes) < 2 or len(longest.work) < _WORTH_PREFETCHING:
+            return []
+        fetches_outputs = row_pass is (passes[-2] if longest is passes[-1] else longest)
+        size = rows_at_once(kernel.variant)
+        rows_ahead = self.function.choose(kernel.length * size < _SHORT_BATCH, 3 * size, size)
+        ahead = []
+        for index, (stream, access) in enumerate(zip(self.streams, kernel.variant.operands, strict=True)):
+            if access.step != 1 or access.rows == "shared" or access.summed or stream.bypasses_cache is not None:
+                continue
+            if index < inputs and row_pass is longest:
+                base = stream.base + rows_ahead * stream.row_stride
+                ahead.append(Stream(self.vectors, access, base, row_stride=stream.row_stride))
+            elif index >= inputs and fetches_outputs:
+                ahead.append(stream)
+        return ahead
+
+    def prefetch(self, streams: Sequence[Stream], spans: list[VectorSpan]) -> None:
+        for stream in streams:
+            for span in spans:
+                stream.prefetch(span)
+
+
+class RowGroup(RowVisitor, ABC):
+    """Some rows that go through the schedule together."""
+
+    @property
+    def register_count(self) -> int:
+        """The registers that hold one value of every row."""
+        return len(self.origins)
 
     @abstractmethod
     def print_pass(self, row_pass: Pass, known: Registers) -> list[list[str]]:
         """Visit every entry, and give the result of each reduction."""
 
-    def merge_registers(self, known: Registers) -> Registers:
-        """Bring per-row values from a register for each origin into the form that they have between passes."""
-        return known
+    def load_row_inputs(self, nodes: Sequence[Node], known: Registers) -> Registers:
+        return self.kernel.compute(nodes, known, self.streams, self.origins)
 
-    def split_registers(self, roots: Sequence[Node], known: Registers) -> Registers:
-        """Undo `merge_registers` for the values that `roots` need."""
-        return known
+    def write_row_outputs(self, outputs: Sequence[Node], known: Registers) -> None:
+        self.kernel.write(known, self.streams, self.origins, per_row=True)
 
     def run(self, known: Registers) -> None:
         """Print the whole schedule. `known` holds the inputs that have been loaded already."""
         kernel = self.kernel
         row_inputs = [node for node in kernel.nodes if node.op in ("input", "leftover") and not node.per_element]
-        known = self.merge_registers(kernel.compute(row_inputs, known, self.streams, self.origins))
+        known = self.load_row_inputs(row_inputs, known)
         if "length" in self.used_ops:
             known[length()] = [self.as_floats(kernel.length)]
         for step in self.schedule.steps:
@@ -57,7 +144,7 @@ class RowGroup(ABC):
                 self._run_pass(step, known)
         outputs = [y for y, is_per_row in zip(kernel.outputs, kernel.per_row, strict=True) if is_per_row]
         evaluate(self.vectors, outputs, known)
-        kernel.write(self.split_registers(outputs, known), self.streams, self.origins, per_row=True)
+        self.write_row_outputs(outputs, known)
 
     def _hoist(self, row_pass: Pass, known: Registers) -> None:
         """Compute what is the same for every entry, before the loop."""
@@ -65,7 +152,7 @@ class RowGroup(ABC):
 
     def _run_pass(self, row_pass: Pass, known: Registers) -> None:
         self._hoist(row_pass, known)
-        results = self.print_pass(row_pass, self.split_registers(row_pass.roots, known))
+        results = self.print_pass(row_pass, known)
         known.update(zip(row_pass.reductions, results, strict=True))
 
     def _run_guarded_pass(self, row_pass: Pass, guard: Node, known: Registers) -> None:
@@ -97,65 +184,6 @@ class RowGroup(ABC):
             for slots, node in zip(variables, following, strict=True):
                 assign(slots, repeated(inside[node], self.register_count))
         known |= _read(results, variables)
-
-    def as_floats(self, count: Word) -> str:
-        vectors = self.vectors
-        return vectors.splat(vectors.element, vectors.emit(f"sitofp i64 {count} to {vectors.element}"))
-
-    def positions_from(self, start: Word, copies: int) -> list[str]:
-        """The positions of consecutive vectors along a row, if the program needs them."""
-        if "position" not in self.used_ops:
-            return []
-        vectors, first, lanes = self.vectors, self.as_floats(start), self.vectors.lanes
-        offsets = [[float(copy * lanes + lane) for lane in range(lanes)] for copy in range(copies)]
-        return [vectors.apply("add", first, vectors.sequence(vectors.element, each)) for each in offsets]
-
-    def _stash(
-        self, node: Node, streams: Sequence[Stream], spans: list[VectorSpan], indices: list[Word]
-    ) -> tuple[Stream, list[VectorSpan]]:
-        """Where a stashed value lies. `indices` count elements as if the scratch memory held only that value."""
-        if self.kernel.scratch is None:
-            return streams[-1], spans  # the output
-        stash, access = self.schedule.stash, Access(f"float{self.vectors.precision.width}", 1)
-        shift = next(number for number, each in enumerate(stash) if each is node) * self.vectors.lanes
-        places = [VectorSpan(index * len(stash) + shift) for index in indices]
-        return Stream(self.vectors, access, self.kernel.scratch), places
-
-    def load_stashed(
-        self, row_pass: Pass, known: Registers, streams: list[Stream], spans: list[VectorSpan], indices: list[Word]
-    ) -> Registers:
-        """`known`, with what earlier passes stashed for these entries."""
-        known = dict(known)
-        for node in row_pass.recalled:
-            stash, places = self._stash(node, streams, spans, indices)
-            known[node] = [stash.load(place) for place in places]
-        return known
-
-    def visit(
-        self, row_pass: Pass, known: Registers, streams: list[Stream], spans: list[VectorSpan], indices: list[Word]
-    ) -> list[list[str]]:
-        """Do the work of a pass at some entries, and give the term of each reduction at each span."""
-        terms = [term_of(node) for node in row_pass.reductions]
-        known = self.kernel.compute([*terms, *row_pass.stashed, *row_pass.writes], known, streams, spans)
-        for node in row_pass.stashed:
-            stash, places = self._stash(node, streams, spans, indices)
-            for place, value in zip(places, repeated(known[node], len(spans)), strict=True):
-                stash.store(place, value)
-        if row_pass.writes:
-            self.kernel.write(known, streams, spans)
-        return [repeated(known[term], len(spans)) for term in terms]
-
-    def prefetch(self, row_pass: Pass, spans: list[VectorSpan], rows_at_once: int) -> None:
-        """Fetch the rows to come during the longest pass, when memory would be idle."""
-        passes = [step for step in self.schedule.steps if isinstance(step, Pass) and step.guard is None]
-        longest = max(passes, key=lambda step: len(step.work), default=None)
-        if len(passes) < 2 or row_pass is not longest or len(row_pass.work) < _WORTH_PREFETCHING:
-            return
-        rows_ahead = self.function.choose(self.kernel.length < _SHORT_ROW, 3 * rows_at_once, rows_at_once)
-        for stream, access in zip(self.streams, self.kernel.variant.operands, strict=True):
-            if access.step == 1 and not access.summed and stream.bypasses_cache is None:
-                for span in spans:
-                    stream.prefetch(span._replace(row=rows_ahead if span.row is None else span.row + rows_ahead))
 
 
 def _read(nodes: Sequence[Node], variables: Sequence[Sequence[Slot]]) -> Registers:

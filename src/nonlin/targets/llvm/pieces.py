@@ -11,9 +11,8 @@ from nonlin.graph.primitive import Machine
 from nonlin.graph.program import Program
 from nonlin.targets.emitter import lowered
 from nonlin.targets.llvm.builder import Function, Word
-from nonlin.targets.llvm.kernel import MOST_STASHED, Kernel, KernelArguments, OperandMemory, Variant
+from nonlin.targets.llvm.kernel import MOST_STASHED, Kernel, KernelArguments, OperandMemory, Variant, rows_at_once
 from nonlin.targets.llvm.memory import WIDEST_VECTOR, Access
-from nonlin.targets.llvm.rows import rows_at_once
 
 
 def partitioned(program: Program, machine: Machine) -> Partition | None:
@@ -35,7 +34,7 @@ class _Layout:
         self.addresses, self.row_strides, self.strides, self.rows, self.length, self.first_row = function.arguments
         self.scratch = self.addresses[len(variant.operands)]
         self.item_size = variant.precision.width // 8
-        self.entry_size = self.item_size * rows_at_once(variant.traversal, variant.isa.lanes(variant.precision))
+        self.entry_size = self.item_size * rows_at_once(variant)
         self.padded_length = (self.length + WIDEST_VECTOR) & -WIDEST_VECTOR
 
     def _entry_buffer(self, number: int) -> Word:
@@ -73,7 +72,7 @@ def piece_kernel(name: str, piece: Piece, parts: Partition, variant: Variant) ->
 def print_calls(function: Function, pieces: list[Function], variant: Variant) -> None:
     """The body of the whole kernel."""
     *tables, rows, length = function.arguments
-    at_once = rows_at_once(variant.traversal, variant.isa.lanes(variant.precision))
+    at_once = rows_at_once(variant)
     with function.loop(0, rows, at_once) as first_row:
         count = function.min(rows - first_row, at_once)
         for piece in pieces:

@@ -10,12 +10,13 @@ from nonlin.graph.program import Program
 from nonlin.graph.rare import usual_args
 from nonlin.graph.schedule import Loop
 from nonlin.targets.emitter import lowered
+from nonlin.targets.llvm.batches import print_grouped
 from nonlin.targets.llvm.builder import Function, module
 from nonlin.targets.llvm.elementwise import print_elementwise, unroll_for
 from nonlin.targets.llvm.float_mode import in_default_mode
 from nonlin.targets.llvm.kernel import KERNEL_NAME, Kernel, KernelArguments, Variant
 from nonlin.targets.llvm.pieces import partitioned, piece_kernel, print_calls
-from nonlin.targets.llvm.rows import print_across, print_along, print_grouped
+from nonlin.targets.llvm.rows import print_across, print_along
 from nonlin.targets.llvm.subnormals import guarded_products
 from nonlin.targets.llvm.versions import SwitchingVersions, Versions
 

@@ -5,41 +5,34 @@ partial sum adds `BLOCK` of its entries plainly, and adds those blocks with comp
 combined in halves.
 """
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain
 
-from nonlin.graph.node import REDUCTIONS, Node, walk
+from nonlin.graph.node import Node
 from nonlin.graph.ops import position
 from nonlin.graph.schedule import Pass
 from nonlin.targets.emitter import NUMBER
 from nonlin.targets.llvm.accumulators import Accumulator, accumulator_for
 from nonlin.targets.llvm.builder import Slot, Word, WordLike
-from nonlin.targets.llvm.kernel import Kernel, Traversal
+from nonlin.targets.llvm.kernel import BLOCK, Kernel
 from nonlin.targets.llvm.memory import CACHE_LINE, Stream, VectorSpan
-from nonlin.targets.llvm.passes import RowGroup
-from nonlin.targets.llvm.vectors import Registers, repeated
+from nonlin.targets.llvm.passes import RowGroup, RowVisitor
+from nonlin.targets.llvm.vectors import Registers
 from nonlin.targets.llvm.versions import Versions
 
-BLOCK = 4  # also the number of vectors in an unrolled step, and of rows in a group
 _MOST_UNROLLED_REDUCTIONS = 6  # across rows, each keeps L vectors on the stack for each copy
 
 
-def rows_at_once(traversal: Traversal, lanes: int) -> int:
-    """The most rows that a kernel works on together."""
-    return {"grouped": BLOCK, "across": BLOCK * lanes}.get(traversal, 1)
-
-
-def _first_lane(kernel: Kernel) -> VectorSpan:
-    return VectorSpan(kernel.function.constant(0), kernel.function.constant(1))
+def first_lane(kernel: Kernel) -> VectorSpan:
+    return VectorSpan(kernel.function.constant(0), kernel.function.constant(1), is_partial=True)
 
 
 class Along(RowGroup):
     """One row, or `count` elements of it. Lanes run along the row."""
 
     def __init__(self, kernel: Kernel, streams: list[Stream], count: Word, unroll: int = BLOCK) -> None:
-        super().__init__(kernel, streams, [_first_lane(kernel)])
+        super().__init__(kernel, streams, [first_lane(kernel)])
         self.count, self.unroll = count, unroll
 
     def _whole_steps(self, start: Node, stop: Node, known: Registers) -> tuple[Word, Word]:
@@ -58,9 +51,10 @@ class Along(RowGroup):
     def print_pass(self, row_pass: Pass, known: Registers) -> list[list[str]]:
         vectors = self.vectors
         accumulators = [accumulator_for(vectors, node) for node in row_pass.reductions]
+        ahead = self.streams_ahead(row_pass)
 
         def step(spans: list[VectorSpan]) -> None:
-            self.prefetch(row_pass, spans[:: CACHE_LINE // vectors.isa.vector_bytes], 1)
+            self.prefetch(ahead, spans[:: CACHE_LINE // vectors.isa.vector_bytes])
             indices, room = [span.start for span in spans], spans[0].room
             inside = known | {position(): self.positions_from(spans[0].start, len(spans))}
             inside = self.load_stashed(row_pass, inside, self.streams, spans, indices)
@@ -83,57 +77,18 @@ class Along(RowGroup):
         return [[vectors.fold_lanes(accumulator.op, accumulator.result())] for accumulator in accumulators]
 
 
-class _Grouped(RowGroup):
-    """BLOCK short rows, whose instructions are interleaved, since in one short row each waits for the last.
+class Interleaved(RowVisitor):
+    """BLOCK short rows, whose instructions are interleaved, since in one short row each waits for the last."""
 
-    Between passes the rows share a register, in which each has an equal run of lanes.
-    """
-
-    def __init__(self, kernel: Kernel, streams: list[Stream], origins: list[VectorSpan]) -> None:
-        super().__init__(kernel, streams, origins)
-        self.register_count = max(BLOCK // self.vectors.lanes, 1)
-        self.lanes_for_row = max(self.vectors.lanes // BLOCK, 1)
-        self.differs_by_row = {node for node in kernel.nodes if node.op in (*REDUCTIONS, "state", "result")}
-
-    def _merged(self, values: list[str], element: str, op: str | None = None) -> list[str]:
-        """Merge a register for each row. Each row's lanes are combined in halves by `op`; with none, they are equal."""
-        vectors, distance = self.vectors, self.vectors.lanes
-        while (distance := distance // 2) >= self.lanes_for_row:
-            picks = [[lane for lane in range(2 * vectors.lanes) if lane & distance == half] for half in (0, distance)]
-            pairs = zip(values[::2], values[1::2], strict=True)
-            halves = [[vectors.shuffle(element, *pair, half) for half in picks] for pair in pairs]
-            values = [vectors.apply(op, low, high) if op else low for low, high in halves]
-        return [vectors.fold_lanes(op, value, self.lanes_for_row) for value in values] if op else values
-
-    def _element_type(self, node: Node) -> str:
-        return "i1" if node.is_logical else self.vectors.element
-
-    def merge_registers(self, known: Registers) -> Registers:
-        merged = {node: self._merged(x, self._element_type(node)) for node, x in known.items() if len(x) == BLOCK}
-        for node in self.kernel.nodes:
-            if node in merged or not self.differs_by_row.isdisjoint(node.args):
-                self.differs_by_row.add(node)
-        return known | merged
-
-    def split_registers(self, roots: Sequence[Node], known: Registers) -> Registers:
-        vectors, split = self.vectors, dict(known)
-        for node in walk(roots, lambda node: () if node in known else node.args):
-            if node in known and node in self.differs_by_row:
-                split[node] = [
-                    vectors.shuffle(self._element_type(node), register, "poison", [lane] * vectors.lanes)
-                    for register in repeated(known[node], self.register_count)
-                    for lane in range(0, vectors.lanes, self.lanes_for_row)
-                ]
-        return split
-
-    def print_pass(self, row_pass: Pass, known: Registers) -> list[list[str]]:
+    def print_partials(self, row_pass: Pass, known: Registers) -> list[list[str]]:
+        """Visit every entry, and give each reduction's registers of partial results, one for each row."""
         function, vectors, lanes, count = self.function, self.vectors, self.vectors.lanes, self.kernel.length
         by_reduction = [[accumulator_for(vectors, node) for _ in self.origins] for node in row_pass.reductions]
-        accumulators = list(chain(*by_reduction))
+        accumulators, ahead = list(chain(*by_reduction)), self.streams_ahead(row_pass)
 
         def step(start: Word, room: Word | None) -> None:
-            spans = [origin._replace(start=start, room=room) for origin in self.origins]
-            self.prefetch(row_pass, spans, BLOCK)
+            spans = [origin._replace(start=start, room=room, is_partial=True) for origin in self.origins]
+            self.prefetch(ahead, spans)
             indices = [start * BLOCK + row * lanes for row in range(BLOCK)]
             inside = known | {position(): self.positions_from(start, 1)}
             inside = self.load_stashed(row_pass, inside, self.streams, spans, indices)
@@ -159,7 +114,7 @@ class _Grouped(RowGroup):
             end_block()
             for accumulator, result in results.items():
                 result.set(accumulator.result())
-        return [self._merged([results[x].get() for x in rows], vectors.element, rows[0].op) for rows in by_reduction]
+        return [[results[x].get() for x in rows] for rows in by_reduction]
 
 
 class _Across(RowGroup):
@@ -220,21 +175,6 @@ def print_along(versions: Versions) -> None:
 
     with versions.kernel.function.loop(0, versions.kernel.rows) as row:
         versions.print_work(print_row, versions.kernel.length)
-
-
-def print_grouped(versions: Versions) -> None:
-    """A last group with too few rows repeats its last row."""
-
-    def print_group(kernel: Kernel) -> None:
-        streams, last = kernel.row_streams(first), kernel.rows - first - 1
-        origins = [
-            _first_lane(kernel)._replace(row=function.min(last, row), is_repeat=last < row) for row in range(BLOCK)
-        ]
-        _Grouped(kernel, streams, origins).run(kernel.shared_inputs(streams, lambda access: access.format == NUMBER))
-
-    function = versions.kernel.function
-    with function.loop(0, versions.kernel.rows, BLOCK) as first:
-        versions.print_work(print_group, BLOCK * versions.kernel.length)
 
 
 def print_across(versions: Versions) -> None:
