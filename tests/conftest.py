@@ -1,5 +1,6 @@
 import os
 import sys
+from contextlib import suppress
 
 import ml_dtypes  # noqa: F401 (registers the name "bfloat16" with NumPy)
 import pytest
@@ -8,6 +9,8 @@ from hypothesis import HealthCheck, settings
 import nonlin as nl
 
 os.environ["KERAS_BACKEND"] = "jax"
+with suppress(ModuleNotFoundError):
+    import triton  # noqa: F401 (it crashes if it is loaded after Mesa's WebGPU driver)
 
 # Seeded, and untimed: the first example of a test compiles its kernels.
 settings.register_profile(

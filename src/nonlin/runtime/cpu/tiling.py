@@ -24,7 +24,7 @@ from nonlin.targets.llvm.pieces import partitioned, scratch_values
 
 _GATHER, _PASS = 2.2, 15  # operations that fetch one element into its lane, and that start a pass
 _ITERATIONS = 4  # of a typical search
-_FEWEST_GROUPED = 3  # rows
+_FEWEST_GROUPED, _FEWEST_BATCHED = 3, 32  # the rows that pay for one group, and for a batch of several
 _BATCH_BYTES = 40 << 10  # that the passes over a batch of rows touch, so that they stay in the first-level cache
 _LONGEST_GROUPED_SEARCH = 280  # entries; a group goes on until its last row is done
 _TILE_MULTIPLE = 64
@@ -196,8 +196,9 @@ class Tiler:
         operands = zip(self.formats, rows.strides, row.strides, strict=True)
         streamed = sum(item_size(format) for format, down, along in operands if down and along)
         stashed = len(scheduled(self.program, self.machine).stash) * self.precision.width // 8
-        most = min(_BATCH_BYTES // max(row.size * (streamed + stashed), 1), max(rows.size // 4, BLOCK))
-        return next((size for size in (64, 16, 4) if size <= min(most, BLOCK * self.lanes)), 1)
+        most = BLOCK if rows.size < _FEWEST_BATCHED else BLOCK * self.lanes
+        fitting = _BATCH_BYTES // max(row.size * (streamed + stashed), 1)
+        return next((size for size in (64, 16, 4) if size <= min(fitting, most)), 1)
 
     def _row_variant(self, rows: Dimension, row: Dimension) -> Variant:
         """The fastest way to walk these rows. All give the same bits."""
