@@ -30,13 +30,13 @@ LINE = 16  # words; counters this far apart never share a cache line
     LAST_CALL,  # the time when a job last found a worker asleep
     TIMED_SLEEP_LOCK,  # always held, so that waiting for it is a portable short sleep
 ) = range(5)
-EPOCH, JOB = LINE, LINE + 1  # a count of jobs, and the address of the present one
-ACTIVE_WORKERS = 2 * LINE  # those that may be reading the job
-WORKERS = 3 * LINE  # worker i has these two words at WORKERS + i·LINE:
+ACTIVE_WORKERS = LINE  # those that may be reading the job
+WORKERS = 2 * LINE  # worker i has these two words at WORKERS + i·LINE:
 ASLEEP, WAKE_LOCK = range(2)
+JOB = WORKERS + MAX_THREADS * LINE  # a line for all, and then one for each member, which workers.py lays out
 
 settings = keep_forever((ctypes.c_int64 * LINE)())
-pool = keep_forever((ctypes.c_int64 * (WORKERS + MAX_THREADS * LINE))())
+pool = keep_forever((ctypes.c_int64 * (JOB + (1 + MAX_THREADS) * LINE))())
 if hasattr(os, "register_at_fork"):  # the workers stay behind, so a child starts its own
     os.register_at_fork(after_in_child=lambda: ctypes.memset(pool, 0, ctypes.sizeof(pool)))
 

@@ -3,6 +3,9 @@
 Each member starts on its own range of tiles, which keeps data in its cache from call to call, and then steals from the
 others' ranges. The caller is a member, so it never waits for a worker that has not started. Workers are native threads
 that never touch the interpreter. They spin briefly after a job, and then sleep on a lock.
+
+A cache line takes as long to pass between cores as a kernel takes for a thousand values. So a job is handed over in few
+lines, and those are fetched together.
 """
 
 import ctypes
@@ -16,7 +19,6 @@ from nonlin.runtime.cpu.threads import (
     ACTIVE_WORKERS,
     ASLEEP,
     BUSY,
-    EPOCH,
     JOB,
     LAST_CALL,
     LINE,
@@ -28,15 +30,18 @@ from nonlin.runtime.cpu.threads import (
     pool,
     settings,
 )
-from nonlin.targets.llvm.builder import Function, Word
+from nonlin.targets.llvm.builder import Function, Word, WordLike
+from nonlin.targets.llvm.memory import CACHE_LINE
 
 # In nanoseconds.
 _WORTH_WAKING = 100_000
 _SPIN = 100_000  # short, so that a matrix product that follows has the cores
+_WORTH_STEALING = 10_000  # a member's share of the work, below which only the caller looks at the others' ranges
 
-# Words of a job. Member i's next tile is at _CURSORS + i·LINE, and the next word says that it has started.
-_RUN_TILES, _STEP, _ADDRESSES, _MEMBERS = range(4)
-_CURSORS, _HAS_STARTED = LINE, LINE + 1
+# Words of a job. Workers watch _EPOCH, a count of jobs. Member i's next tile is at _CURSORS + i·LINE.
+_RUN_TILES, _STEP, _ADDRESSES, _MEMBERS, _IS_OPEN, _EPOCH = range(6)
+_CURSORS = LINE
+_STEP_LINES = 6  # that a usual step takes
 _CLOCK = C_LIBRARY["_timespec64_get" if sys.platform == "win32" else "timespec_get"]
 
 
@@ -56,22 +61,35 @@ def _poll(function: Function, shared: Word, index: int) -> Word:
     return shared.read_shared(index)
 
 
+def _shared_job(function: Function) -> Word:
+    """The job of our own workers, whose first words must share a cache line."""
+    return function.constant((ctypes.addressof(pool) + 8 * JOB + CACHE_LINE - 1) & -CACHE_LINE)
+
+
+def _prefetch_job(function: Function, job: Word, member: Word) -> None:
+    function.prefetch(job.pointer(8 * (_CURSORS + member * LINE)), to_write=True)
+    function.prefetch(job.read_shared(_ADDRESSES).pointer())
+    step = job.read_shared(_STEP)
+    for line in range(_STEP_LINES):
+        function.prefetch(step.pointer(line * CACHE_LINE))
+
+
 def _print_work() -> Function:
     function = Function("work", 2)
     job, member = function.arguments
-    step, members = job[_STEP], job[_MEMBERS]
+    run_tiles, step, addresses, members = job[_RUN_TILES], job[_STEP], job[_ADDRESSES], job[_MEMBERS]
     tiles, batch = step[plans.TILES], step[plans.BATCH]
-    job.update(_HAS_STARTED + member * LINE, "xchg", 1)
-    with function.loop(0, members) as turn:
+    steals = (member == 0) | (step[plans.COST] > members * _WORTH_STEALING)
+    with function.loop(0, function.choose(steals, members, 1)) as turn:
         owner = (member + turn) % members
-        end = tiles * (owner + 1) // members
+        start, end = tiles * owner // members, tiles * (owner + 1) // members
         with function.repeat() as leave_if:
             # A member that has started keeps its last batch: moving that data between cores takes longer than waiting.
-            is_last = job.read_shared(_CURSORS + owner * LINE) + batch >= end
-            leave_if((turn > 0) & is_last & (job.read_shared(_HAS_STARTED + owner * LINE) > 0))
+            cursor = job.read_shared(_CURSORS + owner * LINE)
+            leave_if((cursor >= end) | ((turn > 0) & (cursor + batch >= end) & (cursor > start)))
             first = job.update(_CURSORS + owner * LINE, "add", batch)
             leave_if(first >= end)
-            function.call(job[_RUN_TILES], step, job[_ADDRESSES], first, function.min(first + batch, end))
+            function.call(run_tiles, step, addresses, first, function.min(first + batch, end))
     return function
 
 
@@ -79,16 +97,19 @@ def _print_worker(work: Function) -> Function:
     function = Function("worker", 1)
     (member,) = function.arguments
     shared = function.constant(ctypes.addressof(pool))
-    own = shared + 8 * (WORKERS + member * LINE)
+    own, job = shared + 8 * (WORKERS + member * LINE), _shared_job(function)
     seen, idle_since = function.variable(0), function.variable(0)
     with function.repeat():
-        with function.loop(0, 32), function.when((epoch := _poll(function, shared, EPOCH)) != seen.word):
+        with function.loop(0, 32), function.when((epoch := _poll(function, job, _EPOCH)) != seen.word):
             seen.set(epoch)
-            shared.update(ACTIVE_WORKERS, "add", 1)
-            with function.when(job := shared.read_shared(JOB)), function.when(member < job[_MEMBERS]):
-                function.call(work, job, member)
-                idle_since.set(0)
-            shared.update(ACTIVE_WORKERS, "sub", 1)
+            with function.when(member < job.read_shared(_MEMBERS)):
+                _prefetch_job(function, job, member)
+                shared.update(ACTIVE_WORKERS, "add", 1)
+                # That job may have closed meanwhile, and another may have opened.
+                with function.when(job.read_shared(_IS_OPEN)), function.when(member < job[_MEMBERS]):
+                    function.call(work, job, member)
+                    idle_since.set(0)
+                shared.update(ACTIVE_WORKERS, "sub", 1)
         now = _now(function)
         idle_since.set(function.choose(idle_since.word, idle_since.word, now))
         with function.when(_longer_than(idle_since.word, now, _SPIN)):
@@ -129,6 +150,7 @@ def _print_openmp_member(work: Function) -> Function:
     (job,) = function.arguments
     member = function.call(function.constant(ctypes.addressof(settings))[OPENMP_THREAD_NUMBER]) & 0xFFFFFFFF
     with function.when(member < job[_MEMBERS]):  # the team may be larger than the job, which has no words for the rest
+        _prefetch_job(function, job, member)
         function.call(work, job, member)
     return function
 
@@ -143,21 +165,30 @@ def print_workers() -> list[Function]:
     function = Function("share_step", 5)
     run_tiles, step, addresses, members, openmp_threads = function.arguments
     options, shared = (function.constant(ctypes.addressof(memory)) for memory in (settings, pool))
-    job = function.stack(_CURSORS + members * LINE)
-    job[_RUN_TILES], job[_STEP], job[_ADDRESSES], job[_MEMBERS] = run_tiles, step, addresses, members
-    with function.loop(0, members) as member:
-        job[_CURSORS + member * LINE] = step[plans.TILES] * member // members
-        job[_HAS_STARTED + member * LINE] = 0
+    tiles = step[plans.TILES]
+
+    def write_job(job: Word, callers_first: WordLike) -> None:
+        job[_CURSORS] = callers_first
+        with function.loop(1, members) as member:
+            job[_CURSORS + member * LINE] = tiles * member // members
+        for word, value in ((_RUN_TILES, run_tiles), (_STEP, step), (_ADDRESSES, addresses), (_MEMBERS, members)):
+            job.publish(word, value)
+
     with function.when(openmp_threads):  # a full team, since libgomp ends the threads that a smaller one leaves out
+        write_job(job := function.stack(_CURSORS + members * LINE), 0)
         function.call(options[OPENMP_PARALLEL], function.address_of(openmp_member), job, openmp_threads, 0)
         function.give(1)
     with function.when(shared.update(BUSY, "xchg", 1)):
         function.give(0)
-    shared.update(JOB, "xchg", job)
-    shared.update(EPOCH, "add", 1)
+    # The caller's first tiles are its own from the start. Claiming them would wait for the stores of the job.
+    write_job(job := _shared_job(function), reserved := function.min(step[plans.BATCH], tiles // members))
+    job.publish(_IS_OPEN, 1)
+    job.publish(_EPOCH, job[_EPOCH] + 1)
     had_sleepers = _wake_workers(function, shared, members, step[plans.COST])
+    function.call(run_tiles, step, addresses, 0, reserved)
     function.call(work, job, 0)
-    shared.update(JOB, "xchg", 0)
+    function.prefetch(shared.pointer(8 * ACTIVE_WORKERS))
+    job.update(_IS_OPEN, "xchg", 0)
     _wait_for_workers(function, shared)
     with function.when(had_sleepers):
         shared[LAST_CALL] = _now(function)

@@ -56,6 +56,10 @@ class Word:
     def read_shared(self, index: WordLike) -> Word:
         return self.function.word(f"load atomic i64, ptr {self.pointer(index * 8)} seq_cst, align 8")
 
+    def publish(self, index: WordLike, value: WordLike) -> None:
+        """Store a word, so that whoever reads it also sees all earlier stores. Unlike `update`, it does not wait."""
+        self.function.do(f"store atomic i64 {value}, ptr {self.pointer(index * 8)} release, align 8")
+
     def update(self, index: WordLike, operation: str, value: WordLike) -> Word:
         """Atomically apply "add", "sub" or "xchg", and give the old value."""
         return self.function.word(f"atomicrmw {operation} ptr {self.pointer(index * 8)}, i64 {value} seq_cst")
@@ -197,6 +201,10 @@ class Function:
         """Call a function of this module, or the C function at an address."""
         callee = f"@{target.name}" if isinstance(target, Function) else self.emit(f"inttoptr i64 {target} to ptr")
         return self.word(f"call i64 {callee}({', '.join(f'i64 {argument}' for argument in arguments)})")
+
+    def prefetch(self, pointer: str, *, to_write: bool = False) -> None:
+        """Ask for a line of the cache. It is only a hint, so any address will do."""
+        self.intrinsic("prefetch.p0", "void", ("ptr", pointer), ("i32", int(to_write)), ("i32", 3), ("i32", 1))
 
     def mark_cold(self) -> None:
         """Tell LLVM that this block seldom runs, so that it gives the registers to the usual path."""

@@ -56,10 +56,6 @@ class Stream:
         base = self.base if span.row is None or self.rows == "shared" else self.base + span.row * self.row_stride
         return base.pointer((span.start + lane) * self.stride)
 
-    def prefetch(self, span: VectorSpan) -> None:
-        """Ask for a line of the cache. It is only a hint, so it may lie outside the operand."""
-        self.function.intrinsic("prefetch.p0", "void", ("ptr", self.at(span)), ("i32", 0), ("i32", 3), ("i32", 1))
-
     def _read(self, kind: str, pointer: str) -> str:
         return self.function.emit(f"load {kind}, ptr {pointer}, align 1")
 

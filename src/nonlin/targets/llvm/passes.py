@@ -107,7 +107,7 @@ class RowVisitor:
     def prefetch(self, streams: Sequence[Stream], spans: list[VectorSpan]) -> None:
         for stream in streams:
             for span in spans:
-                stream.prefetch(span)
+                self.function.prefetch(stream.at(span))
 
 
 class RowGroup(RowVisitor, ABC):
