@@ -38,9 +38,10 @@ _WORTH_WAKING = 100_000
 _SPIN = 100_000  # short, so that a matrix product that follows has the cores
 _WORTH_STEALING = 10_000  # a member's share of the work, below which only the caller looks at the others' ranges
 
-# Words of a job. Workers watch _EPOCH, a count of jobs. Member i's next tile is at _CURSORS + i·LINE.
+# Words of a job. Workers watch _EPOCH, a count of jobs.
+# Member i's next tile is at _CURSORS + i·LINE, and the next word says that it has started.
 _RUN_TILES, _STEP, _ADDRESSES, _MEMBERS, _IS_OPEN, _EPOCH = range(6)
-_CURSORS = LINE
+_CURSORS, _HAS_STARTED = LINE, LINE + 1
 _STEP_LINES = 6  # that a usual step takes
 _CLOCK = C_LIBRARY["_timespec64_get" if sys.platform == "win32" else "timespec_get"]
 
@@ -79,14 +80,16 @@ def _print_work() -> Function:
     job, member = function.arguments
     run_tiles, step, addresses, members = job[_RUN_TILES], job[_STEP], job[_ADDRESSES], job[_MEMBERS]
     tiles, batch = step[plans.TILES], step[plans.BATCH]
+    job.publish(_HAS_STARTED + member * LINE, 1)
     steals = (member == 0) | (step[plans.COST] > members * _WORTH_STEALING)
     with function.loop(0, function.choose(steals, members, 1)) as turn:
         owner = (member + turn) % members
-        start, end = tiles * owner // members, tiles * (owner + 1) // members
+        end = tiles * (owner + 1) // members
         with function.repeat() as leave_if:
             # A member that has started keeps its last batch: moving that data between cores takes longer than waiting.
             cursor = job.read_shared(_CURSORS + owner * LINE)
-            leave_if((cursor >= end) | ((turn > 0) & (cursor + batch >= end) & (cursor > start)))
+            is_kept = (turn > 0) & (cursor + batch >= end) & job.read_shared(_HAS_STARTED + owner * LINE)
+            leave_if((cursor >= end) | is_kept)
             first = job.update(_CURSORS + owner * LINE, "add", batch)
             leave_if(first >= end)
             function.call(run_tiles, step, addresses, first, function.min(first + batch, end))
@@ -168,9 +171,10 @@ def print_workers() -> list[Function]:
     tiles = step[plans.TILES]
 
     def write_job(job: Word, callers_first: WordLike) -> None:
-        job[_CURSORS] = callers_first
+        job[_CURSORS], job[_HAS_STARTED] = callers_first, 1
         with function.loop(1, members) as member:
             job[_CURSORS + member * LINE] = tiles * member // members
+            job[_HAS_STARTED + member * LINE] = 0
         for word, value in ((_RUN_TILES, run_tiles), (_STEP, step), (_ADDRESSES, addresses), (_MEMBERS, members)):
             job.publish(word, value)
 
