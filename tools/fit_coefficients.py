@@ -22,8 +22,10 @@ Curve = Callable[[mp.mpf], mp.mpf]
 NORMAL_TAIL = {"half": (2.5, 0.5, 14.6), "single": (3.0, 0.5, 14.6), "double": (5.5, 0.5, 38.7)}
 
 # For each precision that has tables: the terms in each of their intervals, and the largest |x| that they serve.
-TABLES = {"half": (4, 6.0), "single": (7, 7.125)}
-INTERVALS = 32
+TABLES = {"half": (4, 5.875), "single": (7, 7.0)}
+INTERVALS = 31  # a table has one more entry, for all that lies beyond them
+BEYOND_HEADROOM = 31  # the bits by which that entry is scaled down, so that its power of two is never subnormal
+ROUNDED_PEAK = struct.unpack("f", struct.pack("f", mp.npdf(0)))[0]  # φ(0), as that entry holds it
 BEND = 5  # the intervals are of equal width in a·(a + BEND), since the density falls ever faster
 
 
@@ -116,7 +118,8 @@ def gate_slope(a: mp.mpf) -> mp.mpf:
 def table(function: Curve, size: Curve, precision: str) -> list[str]:
     """A polynomial in a − anchor for each interval, with errors relative to `size`.
 
-    An anchor is the end of its interval where the function is smallest, so the terms do not cancel.
+    An anchor is the end of its interval where the function is smallest, so the terms do not cancel. The last polynomial
+    is the density's, φ(0)·exp(−r/2), for a reduced r.
     """
     terms, reach = TABLES[precision]
     step = reach * (reach + BEND) / (INTERVALS - 0.51)
@@ -134,6 +137,11 @@ def table(function: Curve, size: Curve, precision: str) -> list[str]:
         coefficients, error = solve(fit, precision, 12 * terms)
         columns.append([anchor, *coefficients])
         worst = max(worst, error)
+    peak = mp.ldexp(ROUNDED_PEAK, -BEYOND_HEADROOM)
+    density = Fit(lambda r: peak * mp.exp(-r / 2), lambda r: mp.exp(r / 2) / peak, -0.6935, 0.6935, terms)
+    coefficients, error = solve(density, precision, 12 * terms)
+    columns.append([0, *coefficients])
+    worst = max(worst, error)
     rows = (textwrap.wrap(", ".join(f"{value:.9g}" for value in row), 104) for row in zip(*columns, strict=True))
     return [
         f'        "{precision}": (  # relative error {worst:.1e}',
@@ -151,6 +159,7 @@ def tables_source() -> str:
     lines = [
         '"""Written by tools/fit_coefficients.py. Each table has a row of anchors, then one for each term."""\n',
         f"BEND = {BEND}",
+        f"BEYOND_HEADROOM = {BEYOND_HEADROOM}",
         f"REACH = {{{forms}}}\n",
         "# fmt: off",
         "TABLES: dict[str, dict[str, tuple[tuple[float, ...], ...]]] = {",
@@ -161,18 +170,15 @@ def tables_source() -> str:
 
 
 def beyond_table(precision: str, terms: int) -> dict[str, Fit]:
-    """With z = 1/a², a·Φ(−a) = exp(−(a² + z·P(z)) / 2) / √(2π), and the gate's slope is −a·Q(z) times that."""
+    """With z = 1/a², a·Φ(−a) = φ(a)·(1 + P(z)). The gate's slope is −a times that, with another P."""
 
-    def exponent(z: mp.mpf) -> mp.mpf:
-        return -2 * mp.log((a := 1 / mp.sqrt(z)) * lower_tail(a) / mp.npdf(a)) / z
+    def correction(curve: Curve) -> Fit:
+        span = NORMAL_TAIL[precision][2] ** -2, TABLES[precision][1] ** -2
+        return Fit(lambda z: curve(1 / mp.sqrt(z)) * mp.exp(0.5 / z) / ROUNDED_PEAK - 1, lambda z: 1, *span, terms)
 
-    def ratio(z: mp.mpf) -> mp.mpf:
-        return -z * gate_slope(a := 1 / mp.sqrt(z)) / lower_tail(a)
-
-    span = NORMAL_TAIL[precision][2] ** -2, TABLES[precision][1] ** -2
     return {
-        "gate_beyond": Fit(exponent, lambda z: z / 2, *span, terms),
-        "gate_slope_beyond": Fit(ratio, lambda z: 1, *span, 4 if precision == "single" else 3),
+        "gate_beyond": correction(lambda a: a * lower_tail(a)),
+        "gate_slope_beyond": correction(lambda a: -gate_slope(a) / a),
     }
 
 
@@ -210,7 +216,7 @@ def fits(precision: str) -> dict[str, Fit]:
         "erf": Fit(lambda z: erf_ratio(z) - 1, lambda z: 1 / erf_ratio(z), 0, 1, terms(4, 7, 12)),
         "sin": odd_series(mp.sin, 1.6, terms(3, 4, 8)),
         "arctan": odd_series(mp.atan, 1, terms(5, 8, 20)),
-        **(beyond_table(precision, terms(2, 4, 0)) if precision in TABLES else {}),
+        **(beyond_table(precision, terms(3, 5, 0)) if precision in TABLES else {}),
     }
 
 

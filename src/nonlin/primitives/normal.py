@@ -3,7 +3,7 @@
 With a = |x|, Φ(−a) = exp(−a²/2)·P(t) / (a + c), where t = a / (a + c). Φ is the primitive, not erfc: rounding x/√2
 would cost over 100 ULP in the tail. For the same reason a² is never rounded before it is reduced.
 
-A machine that holds tables in registers reads x·Φ(x) and its slope from a polynomial for each of 32 intervals instead.
+A machine that holds tables in registers reads x·Φ(x) and its slope from a polynomial for each of 31 intervals instead.
 """
 
 import math
@@ -23,10 +23,11 @@ from nonlin.primitives.arithmetic import (
 )
 from nonlin.primitives.coefficients import NORMAL_TAIL_FORM
 from nonlin.primitives.exponential import LN2, exp_floor, exp_series, far_exp_floor, headroom, ln2_parts
-from nonlin.primitives.tables import BEND, REACH, TABLES
+from nonlin.primitives.tables import BEND, BEYOND_HEADROOM, REACH, TABLES
 
 PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
 _SCALE_EXPONENT = 100  # powers of two, by which a tiny value is kept normal
+_FARTHEST = 14.74  # where float32's density and slope are zero, but the power beyond the table is still normal
 
 
 @Primitive
@@ -55,36 +56,54 @@ def bell(machine: Machine, a: Node) -> Node:
     return exp_series(machine, r, scale=2.0 ** -headroom(machine), rate=-0.5) * power
 
 
+def _is_beyond_table(machine: Machine, x: Node) -> Node:
+    return x < -REACH[machine.precision.name]
+
+
 def _from_table(machine: Machine, x: Node, name: str) -> tuple[Node, Node]:
-    """Return |x|, clamped to the range of the named table, and the tabulated function of that."""
+    """Return |x|, clamped to the range of the named table, and the tabulated function of that.
+
+    Left of the table it gives the series of φ(x) instead. That is the table's last entry, so one polynomial serves both.
+    """
     anchors, *terms = TABLES[name][machine.precision.name]
-    reach = REACH[machine.precision.name]
+    reach, is_beyond = REACH[machine.precision.name], _is_beyond_table(machine, x)
     clamped = at_most(abs(x), reach)
     a = avoid_subnormal(machine, clamped)
     # The index is quadratic in a, so the intervals narrow towards the tail.
-    density = (len(anchors) - 0.51) / (reach * (reach + BEND))
+    density = (len(anchors) - 1.51) / (reach * (reach + BEND))
     _, index = round_product(machine, a, fma(a, density, density * BEND))
-    return clamped, polynomial(a - lookup(index, anchors), [lookup(index, row) for row in terms])
+    offset = rarely(is_beyond, _far_terms(machine, x)[1], a - lookup(index, anchors))
+    index = rarely(is_beyond, round_product(machine, const(len(anchors) - 1), 1)[1], index)
+    return clamped, polynomial(offset, [lookup(index, row) for row in terms])
 
 
-def _beyond_table(machine: Machine, x: Node, usual: Node, *, of_slope: bool = False) -> Node:
-    """Left of the table, x·Φ(x) is −φ(x) but for a small change in the exponent. Its slope is near |x| times that."""
-    a = at_most(abs(x), normal_reach())
+def _far_terms(machine: Machine, x: Node) -> tuple[Node, Node, Node]:
+    """Return |x|, and the argument and the power of two of that series. A machine that stalls gets a higher power."""
+    a = at_most(abs(x), _FARTHEST)
     a = at_least(a, 1) if machine.stalls else a
-    extra = _SCALE_EXPONENT if machine.stalls else headroom(machine)
-    z, (r, _, power) = 1 / (a * a), _bell_terms(machine, a, extra)
-    r = fma(z, polynomial(z, fitted_coefficients(machine, "gate_beyond")), r)
-    series = exp_series(machine, r, scale=-PEAK_DENSITY * (1 if machine.stalls else 2.0**-extra), rate=-0.5)
-    if of_slope:
-        series = series * (a * polynomial(z, fitted_coefficients(machine, "gate_slope_beyond")))
-    value = _scaled_down(machine, series * power) if machine.stalls else series * power
-    return rarely(x < -REACH[machine.precision.name], value, usual)
+    r, _, power = _bell_terms(machine, a, BEYOND_HEADROOM + _SCALE_EXPONENT * machine.stalls)
+    return a, r, power
 
 
-def _scaled_down(machine: Machine, x: Node) -> Node:
-    """x·2^−_SCALE_EXPONENT for a negative x, with no product: an addition rounds it, and an integer one scales it."""
+def _far_factor(machine: Machine, x: Node, fit: str, *, of_slope: bool = False) -> Node:
+    """What that series lacks. Left of the table, x·Φ(x) is near −φ(x), and its slope is near |x| times that."""
+    a, _, power = _far_terms(machine, x)
+    z, factor = 1 / (a * a), a * power if of_slope else power
+    return fma(polynomial(z, fitted_coefficients(machine, fit)), factor, factor)
+
+
+def _from_tail(machine: Machine, x: Node, tail: Node, factor: Node, base: Node, far_factor: Node) -> Node:
+    """base − factor·tail, with the other factor left of the table."""
+    is_beyond = _is_beyond_table(machine, x)
+    factor = -rarely(is_beyond, far_factor, factor)
+    y = fma(factor, tail, base)
+    return rarely(is_beyond, _scaled_down(machine, y, factor, tail), y) if machine.stalls else y
+
+
+def _scaled_down(machine: Machine, product: Node, a: Node, b: Node) -> Node:
+    """A negative a·b times 2^−_SCALE_EXPONENT, rounded once. An addition rounds it, and an integer one scales it."""
     fraction, smallest = machine.precision.fraction_bits, 2.0 ** (_SCALE_EXPONENT + 1 - machine.precision.exponent_bias)
-    return bits(x + at_most(x, -smallest), ("+", -(_SCALE_EXPONENT + 1 << fraction)))
+    return bits(at_most(product + product, fma(a, b, -smallest)), ("+", -(_SCALE_EXPONENT + 1 << fraction)))
 
 
 def _tail_terms(machine: Machine, a: Node, fit: str = "gate_tail") -> tuple[Node, Node, Node]:
@@ -122,7 +141,7 @@ def normal_gate(machine: Machine, x: Node) -> Node:
     """x * Phi(x), as max(x, 0) - |x| * Phi(-|x|)."""
     if machine.has("lookup"):
         a, tail = _from_table(machine, x, "lower_tail")
-        return _beyond_table(machine, x, fma(-a, tail, at_least(x, 0)))
+        return _from_tail(machine, x, tail, a, at_least(x, 0), _far_factor(machine, x, "gate_beyond"))
     ratio, t, _ = _tail_terms(machine, at_most(abs(x), normal_reach()).named("a"))
     return fma(-(ratio * t), bell(_distance(machine, x)), at_least(x, 0))
 
@@ -132,7 +151,8 @@ def normal_gate_slope(machine: Machine, x: Node) -> Node:
     """Phi(x) + x * phi(x), the slope of x * Phi(x)."""
     if machine.has("lookup"):
         _, tail = _from_table(machine, x, "gate_slope")
-        return _beyond_table(machine, x, where(x < 0, tail, 1 - tail), of_slope=True)
+        far = _far_factor(machine, x, "gate_slope_beyond", of_slope=True)
+        return _from_tail(machine, x, tail, where(x < 0, -1, 1), where(x < 0, 0, 1), far)
     a = _distance(machine, x)
     ratio, _, denominator = _tail_terms(machine, a)
     tail = (fma(a, -PEAK_DENSITY, ratio / denominator) * bell(a)).named("tail")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from nonlin.graph.node import Node, walk
-from nonlin.graph.rare import usual_args
+from nonlin.graph.rare import is_rare, usual_args
 from nonlin.targets.emitter import pending
 from nonlin.targets.llvm.builder import Slot, assign
 from nonlin.targets.llvm.vectors import Registers, Vectors, for_each_copy, repeated
@@ -45,7 +45,8 @@ def print_rarely(
     work = [node for node in pending(slow_sides, known, usual_args) if node.args]
     is_long = len(work) > _LONGEST_UNROLLED or any(node.op == "call" for node in work)
     with function.when(vectors.in_any_lane(_merged_tests(vectors, test, known))):
-        function.mark_cold()
+        if is_long or any(map(is_rare, slow_sides)):
+            function.mark_cold()
         if is_long and copies > 1:
             _loop_over_copies(vectors, given, results, select_sides)
         else:

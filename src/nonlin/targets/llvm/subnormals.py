@@ -27,7 +27,8 @@ def underflowing_products(roots: Sequence[Node]) -> set[Node]:
     """The products that may underflow on inputs of an ordinary size: those with an exponential among their factors."""
     small: set[Node] = set()
     for node in walk(roots):
-        if _is_power_of_two(node) or (node.op in _KEEPS_TINY and not small.isdisjoint(node.args)):
+        factors = node.args[:2] if node.op == "fma" else node.args if node.op in _KEEPS_TINY else ()
+        if _is_power_of_two(node) or not small.isdisjoint(factors):
             small.add(node)
     return {node for node in small if node.op == "mul"}
 
