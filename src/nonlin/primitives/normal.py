@@ -63,7 +63,7 @@ def _is_beyond_table(machine: Machine, x: Node) -> Node:
 def _from_table(machine: Machine, x: Node, name: str) -> tuple[Node, Node]:
     """Return |x|, clamped to the range of the named table, and the tabulated function of that.
 
-    Left of the table it gives the series of φ(x) instead. That is the table's last entry, so one polynomial serves both.
+    Left of the table it gives the series of φ(x) instead. That is the table's last entry, so one polynomial does both.
     """
     anchors, *terms = TABLES[name][machine.precision.name]
     reach, is_beyond = REACH[machine.precision.name], _is_beyond_table(machine, x)
