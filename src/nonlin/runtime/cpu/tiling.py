@@ -4,29 +4,24 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nonlin.graph.loops import changing
-from nonlin.graph.node import walk
 from nonlin.graph.ops import row_sum
-from nonlin.graph.primitive import Machine, Precision
+from nonlin.graph.primitive import Precision
 from nonlin.graph.program import Program
-from nonlin.graph.rare import usual_args
 from nonlin.graph.schedule import Loop
 from nonlin.runtime.cpu.jit import instruction_set
 from nonlin.runtime.cpu.kernels import Compiled, compiled
 from nonlin.runtime.cpu.plan import Tiled
 from nonlin.runtime.cpu.threads import FEWEST_TILES, settings
 from nonlin.runtime.layout import Dimension
-from nonlin.targets.emitter import lowered
 from nonlin.targets.llvm.formats import item_size
 from nonlin.targets.llvm.kernel import BLOCK, Stash, Variant, rows_at_once, scheduled
 from nonlin.targets.llvm.memory import KNOWN_STEPS, Access
 from nonlin.targets.llvm.pieces import partitioned, scratch_values
 
-_GATHER, _PASS = 2.2, 15  # operations that fetch one element into its lane, and that start a pass
-_ITERATIONS = 4  # of a typical search
+_LONGEST_ACROSS = 6  # entries; contiguous rows this short are quicker with one in each lane
 _FEWEST_GROUPED, _FEWEST_BATCHED = 3, 32  # the rows that pay for one group, and for a batch of several
 _BATCH_BYTES = 40 << 10  # that the passes over a batch of rows touch, so that they stay in the first-level cache
-_LONGEST_GROUPED_SEARCH = 280  # entries; a group goes on until its last row is done
+_LONGEST_HEAVY_GROUP = 280  # entries, for a large program; and for a search, which goes on until its last row is done
 _TILE_MULTIPLE = 64
 _LONGEST_TILE = 25_000  # ns; a thread that loses its core holds up the call by no more than its tile
 _BEYOND_CACHE = 36 << 20  # bytes that a call reads and writes
@@ -76,23 +71,6 @@ def _round_up(count: int, multiple: int = _TILE_MULTIPLE) -> int:
 
 def _put_longest_last(dimensions: list[Dimension]) -> None:
     dimensions.append(dimensions.pop(max(range(len(dimensions)), key=lambda index: dimensions[index].size)))
-
-
-def _longest_across(program: Program, machine: Machine) -> float:
-    """Contiguous rows up to this long are quicker with one in each lane, which shares the work for whole rows."""
-
-    def estimate() -> float:
-        schedule, outputs = scheduled(program, machine), lowered(program, machine)
-        in_loops, for_row, moves = changing(outputs), _PASS * len(schedule.usual_passes), 0
-        for node in walk(outputs, usual_args):
-            if node.args and not node.per_element:
-                for_row += _ITERATIONS if node in in_loops else 1
-        for each in schedule.usual_passes:
-            loads = [node for node in each.work if node.op == "input"]
-            moves += (len(loads) + len(each.writes)) * (1 if each in schedule.steps else _ITERATIONS)
-        return for_row / (_GATHER * max(moves, 1))
-
-    return program.cached(("longest across", machine), estimate)
 
 
 class Tiler:
@@ -184,18 +162,20 @@ class Tiler:
         if scratch := self._scratch_of_pieces(self.program):
             has_room = scratch * length * BLOCK * self.lanes <= _LARGEST_SCRATCH
             return count >= self.lanes and has_room and (gathers_less or length < self.lanes)
-        return count >= self.lanes and (gathers_less or length <= _longest_across(self.program, self.machine))
+        return count >= self.lanes and (gathers_less or length <= _LONGEST_ACROSS)
 
     def _batch_size(self, rows: Dimension, row: Dimension) -> int:
         """The rows that go through each pass together. It is a power of four, so that few variants are compiled."""
         if rows.size < _FEWEST_GROUPED:
             return 1
-        is_large = self._scratch_of_pieces(self.program)
-        if is_large or any(isinstance(step, Loop) for step in scheduled(self.program, self.machine).steps):
-            return BLOCK if row.size <= _LONGEST_GROUPED_SEARCH else 1
+        if self._scratch_of_pieces(self.program):
+            return BLOCK if row.size <= _LONGEST_HEAVY_GROUP else 1
+        schedule = scheduled(self.program, self.machine)
+        if row.size > _LONGEST_HEAVY_GROUP and any(isinstance(step, Loop) for step in schedule.steps):
+            return 1
         operands = zip(self.formats, rows.strides, row.strides, strict=True)
         streamed = sum(item_size(format) for format, down, along in operands if down and along)
-        stashed = len(scheduled(self.program, self.machine).stash) * self.precision.width // 8
+        stashed = len(schedule.stash) * self.precision.width // 8
         most = BLOCK if rows.size < _FEWEST_BATCHED else BLOCK * self.lanes
         fitting = _BATCH_BYTES // max(row.size * (streamed + stashed), 1)
         return next((size for size in (64, 16, 4) if size <= min(fitting, most)), 1)

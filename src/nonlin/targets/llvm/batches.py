@@ -73,8 +73,15 @@ class _Batch(RowGroup):
 
         return {node: [broadcast(node, lane) for lane in lanes] for node in buffers}
 
+    def _store_in_lanes(self, buffer: str, row: Word, value: str) -> None:
+        """Give a row's lanes the value that fills this register."""
+        scalar = self.function.emit(f"extractelement {self.vectors.floats} {value}, i32 0")
+        for lane in range(self.lanes_for_row):
+            pointer = self._at(buffer, row * self.lanes_for_row + lane)
+            self.function.do(f"store {self.vectors.element} {scalar}, ptr {pointer}")
+
     def load_row_inputs(self, nodes: Sequence[Node], known: Registers) -> Registers:
-        buffers = {node: self._buffer(self.register_count + 1) for node in nodes if node not in known}
+        buffers = {node: self._buffer(self.register_count) for node in nodes if node not in known}
         for node in self.kernel.nodes:
             if node in buffers or not self.differs_by_row.isdisjoint(node.args):
                 self.differs_by_row.add(node)
@@ -83,8 +90,8 @@ class _Batch(RowGroup):
         with self.function.loop(0, self.size) as row:
             span = first_lane(self.kernel)._replace(row=self.function.min(row, self.count - 1))
             loaded = self.kernel.compute(nodes, known, self.streams, [span])
-            for node, buffer in buffers.items():  # the rows that follow overwrite what lies past this one's lanes
-                self._store(buffer, row * self.lanes_for_row, self._as_number(node, *loaded[node]))
+            for node, buffer in buffers.items():
+                self._store_in_lanes(buffer, row, self._as_number(node, *loaded[node]))
         lanes = range(0, self.register_count * self.vectors.lanes, self.vectors.lanes)
         return known | {
             node: [self._from_number(node, self._load(buffer, lane)) for lane in lanes]
