@@ -16,6 +16,7 @@ import mpmath as mp
 mp.mp.prec = 200
 OUTPUT = Path(__file__).parents[1] / "src/nonlin/primitives/coefficients.py"
 GRID_POINTS = 600
+DOUBLE_ENTRIES = 16  # that two registers hold
 Curve = Callable[[mp.mpf], mp.mpf]
 
 # For each precision: c and the centre of t in the normal tail, and the largest |x| that it must serve.
@@ -142,12 +143,43 @@ def table(function: Curve, size: Curve, precision: str) -> list[str]:
     coefficients, error = solve(density, precision, 12 * terms)
     columns.append([0, *coefficients])
     worst = max(worst, error)
-    rows = (textwrap.wrap(", ".join(f"{value:.9g}" for value in row), 104) for row in zip(*columns, strict=True))
+    return table_lines(precision, columns, worst)
+
+
+def table_lines(precision: str, columns: list[list[float]], error: float) -> list[str]:
+    spelled = repr if precision == "double" else "{:.9g}".format
+    rows = (textwrap.wrap(", ".join(map(spelled, row)), 104) for row in zip(*columns, strict=True))
     return [
-        f'        "{precision}": (  # relative error {worst:.1e}',
+        f'        "{precision}": (  # relative error {error:.1e}',
         *("            (" + "\n             ".join(row) + ")," for row in rows),
         "        ),",
     ]
+
+
+def normal_tail_table(terms: int = 9) -> list[str]:
+    """The normal tail's P in float64, as a polynomial in t − j/16 for each j. It has no row of anchors."""
+    whole, centre, columns, worst = normal_tail("double", terms), NORMAL_TAIL["double"][1], [], 0.0
+    half_width = 0.5001 / DOUBLE_ENTRIES
+    for anchor in (index / DOUBLE_ENTRIES - centre for index in range(DOUBLE_ENTRIES)):
+        piece = Fit(
+            lambda d, anchor=anchor: whole.target(anchor + d),
+            lambda d, anchor=anchor: whole.weight(anchor + d),
+            max(-half_width, whole.low - anchor),
+            half_width,
+            terms,
+        )
+        coefficients, error = solve(piece, "double", 12 * terms)
+        columns.append(coefficients)
+        worst = max(worst, error)
+    return table_lines("double", columns, worst)
+
+
+def powers_table() -> list[str]:
+    """2^(j/16) in float64, and the share of each that rounding has lost."""
+    powers = [mp.power(2, mp.mpf(index) / DOUBLE_ENTRIES) for index in range(DOUBLE_ENTRIES)]
+    columns = [[float(power), float(power / float(power) - 1)] for power in powers]
+    errors = [abs(high * (1 + mp.mpf(low)) / power - 1) for (high, low), power in zip(columns, powers, strict=True)]
+    return table_lines("double", columns, float(max(errors)))
 
 
 def tables_source() -> str:
@@ -157,7 +189,7 @@ def tables_source() -> str:
     }
     forms = ", ".join(f'"{precision}": {reach}' for precision, (_, reach) in TABLES.items())
     lines = [
-        '"""Written by tools/fit_coefficients.py. Each table has a row of anchors, then one for each term."""\n',
+        '"""Written by tools/fit_coefficients.py. Each table has a row for each term, after any row of anchors."""\n',
         f"BEND = {BEND}",
         f"BEYOND_HEADROOM = {BEYOND_HEADROOM}",
         f"REACH = {{{forms}}}\n",
@@ -166,6 +198,14 @@ def tables_source() -> str:
     ]
     for name, curve in curves.items():
         lines += [f'    "{name}": {{', *(line for precision in TABLES for line in table(*curve, precision)), "    },"]
+    lines += [
+        '    "normal_tail": {',
+        *normal_tail_table(),
+        "    },",
+        '    "powers_of_two": {',
+        *powers_table(),
+        "    },",
+    ]
     return "\n".join([*lines, "}\n"])
 
 
@@ -193,6 +233,8 @@ def fits(precision: str) -> dict[str, Fit]:
         return mp.erf(mp.sqrt(z)) / mp.sqrt(z)
 
     reduced = 0.3467  # ln 2 / 2, and a margin for the rounding of n
+    step = reduced / DOUBLE_ENTRIES
+    fine_exp = Fit(lambda r: mp.expm1(r) / r, lambda r: r / mp.exp(r), -step, step, 6)
     return {
         "exp": Fit(lambda r: mp.expm1(r) / r, lambda r: r / mp.exp(r), -reduced, reduced, terms(4, 6, 11)),
         "summed_exp": Fit(lambda r: mp.expm1(r) / r, lambda r: r / mp.exp(r), -reduced, reduced, terms(4, 5, 11)),
@@ -216,7 +258,7 @@ def fits(precision: str) -> dict[str, Fit]:
         "erf": Fit(lambda z: erf_ratio(z) - 1, lambda z: 1 / erf_ratio(z), 0, 1, terms(4, 7, 12)),
         "sin": odd_series(mp.sin, 1.6, terms(3, 4, 8)),
         "arctan": odd_series(mp.atan, 1, terms(5, 8, 20)),
-        **(beyond_table(precision, terms(3, 5, 0)) if precision in TABLES else {}),
+        **(beyond_table(precision, terms(3, 5, 0)) if precision in TABLES else {"exp_between_powers": fine_exp}),
     }
 
 

@@ -89,6 +89,14 @@ def test_along_rows(dtype, step, rows):
 
 
 @each_dtype
+@pytest.mark.parametrize("length", [7, 16, 33, 70])
+def test_batches_of_rows(dtype, length):
+    for rows in (32, 33, 63, 66, 81):
+        check(nl.softmax, softmax, (normal(dtype, rows, length),), 1, (0, ~0))
+        check(nl.logsumexp, logsumexp, (normal(dtype, rows, length),), 1, (0, ~0))
+
+
+@each_dtype
 @each_step
 def test_across_rows(dtype, step):
     for count in LENGTHS:

@@ -45,7 +45,7 @@ def nearest_integer(x: Node) -> Node:
 
 
 def lookup(index: Node, table: Sequence[float]) -> Node:
-    """The entry of a table of 32 that the low bits of `index` select."""
+    """The entry that the low bits of `index` select. A table has 32 entries in float32, and 16 in float64."""
     return make("lookup", index, attr=tuple(table))
 
 

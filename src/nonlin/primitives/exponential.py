@@ -1,14 +1,14 @@
 """exp and expm1.
 
 With n = round(x / ln 2) and r = x − n·ln 2, eˣ = 2ⁿ·eʳ, and eʳ is a polynomial on |r| ≤ ln 2 / 2. Both functions are
-within 1.5 ULP.
+within 1.5 ULP. Where registers hold a table of 2^(j/16), `scaled_exp` takes steps of ln 2 / 16, with half the terms.
 """
 
 import math
 
 from nonlin.graph.exponents import power_of_two, round_product, scaled, times_power
 from nonlin.graph.node import Node, const
-from nonlin.graph.ops import at_least, clip, fma, hardware_exp2, where
+from nonlin.graph.ops import at_least, bits, clip, fma, hardware_exp2, lookup, where
 from nonlin.graph.primitive import HALF, SINGLE, Machine, Primitive
 from nonlin.primitives.arithmetic import (
     avoid_subnormal,
@@ -20,6 +20,7 @@ from nonlin.primitives.arithmetic import (
 )
 from nonlin.primitives.coefficients import LN2_TAIL
 from nonlin.primitives.rounding import rint
+from nonlin.primitives.tables import TABLES
 
 LN2 = math.log(2)
 DECAY_LIMIT = 64.0  # the largest argument of `decay` and `decay_m1`
@@ -28,9 +29,9 @@ DECAY_LIMIT = 64.0  # the largest argument of `decay` and `decay_m1`
 _SERIES_SHARE = 0.2
 
 
-def ln2_parts(machine: Machine) -> tuple[float, float]:
-    """ln 2 as high + low, where high times any exponent of a float is exact."""
-    return split_constant(machine, LN2, LN2_TAIL, 9 if machine.precision.width == 32 else 12)
+def ln2_parts(machine: Machine, steps: int = 1) -> tuple[float, float]:
+    """ln 2 as high + low, where high times any exponent of a float, counted in these steps, is exact."""
+    return split_constant(machine, LN2, LN2_TAIL, (8 if machine.precision.width == 32 else 11) + steps.bit_length())
 
 
 def headroom(machine: Machine) -> int:
@@ -71,12 +72,35 @@ def exp_series(machine: Machine, r: Node, *, scale: float = 1, rate: float = 1, 
     return polynomial(r, [scale * rate**power * term for power, term in enumerate(coefficients)]).named("series")
 
 
+def tabulated(machine: Machine, name: str) -> tuple[tuple[float, ...], ...]:
+    """The rows of the named table, or none if it does not suit the machine."""
+    return TABLES[name].get(machine.precision.name, ()) if machine.has("lookup") else ()
+
+
+def exp_steps(machine: Machine) -> int:
+    """The steps in which an argument is reduced, for each factor of two. A table has the power for each step."""
+    return len(rows[0]) if (rows := tabulated(machine, "powers_of_two")) else 1
+
+
+def finish_exp(machine: Machine, r: Node, shifted: Node, *, scale: float = 1, rate: float = 1) -> Node:
+    """scale·exp(rate·r) times the power of two whose steps, with their bias and headroom, are in `shifted`."""
+    scale *= 2.0 ** -headroom(machine)
+    if (steps := exp_steps(machine)) == 1:
+        return exp_series(machine, r, scale=scale, rate=rate) * power_of_two(machine, shifted)
+    fraction, width = machine.precision.fraction_bits, machine.precision.width
+    power = bits(shifted, ("<<", fraction - steps.bit_length() + 1), ("&", (1 << width) - (1 << fraction)))
+    powers, lost = tabulated(machine, "powers_of_two")
+    step = lookup(shifted, [scale * each for each in powers])
+    terms = [rate**order * term for order, term in enumerate(fitted_coefficients(machine, "exp_between_powers"), 1)]
+    return fma(step, polynomial(r, [lookup(shifted, lost), *terms]), step) * power
+
+
 def scaled_exp(machine: Machine, x: Node, *, scale: float = 1, rate: float = 1) -> Node:
     """scale·exp(rate·x), for rate·x from where exp underflows to 64. Both are powers of two, and cost nothing."""
     x = avoid_subnormal(machine, x)
-    n, shifted = round_product(machine, x, rate / LN2, machine.precision.exponent_bias + headroom(machine))
-    series = exp_series(machine, remainder(machine, x, n, rate), scale=scale * 2.0 ** -headroom(machine), rate=rate)
-    return series * power_of_two(machine, shifted)
+    steps, bias = exp_steps(machine), machine.precision.exponent_bias + headroom(machine)
+    n, shifted = round_product(machine, x, steps * rate / LN2, steps * bias)
+    return finish_exp(machine, remainder(machine, x, n, steps * rate), shifted, scale=scale, rate=rate)
 
 
 @Primitive

@@ -4,6 +4,7 @@ With a = |x|, Φ(−a) = exp(−a²/2)·P(t) / (a + c), where t = a / (a + c). �
 would cost over 100 ULP in the tail. For the same reason a² is never rounded before it is reduced.
 
 A machine that holds tables in registers reads x·Φ(x) and its slope from a polynomial for each of 31 intervals instead.
+In float64 it reads only P, from one for each of 16 intervals of t.
 """
 
 import math
@@ -22,7 +23,17 @@ from nonlin.primitives.arithmetic import (
     sum_error,
 )
 from nonlin.primitives.coefficients import NORMAL_TAIL_FORM
-from nonlin.primitives.exponential import LN2, exp_floor, exp_series, far_exp_floor, headroom, ln2_parts
+from nonlin.primitives.exponential import (
+    LN2,
+    exp_floor,
+    exp_series,
+    exp_steps,
+    far_exp_floor,
+    finish_exp,
+    headroom,
+    ln2_parts,
+    tabulated,
+)
 from nonlin.primitives.tables import BEND, BEYOND_HEADROOM, REACH, TABLES
 
 PEAK_DENSITY = 1 / math.sqrt(2 * math.pi)
@@ -40,20 +51,20 @@ def _distance(machine: Machine, x: Node) -> Node:
     return avoid_subnormal(machine, at_most(abs(x), normal_reach())).named("a")
 
 
-def _bell_terms(machine: Machine, a: Node, extra: int = 0) -> tuple[Node, Node, Node]:
-    """Return r, n and 2^(n + extra), where exp(−a²/2) = exp(−r/2)·2ⁿ."""
-    square = (a * a).named("square")
-    n, shifted = round_product(machine, square, -0.5 / LN2, machine.precision.exponent_bias + extra)
-    high, low = ln2_parts(machine)
-    r = fma(n, 2 * LN2, square) if machine.precision is HALF else fma(n, 2 * low, exact_fma(a, a, n * (2 * high)))
-    return r.named("r"), n, power_of_two(machine, shifted)
+def _bell_terms(machine: Machine, a: Node, extra: int = 0, steps: int = 1) -> tuple[Node, Node, Node]:
+    """Return r, n and a float with n + extra in its low bits, where exp(−a²/2) = exp(−r/2)·2^(n / steps)."""
+    square, bias = (a * a).named("square"), machine.precision.exponent_bias + extra
+    n, shifted = round_product(machine, square, -0.5 * steps / LN2, steps * bias)
+    high, low = (2 * part / steps for part in ln2_parts(machine, steps))
+    r = fma(n, 2 * LN2, square) if machine.precision is HALF else fma(n, low, exact_fma(a, a, n * high))
+    return r.named("r"), n, shifted
 
 
 @Primitive
 def bell(machine: Machine, a: Node) -> Node:
     """exp(-a^2 / 2), for a from 0 to where it underflows."""
-    r, _, power = _bell_terms(machine, a, headroom(machine))
-    return exp_series(machine, r, scale=2.0 ** -headroom(machine), rate=-0.5) * power
+    r, _, shifted = _bell_terms(machine, a, headroom(machine), exp_steps(machine))
+    return finish_exp(machine, r, shifted, rate=-0.5)
 
 
 def _is_beyond_table(machine: Machine, x: Node) -> Node:
@@ -81,8 +92,8 @@ def _far_terms(machine: Machine, x: Node) -> tuple[Node, Node, Node]:
     """Return |x|, and the argument and the power of two of that series. A machine that stalls gets a higher power."""
     a = at_most(abs(x), _FARTHEST)
     a = at_least(a, 1) if machine.stalls else a
-    r, _, power = _bell_terms(machine, a, BEYOND_HEADROOM + _SCALE_EXPONENT * machine.stalls)
-    return a, r, power
+    r, _, shifted = _bell_terms(machine, a, BEYOND_HEADROOM + _SCALE_EXPONENT * machine.stalls)
+    return a, r, power_of_two(machine, shifted)
 
 
 def _far_factor(machine: Machine, x: Node, fit: str, *, of_slope: bool = False) -> Node:
@@ -111,6 +122,9 @@ def _tail_terms(machine: Machine, a: Node, fit: str = "gate_tail") -> tuple[Node
     shift, centre = NORMAL_TAIL_FORM[machine.precision.name]
     denominator = (a + shift).named("denominator")
     t = (a / denominator).named("t")
+    if fit != "far_tail" and (rows := tabulated(machine, "normal_tail")):
+        n, index = round_product(machine, t, len(rows[0]))
+        return polynomial(fma(n, -1 / len(rows[0]), t), [lookup(index, row) for row in rows]), t, denominator
     return polynomial((t - centre).named("centred"), fitted_coefficients(machine, fit)).named("ratio"), t, denominator
 
 
@@ -139,7 +153,7 @@ def normal_cdf(x: Node) -> Node:
 @Primitive
 def normal_gate(machine: Machine, x: Node) -> Node:
     """x * Phi(x), as max(x, 0) - |x| * Phi(-|x|)."""
-    if machine.has("lookup"):
+    if tabulated(machine, "lower_tail"):
         a, tail = _from_table(machine, x, "lower_tail")
         return _from_tail(machine, x, tail, a, at_least(x, 0), _far_factor(machine, x, "gate_beyond"))
     ratio, t, _ = _tail_terms(machine, at_most(abs(x), normal_reach()).named("a"))
@@ -149,7 +163,7 @@ def normal_gate(machine: Machine, x: Node) -> Node:
 @Primitive
 def normal_gate_slope(machine: Machine, x: Node) -> Node:
     """Phi(x) + x * phi(x), the slope of x * Phi(x)."""
-    if machine.has("lookup"):
+    if tabulated(machine, "gate_slope"):
         _, tail = _from_table(machine, x, "gate_slope")
         far = _far_factor(machine, x, "gate_slope_beyond", of_slope=True)
         return _from_tail(machine, x, tail, where(x < 0, -1, 1), where(x < 0, 0, 1), far)

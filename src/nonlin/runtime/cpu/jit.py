@@ -87,7 +87,8 @@ def emit(text: str, machine: Any, *, assembly: bool = False) -> Any:
     llvm = _llvm()
     # A large frame must touch each of its pages in turn. On x86 Windows the system's __chkstk does that, unasked.
     probes = "" if "windows" in machine.triple else '"probe-stack"="inline-asm"'
-    text += f'\nattributes #0 = {{ nounwind "min-legal-vector-width"="512" {probes} }}'
+    # Without a frame pointer LLVM does not align the stack, and each spilled vector straddles two cache lines.
+    text += f'\nattributes #0 = {{ nounwind "frame-pointer"="all" "min-legal-vector-width"="512" {probes} }}'
     with setup_lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         return machine.emit_assembly(module) if assembly else machine.emit_object(module)

@@ -19,9 +19,7 @@ class InstructionSet(NamedTuple):
     stalls: bool = False  # the processor is slow to multiply subnormals
 
     def machine(self, precision: Precision) -> Machine:
-        is_single = (
-            precision.width == 32
-        )  # tables for float64 would not fit in the registers, and no wider type avoids its stalls
+        is_single = precision.width == 32  # no wider type avoids the stalls of float64
         return Machine(
             precision,
             self.fused,
@@ -32,7 +30,7 @@ class InstructionSet(NamedTuple):
             stalls=self.stalls and is_single,
             has_windows=True,
             divides_subnormals_slowly=True,
-            instructions=self.instructions if is_single else self.instructions & {"round"},
+            instructions=self.instructions if is_single else self.instructions & {"round", "lookup"},
         )
 
     def machines(self, precision: Precision) -> list[Machine]:

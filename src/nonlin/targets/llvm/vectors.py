@@ -42,6 +42,7 @@ class Vectors:
         self.machine, self.integer = isa.machine(precision), f"i{precision.width}"
         self.floats, self.integers = self.of(self.element), self.of(self.integer)
         self.truths = self.of("i1")
+        self._packed = "pd" if precision.width == 64 else "ps"  # in the names of x86's instructions
         self._reads_tables = False
         self.fused_products: set[Node] = set()  # those to print by `multiply_by_fma`
 
@@ -135,25 +136,27 @@ class Vectors:
                 return self._inverse_root(args[0])
         return self.apply(node.op, *args)
 
-    # Lookups and inverse roots are for float32 on AVX-512. Without its registers they are emulated, for the tests.
+    # Lookups and inverse roots are for AVX-512. Without its registers they are emulated, for the tests.
 
     def lookup(self, table: Sequence[float], indices: Sequence[str]) -> list[str]:
-        """Read a table of 32 entries at the low bits of each vector of an unrolled step."""
+        """Read a table that fills two registers, at the low bits of each vector of an unrolled step."""
         function = self.function
-        memory = function.global_constant(f"<32 x float> <{', '.join(map(self._scalar, table))}>")
+        memory = function.global_constant(f"<{len(table)} x {self.element}> <{', '.join(map(self._scalar, table))}>")
         if not self.isa.register_class:
-            return [self._gather(memory, self.integer_steps(self.to_bits(x), "i32", ("&", 31))) for x in indices]
+            low_bits = "&", len(table) - 1
+            return [self._gather(memory, self.integer_steps(self.to_bits(x), self.integer, low_bits)) for x in indices]
         # A volatile load stays between its scheduling barriers. Otherwise LLVM does all lookups first, and spills them.
         self._reads_tables = True
         halves = (self.emit(f"getelementptr {self.floats}, ptr {memory}, i64 {half}") for half in range(2))
         low, high = ((self.floats, self.emit(f"load volatile {self.floats}, ptr {half}")) for half in halves)
-        name = "x86.avx512.vpermi2var.ps.512"
+        name = f"x86.avx512.vpermi2var.{self._packed}.512"
         return [function.intrinsic(name, self.floats, low, (self.integers, self.to_bits(x)), high) for x in indices]
 
     def _gather(self, memory: str, places: str) -> str:
-        pointers = self.of("ptr"), self.emit(f"getelementptr float, ptr {memory}, {self.integers} {places}")
+        pointers = self.of("ptr"), self.emit(f"getelementptr {self.element}, ptr {memory}, {self.integers} {places}")
         every = (self.truths, "splat (i1 true)"), (self.floats, "poison")
-        return self.function.intrinsic("masked.gather.v16f32.v16p0", self.floats, pointers, *every)
+        name = f"masked.gather.{self.suffix(self.element)}.{self.suffix('ptr')}"
+        return self.function.intrinsic(name, self.floats, pointers, *every)
 
     def _inverse_root(self, x: str) -> str:
         if not self.isa.register_class:
@@ -183,7 +186,7 @@ class Vectors:
         """The least |value| in each lane. It ignores a quiet NaN."""
         if self.isa.vector_bytes < 64 or not self.isa.register_class or len(values) == 1:
             return self.from_bits(self.unsigned_minimum([self.to_bits(self.apply("abs", x)) for x in values]))
-        name = f"x86.avx512.mask.range.{'pd' if self.element == 'double' else 'ps'}.512"
+        name = f"x86.avx512.mask.range.{self._packed}.512"
         least_unsigned, current_rounding = ("i32", 0b1010), ("i32", 4)
         options = least_unsigned, (self.floats, "poison"), (f"i{self.lanes}", -1), current_rounding
         while half := len(values) // 2:
