@@ -13,6 +13,7 @@ from pathlib import Path
 from rich.progress import Progress
 
 import nonlin as nl
+from nonlin.accuracy.bounds import swept_ulps
 from nonlin.accuracy.sweep import SWEEP_INPUTS, sweep
 from nonlin.runtime.cpu.jit import instruction_set
 
@@ -37,6 +38,8 @@ def main() -> int:
         for name in names:
             start = time.perf_counter()
             both = [sweep(nl.get(name), order, progress=lambda done: progress.advance(task, done)) for order in (0, 1)]
+            if instruction_set().fused:
+                both[0] = both[0]._replace(bound=swept_ulps(nl.get(name).definition))
             found = (f"{worst.ulps:.2f} of {worst.bound:g} ULP at {worst.at[0]:.9g}" for worst in both)
             print(f"{name}: value {next(found)}; derivative {next(found)}; {time.perf_counter() - start:.0f} s")
             failures += sum(not worst.passes for worst in both)

@@ -53,6 +53,11 @@ def allowed_ulps(definition: Definition, format: Format, order: int) -> float:
     return _DERIVATIVE_ULP[order] if order else definition.ulp or USER_ULP
 
 
+def swept_ulps(definition: Definition) -> float:
+    """The bound on a built-in's float32 values, at its defaults and with AVX2 or AVX-512, that the sweeps prove."""
+    return (definition.ulp or USER_ULP) - 1
+
+
 def allowed_input_error(definition: Definition, parameters: Mapping[str, Any], format: Format, order: int) -> float:
     """The relative error in the input that a function may make. The bound grows by its effect on the result."""
     return format.input_error * _INPUT_ERRORS_ALLOWED[order] if order or definition.rounds(parameters) else 0

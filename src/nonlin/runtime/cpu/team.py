@@ -28,6 +28,7 @@ from nonlin.targets.llvm.builder import Function, Word, module
 
 # In nanoseconds.
 MIN_SHARE = 1_500  # the least work that pays for a member that is already awake
+_MIN_OPENMP_SHARE = 3_000  # its team takes longer to start, and ends at a barrier
 _WORTH_RELEASING_GIL = 20_000
 
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(python_api("PyThread_allocate_lock"))
@@ -83,7 +84,7 @@ def print_dispatch_step(run_tiles: Function, *, holds_gil: bool) -> Function:
     step, addresses, openmp_threads = function.arguments
     options, shared = (function.constant(ctypes.addressof(memory)) for memory in (settings, pool))
     tiles, cost = step[plans.TILES], step[plans.COST]
-    useful = function.min(tiles, cost // MIN_SHARE)
+    useful = function.min(tiles, cost // function.choose(openmp_threads, _MIN_OPENMP_SHARE, MIN_SHARE))
 
     def count_members() -> Word:
         limit = function.choose(options[THREADS], options[THREADS], MAX_THREADS)
