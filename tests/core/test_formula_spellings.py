@@ -118,6 +118,7 @@ def test_pytorchs_sign_of_nan_is_not_numpys():
         (lambda x: x[..., 0][..., None], "cannot slice"),
         (lambda x: x.sum(-1) - x[..., 0], "cannot slice"),
         (lambda x: nl.entmax(x, alpha=1 + nl.sigmoid(x)), "one number for each row"),
+        (lambda x: nl.softmax(x, where=1e9 * x), "additive mask as bias"),
         (lambda x: nl.softmax(x, bias=x > 0), "pass a mask as where"),
         (lambda x: np.take_along_axis(x, x.argmax(-1), -1), "keepdims=True"),
         (lambda x: np.tan(x), r"np.sin\(x\) / np.cos"),
@@ -218,3 +219,10 @@ def test_a_stated_length_holds_inside_another_formula():
             outer(torch.ones(2, 6))
     with pytest.raises(nl.FormulaError, match="rows of 5 and of 6 entries"):
         nl.activation(lambda x: norm(x) + F.rms_norm(x, (6,)))
+
+
+def test_an_additive_mask_is_not_taken_for_a_boolean_one():
+    f, x = nl.activation(lambda x, mask: nl.softmax(x, where=mask)), np.zeros(2)
+    assert f(x, np.array([True, False])).tolist() == [1, 0]
+    with pytest.raises(TypeError, match="uses mask as a mask"):
+        f(x, np.array([0, -np.inf]))

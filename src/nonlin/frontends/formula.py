@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nonlin.frontends.base import Array, Frontend
 from nonlin.graph.guards import guarded
-from nonlin.graph.node import FormulaError, Node, check_axis, condition, is_integer, is_truth, make, number, substitute
+from nonlin.graph.node import FormulaError, Node, boolean, check_axis, is_integer, is_truth, make, number, substitute
 from nonlin.graph.ops import in_row, integer, widened
 from nonlin.graph.program import Program, entry_leaves
 from nonlin.graph.tracing import is_tracing_user_formula
@@ -29,7 +29,7 @@ def _operand(request: Request, index: int, value: Array, placeholder: Node) -> N
     if placeholder.attr.accepts == "no booleans" and is_truth(value):
         raise FormulaError(f"{request.program.name} adds {name}, so it cannot be boolean: pass a mask as where")
     if role == "mask":
-        return condition(value)
+        return boolean(value, f"{name} must be boolean: pass an additive mask as bias, or {name} != 0")
     x = number(value)
     if x.op == "const":
         return x

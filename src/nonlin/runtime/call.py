@@ -223,7 +223,7 @@ def check_dtypes(request: Request, dtypes: Sequence[str]) -> None:
             raise TypeError(f"{program.name} adds {x.attr.name}, so it cannot be boolean: pass a mask as where")
         if x.attr.accepts == "booleans" and dtype not in ("bool", NUMBER):
             raise TypeError(
-                f"{program.name} uses {x.attr.name} with & | or ~, so it must be boolean, not {dtype}: "
+                f"{program.name} uses {x.attr.name} as a mask, or with & | or ~, so it must be boolean, not {dtype}: "
                 f"pass {x.attr.name} != 0"
             )
 
