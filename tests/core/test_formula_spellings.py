@@ -118,7 +118,6 @@ def test_pytorchs_sign_of_nan_is_not_numpys():
         (lambda x: x[..., 0][..., None], "cannot slice"),
         (lambda x: x.sum(-1) - x[..., 0], "cannot slice"),
         (lambda x: nl.entmax(x, alpha=1 + nl.sigmoid(x)), "one number for each row"),
-        (lambda x: nl.softmax(x, where=1e9 * x), "additive mask as bias"),
         (lambda x: nl.softmax(x, bias=x > 0), "pass a mask as where"),
         (lambda x: np.take_along_axis(x, x.argmax(-1), -1), "keepdims=True"),
         (lambda x: np.tan(x), r"np.sin\(x\) / np.cos"),
@@ -221,8 +220,20 @@ def test_a_stated_length_holds_inside_another_formula():
         nl.activation(lambda x: norm(x) + F.rms_norm(x, (6,)))
 
 
-def test_an_additive_mask_is_not_taken_for_a_boolean_one():
-    f, x = nl.activation(lambda x, mask: nl.softmax(x, where=mask)), np.zeros(2)
+MASKED = nl.activation(lambda x, mask: nl.softmax(x, where=mask))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        MASKED.__wrapped__,
+        lambda x, mask: MASKED(x, mask),
+        lambda x, mask: nl.softmax(x, where=mask * (x > -1)),
+        lambda x, mask: nl.softmax(x, where=np.where(x > 1, x < 2, np.maximum(mask, mask * np.ones_like(x)))),
+    ],
+)
+def test_an_additive_mask_is_not_taken_for_a_boolean_one(formula):
+    f, x = nl.activation(formula), np.zeros(2)
     assert f(x, np.array([True, False])).tolist() == [1, 0]
     with pytest.raises(TypeError, match="uses mask as a mask"):
         f(x, np.array([0, -np.inf]))

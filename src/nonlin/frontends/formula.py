@@ -4,7 +4,19 @@ from collections.abc import Sequence
 
 from nonlin.frontends.base import Array, Frontend
 from nonlin.graph.guards import guarded
-from nonlin.graph.node import FormulaError, Node, boolean, check_axis, is_integer, is_truth, make, number, substitute
+from nonlin.graph.marks import MARKS
+from nonlin.graph.node import (
+    FormulaError,
+    Node,
+    check_axis,
+    condition,
+    is_integer,
+    is_truth,
+    make,
+    number,
+    substitute,
+    walk,
+)
 from nonlin.graph.ops import in_row, integer, widened
 from nonlin.graph.program import Program, entry_leaves
 from nonlin.graph.tracing import is_tracing_user_formula
@@ -23,13 +35,22 @@ def _needs_guard(check: Check, values: Sequence[Array]) -> bool:
     return not (check.kind == "not nan" and is_outer_parameter)
 
 
+def _of_booleans(mask: Node) -> Node:
+    """The mask, marked so that the arguments it is made of must be boolean. An additive mask would be inverted."""
+    sources = walk([mask], lambda node: () if node.is_logical else node.args[:1] if node.op in MARKS else node.args)
+    inputs = [x for x in sources if x.op == "input" and not x.is_logical]
+    return substitute([mask], {x: make("boolean", x) for x in inputs})[0]
+
+
 def _operand(request: Request, index: int, value: Array, placeholder: Node) -> Node:
     """An argument as a node, with the marks that say how the inner formula uses it."""
     role, name = request.roles[index], request.names[index]
     if placeholder.attr.accepts == "no booleans" and is_truth(value):
         raise FormulaError(f"{request.program.name} adds {name}, so it cannot be boolean: pass a mask as where")
+    if isinstance(value, Node) and (role == "mask" or placeholder.attr.accepts == "booleans"):
+        value = _of_booleans(value)
     if role == "mask":
-        return boolean(value, f"{name} must be boolean: pass an additive mask as bias, or {name} != 0")
+        return condition(value)
     x = number(value)
     if x.op == "const":
         return x

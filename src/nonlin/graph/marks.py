@@ -11,7 +11,7 @@ A mark has the value of its first argument, except for `length_of`.
 | shared | It passed the value where only one for each row is allowed. |
 | index | It used the value as an integer. |
 | in_row | It used the value as a position in the row. A second argument is a value that stands for no position. |
-| boolean | It used an input with & | or ~. |
+| boolean | It used an input in a mask, or with & | or ~. |
 | has_length | It stated the length of the value's row, which is `attr`. |
 | integer | It computed an integer, as `argmax` does. |
 | extreme | It called `.max(-1)` or `.min(-1)`. The other arguments are PyTorch's `values` and `indices`. |

@@ -95,7 +95,7 @@ def is_integer(value: Any) -> bool:
 def binary(op: str, first: Operand, second: Operand) -> Node:
     """Apply an operator as NumPy and PyTorch do, where its meaning depends on the types of its operands."""
     if op in ("and", "or"):
-        return make(op, boolean(first), boolean(second))
+        return make(op, _boolean(first), _boolean(second))
     if op in _ARITHMETIC and is_truth(first) and is_truth(second):
         if op != "mul":
             raise FormulaError(advice.ARITHMETIC_ON_TRUTH_VALUES)
@@ -116,15 +116,15 @@ def _compared_with(value: Operand, other: Operand) -> Operand:
     return value
 
 
-def boolean(value: Any, refusal: str = advice.LOGIC_ON_NUMBERS) -> Node:
-    """A mask, or an operand of & | or ~. A number means something else there, so an argument must be boolean."""
+def _boolean(value: Any) -> Node:
+    """An operand of & | or ~. Those work on bits unless it is boolean, so an argument of a formula must then be."""
     if is_truth(value):
         return condition(value)
     if isinstance(value, Node) and value.op == "input":
         return condition(make("boolean", value))
     if isinstance(value, Node) and value.op == "restored":
-        return condition(make("restored", number(boolean(value.args[0], refusal))))
-    raise FormulaError(refusal)
+        return condition(make("restored", number(_boolean(value.args[0]))))
+    raise FormulaError(advice.LOGIC_ON_NUMBERS)
 
 
 def _operator(op: str, *, swap: bool = False) -> Callable[[Node, Operand], Node]:
@@ -185,7 +185,7 @@ class Node:
         return self if self.is_logical else make("abs", number(self))
 
     def __invert__(self) -> Node:
-        return make("not", boolean(self))
+        return make("not", _boolean(self))
 
     def __pow__(self, exponent: Operand) -> Node:
         return _call_numpy("power", (self, exponent), {})

@@ -112,7 +112,10 @@ def _from_tail(machine: Machine, x: Node, tail: Node, factor: Node, base: Node, 
 
 
 def _scaled_down(machine: Machine, product: Node, a: Node, b: Node) -> Node:
-    """A negative a·b times 2^−_SCALE_EXPONENT, rounded once. An addition rounds it, and an integer one scales it."""
+    """A negative a·b times 2^−_SCALE_EXPONENT, rounded once, given that product as a float.
+
+    An addition rounds a subnormal result, and an integer addition scales it.
+    """
     fraction, smallest = machine.precision.fraction_bits, 2.0 ** (_SCALE_EXPONENT + 1 - machine.precision.exponent_bias)
     return bits(at_most(product + product, fma(a, b, -smallest)), ("+", -(_SCALE_EXPONENT + 1 << fraction)))
 

@@ -153,7 +153,8 @@ class Tiler:
             return "scratch", size
         schedules = [scheduled(self.program, machine) for machine in self.isa.machines(self.precision)]
         size = max(len(schedule.stash) for schedule in schedules) * self.precision.width // 8
-        fits_output = [x[:3] for x in accesses[self.first_output :]] == [(f"float{self.precision.width}", 1, False)]
+        outputs = [access._replace(rows="strided") for access in accesses[self.first_output :]]
+        fits_output = outputs == [Access(f"float{self.precision.width}", 1)]
         if size * entries > _CACHED_SCRATCH and fits_output and all(x.can_stash_in_output for x in schedules):
             return "output", 0
         return ("scratch", size) if 0 < size * entries <= _LARGEST_SCRATCH else ("nowhere", 0)
@@ -213,7 +214,9 @@ class Tiler:
         if any(dimensions[-1].strides[index] == 0 for index in self.summed):
             group = at_once if traversal == "across" else 1
             height = self._summed_rows(math.ceil(height / group), row, count // group) * group
-        tile = min(count, _round_up(height, at_once if height > at_once else at_once // variant.groups)), length
+        # A short job keeps its small tiles, for balance, though they leave a batch partly empty.
+        multiple = at_once if height > at_once else at_once // variant.groups
+        tile = min(count, _round_up(height, multiple)), length
         lane_axis = len(dimensions) - 1 if traversal == "across" else len(dimensions)
         return Tiling(kernel, accesses, [*dimensions, row], tile, elements, lane_axis, scratch * at_once)
 

@@ -18,7 +18,8 @@ class Access(NamedTuple):
     format: str
     step: int | None
     summed: bool = False  # an output that is added to. It has the working format, and room for whole vectors
-    # Whether all rows lie at one address, or each begins where the last ends. It saves interleaved rows a product each.
+    # Whether all rows lie at one address, or each begins where the last ends. Only an operand that moves along the row
+    # is marked so. Shared rows are never prefetched, and their sums are added in registers first.
     rows: Literal["shared", "dense", "strided"] = "strided"
 
 
@@ -28,9 +29,9 @@ class VectorSpan(NamedTuple):
     start: Word
     room: Word | None = None
     row: Word | None = None  # an offset from the stream's row
-    entries_before: WordLike = 0  # that offset times the length of a row
+    entries_before: WordLike = 0  # that offset times the length of a row, which dense rows use in its place
     is_repeat: Word | None = None  # it repeats another span, so it must not be added again
-    is_partial: bool = False  # `room` is certainly less than a vector
+    is_partial: bool = False  # `room`, if it is given, is certainly less than a vector
 
 
 class Stream:

@@ -1,6 +1,6 @@
 """Print a row's schedule: its passes, its searches, and what one pass stashes for another.
 
-Subclasses in `rows.py` supply the loops over the entries.
+Subclasses in `rows.py` and `batches.py` supply the loops over the entries.
 """
 
 from abc import ABC, abstractmethod
