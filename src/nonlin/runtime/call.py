@@ -224,7 +224,7 @@ def check_dtypes(request: Request, dtypes: Sequence[str]) -> None:
         if x.attr.accepts == "booleans" and dtype not in ("bool", NUMBER):
             raise TypeError(
                 f"{program.name} uses {x.attr.name} as a mask, or with & | or ~, so it must be boolean, not {dtype}: "
-                f"pass {x.attr.name} != 0"
+                f"pass {x.attr.name} != 0, or add an additive mask as a bias"
             )
 
 
