@@ -23,7 +23,7 @@ from nonlin.graph.ops import (
 )
 from nonlin.graph.primitive import Machine, RowReduction
 from nonlin.primitives.arithmetic import largest
-from nonlin.primitives.scaling import inverse_binade, inverse_root_binade, summand_scale
+from nonlin.primitives.scaling import inverse_binade, summand_scale
 
 _LEAST_MEAN_SQUARE = 2.0**-100  # with eps. Beside it, what the squares lose to underflow is negligible.
 _LARGEST_SHARE_OF_MEAN = 0.25  # of a sum of squares. Subtracting so much raises its relative error by a third.
@@ -31,10 +31,6 @@ _LARGEST_SHARE_OF_MEAN = 0.25  # of a sum of squares. Subtracting so much raises
 
 def _unit(size: Node, eps: Node) -> Node:
     return inverse_binade(at_least(size, sqrt(eps)))
-
-
-def _usual_unit(squares: Node, eps: Node) -> Node:
-    return inverse_root_binade(at_least(squares, eps))
 
 
 def _is_out_of_range(squares: Node, eps: Node) -> Node:
@@ -71,7 +67,7 @@ def over_root_mean_square(x: Node, eps: Node) -> Node:
         squares = _unless(is_hard, row_sum(scaled * scaled), plain * unit * unit).named("squares")
         return _normalised(scaled, squares, eps * unit * unit)
 
-    return twin(scaled_by(unit_to_save(_usual_unit(plain, eps))), scaled_by(_usual_unit(plain, eps)))
+    return twin(scaled_by(unit_to_save(_unit(sqrt(plain), eps))), scaled_by(_unit(sqrt(plain), eps)))
 
 
 def _cancels(total: Node, squares: Node) -> Node:
@@ -101,7 +97,7 @@ def standardised(x: Node, eps: Node) -> Node:
     low, high, scale = row_min(x), row_max(x), summand_scale()
     rough_mean = clip(row_sum(x * scale) / (length() * scale), low, high)
     shift = frozen(kept(-0.5 * _unless(is_hard, rough_mean, centre))).named("shift")
-    unit = _unless(is_hard, _unit(0.5 * high - 0.5 * low, eps), _usual_unit(plain_squares, eps))
+    unit = _unless(is_hard, _unit(0.5 * high - 0.5 * low, eps), _unit(sqrt(plain_squares), eps))
     unit = frozen(kept(unit)).named("unit")
     halved, half_unit = fma(x, 0.5, shift).named("halved"), 0.5 * unit
     mean = (_unless(is_hard, row_sum(halved * unit), plain_total * half_unit) / length()).named("mean")

@@ -1,6 +1,5 @@
 """Powers of two that keep the sums of a row in range. They change no digit, and have no derivative."""
 
-from nonlin.graph.exponents import exponent, normal_power
 from nonlin.graph.node import Node
 from nonlin.graph.ops import bits, clip, frozen, length
 from nonlin.graph.primitive import Machine, Primitive
@@ -11,12 +10,6 @@ def inverse_binade(machine: Machine, x: Node) -> Node:
     """The power of two that brings a positive x into [1, 2), or as near as a normal number can."""
     bias, fraction = machine.precision.exponent_bias, machine.precision.fraction_bits
     return 1 / bits(clip(x, 2.0 ** (1 - bias), 2.0 ** (bias - 1)), ("&", (2 * bias + 1) << fraction))
-
-
-@Primitive
-def inverse_root_binade(machine: Machine, x: Node) -> Node:
-    """A power of two near 1 / sqrt(x), for a normal x. It takes neither a root nor a division."""
-    return normal_power(machine, -0.5 * exponent(x))  # which rounds its argument
 
 
 def summand_scale() -> Node:

@@ -20,7 +20,7 @@ _KEEPS_TINY = ("mul", "div", "neg", "abs", "min", "max", "copysign", "where")  #
 
 def _is_power_of_two(node: Node) -> bool:
     """Whether the node makes or moves an exponent field."""
-    return node.op == "bits" and [operator for operator, _ in node.attr] in (["<<"], ["+"])
+    return node.op == "bits" and [operator for operator, _ in node.attr] in (["<<"], ["<<", "&"], ["+"])
 
 
 def underflowing_products(roots: Sequence[Node]) -> set[Node]:
