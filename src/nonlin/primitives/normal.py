@@ -89,7 +89,10 @@ def _from_table(machine: Machine, x: Node, name: str) -> tuple[Node, Node]:
 
 
 def _far_terms(machine: Machine, x: Node) -> tuple[Node, Node, Node]:
-    """Return |x|, and the argument and the power of two of that series. A machine that stalls gets a higher power."""
+    """Return |x|, r and a power of two, where exp(−r/2) times that power is proportional to φ(x).
+
+    They serve x left of the table. A machine that stalls on subnormals gets a higher power, for `_scaled_down` to undo.
+    """
     a = at_most(abs(x), _FARTHEST)
     a = at_least(a, 1) if machine.stalls else a
     r, _, shifted = _bell_terms(machine, a, BEYOND_HEADROOM + _SCALE_EXPONENT * machine.stalls)
@@ -97,14 +100,17 @@ def _far_terms(machine: Machine, x: Node) -> tuple[Node, Node, Node]:
 
 
 def _far_factor(machine: Machine, x: Node, fit: str, *, of_slope: bool = False) -> Node:
-    """What that series lacks. Left of the table, x·Φ(x) is near −φ(x), and its slope is near |x| times that."""
+    """The factor that turns the table's last entry, a series for φ(x), into |x·Φ(x)| or the size of its slope.
+
+    Left of the table, x·Φ(x) is near −φ(x), and its slope is near |x| times that.
+    """
     a, _, power = _far_terms(machine, x)
     z, factor = 1 / (a * a), a * power if of_slope else power
     return fma(polynomial(z, fitted_coefficients(machine, fit)), factor, factor)
 
 
 def _from_tail(machine: Machine, x: Node, tail: Node, factor: Node, base: Node, far_factor: Node) -> Node:
-    """base − factor·tail, with the other factor left of the table."""
+    """base − factor·tail. Left of the table, `far_factor` takes the place of `factor`."""
     is_beyond = _is_beyond_table(machine, x)
     factor = -rarely(is_beyond, far_factor, factor)
     y = fma(factor, tail, base)
@@ -125,7 +131,7 @@ def _tail_terms(machine: Machine, a: Node, fit: str = "gate_tail") -> tuple[Node
     shift, centre = NORMAL_TAIL_FORM[machine.precision.name]
     denominator = (a + shift).named("denominator")
     t = (a / denominator).named("t")
-    if fit != "far_tail" and (rows := tabulated(machine, "normal_tail")):
+    if fit != "far_tail" and (rows := tabulated(machine, "normal_tail")):  # the far tail reaches beyond the table
         n, index = round_product(machine, t, len(rows[0]))
         return polynomial(fma(n, -1 / len(rows[0]), t), [lookup(index, row) for row in rows]), t, denominator
     return polynomial((t - centre).named("centred"), fitted_coefficients(machine, fit)).named("ratio"), t, denominator

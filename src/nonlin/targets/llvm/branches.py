@@ -45,6 +45,7 @@ def print_rarely(
     work = [node for node in pending(slow_sides, known, usual_args) if node.args]
     is_long = len(work) > _LONGEST_UNROLLED or any(node.op == "call" for node in work)
     with function.when(vectors.in_any_lane(_merged_tests(vectors, test, known))):
+        # A short side, such as gelu's tail, runs often on wide inputs, so it keeps its share of the registers.
         if is_long or any(map(is_rare, slow_sides)):
             function.mark_cold()
         if is_long and copies > 1:
